@@ -1,0 +1,74 @@
+use std::sync::Arc;
+
+use crate::{Origin, Storage, Symbol, TensorType};
+
+/// What a backend makes of a region: everything that its runtime needs to run it.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Compiled {
+    /// The backend's own encoding of the region.
+    pub blob: Vec<u8>,
+    /// Large data such as weights. An artifact stores each once, on a 64-byte boundary, and maps it on load.
+    pub constants: Vec<Storage>,
+    /// The outputs that are made by updating an input.
+    pub overwrites: Vec<Overwrite>,
+}
+
+impl Compiled {
+    /// A blob with its constants.
+    pub fn new(blob: Vec<u8>, constants: Vec<Storage>) -> Self {
+        Compiled { blob, constants, overwrites: Vec::new() }
+    }
+}
+
+/// An output that arrives holding the value of an input, which the delegate then is not given separately.
+///
+/// The runtime hands over the input's own memory when nothing else needs the old value, and a copy otherwise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Overwrite {
+    /// The position among the delegate's inputs.
+    pub input: usize,
+    /// The position among the delegate's outputs.
+    pub output: usize,
+}
+
+/// An op that went into a delegate. Provenance is kept here, where no partitioner can select by it.
+#[derive(Clone, Debug)]
+pub struct DelegatedOp {
+    /// The node's name when it was claimed.
+    pub name: Arc<str>,
+    /// The op's name when it was claimed.
+    pub target: Arc<str>,
+    /// Where it came from.
+    pub origin: Option<Arc<Origin>>,
+}
+
+/// A compiled region, which a `call_delegate` node runs.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Delegate {
+    /// Unique within a program, such as `lowered_module_0`.
+    pub name: String,
+    /// The name of the backend that compiled it and can run it.
+    pub backend: String,
+    /// What it takes.
+    pub inputs: Vec<TensorType>,
+    /// What it gives. The export pass restores `val` from these.
+    pub outputs: Vec<TensorType>,
+    /// The symbols whose values it needs. They are handed over directly, so none is lost at a boundary.
+    pub symbols: Vec<Symbol>,
+    /// The backend's work.
+    pub compiled: Compiled,
+    /// The ops that it replaced, in order.
+    pub ops: Vec<DelegatedOp>,
+    /// Their arithmetic, for typical sizes.
+    pub flops: u64,
+}
+
+impl Delegate {
+    /// A delegate with a signature, and no symbols, code or ops yet.
+    pub fn new(name: String, backend: String, inputs: Vec<TensorType>, outputs: Vec<TensorType>) -> Self {
+        let compiled = Compiled::default();
+        Delegate { name, backend, inputs, outputs, symbols: Vec::new(), compiled, ops: Vec::new(), flops: 0 }
+    }
+}

@@ -1,0 +1,198 @@
+//! The reference kernel of every pointwise op.
+
+use super::{Binary, Formula, Step, Unary};
+use crate::error::{ensure, invalid};
+use crate::ops::{Args, Kernel};
+use crate::{DType, Result, Scalar, Sizes, Strided, TensorRef};
+
+/// Elements per pass, over which the cost of interpreting a step is spread.
+const BLOCK: usize = 128;
+
+impl Unary {
+    /// The function in double precision.
+    pub fn apply(self, x: f64) -> f64 {
+        match self {
+            Unary::Neg => -x,
+            Unary::Abs => x.abs(),
+            Unary::Floor => x.floor(),
+            Unary::Ceil => x.ceil(),
+            Unary::Trunc => x.trunc(),
+            Unary::Round => x.round_ties_even(),
+            Unary::Sqrt => x.sqrt(),
+            Unary::Exp => x.exp(),
+            Unary::Expm1 => x.exp_m1(),
+            Unary::Log => x.ln(),
+            Unary::Log2 => x.log2(),
+            Unary::Log10 => x.log10(),
+            Unary::Log1p => x.ln_1p(),
+            Unary::Sin => x.sin(),
+            Unary::Cos => x.cos(),
+            Unary::Tan => x.tan(),
+            Unary::Asin => x.asin(),
+            Unary::Acos => x.acos(),
+            Unary::Atan => x.atan(),
+            Unary::Sinh => x.sinh(),
+            Unary::Cosh => x.cosh(),
+            Unary::Tanh => x.tanh(),
+            Unary::Asinh => libm::asinh(x),
+            Unary::Acosh => libm::acosh(x),
+            Unary::Atanh => libm::atanh(x),
+            Unary::Erf => libm::erf(x),
+            Unary::Erfc => libm::erfc(x),
+            Unary::Lgamma => libm::lgamma(x),
+            Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
+        }
+    }
+}
+
+impl Binary {
+    /// The function in double precision. The bitwise ones, which no float formula holds, give NaN.
+    pub fn apply(self, a: f64, b: f64) -> f64 {
+        let signs_differ = |remainder: f64| remainder != 0.0 && (remainder < 0.0) != (b < 0.0);
+        match self {
+            Binary::Add => a + b,
+            Binary::Sub => a - b,
+            Binary::Mul => a * b,
+            Binary::Div => a / b,
+            Binary::FloorDiv if b == 0.0 => a / b,
+            Binary::FloorDiv => ((a - a % b) / b).round() - f64::from(signs_differ(a % b)),
+            Binary::Fmod => a % b,
+            Binary::Remainder => a % b + if signs_differ(a % b) { b } else { 0.0 },
+            Binary::Pow => a.powf(b),
+            Binary::Atan2 => a.atan2(b),
+            Binary::CopySign => a.copysign(b),
+            Binary::Min | Binary::Max if a.is_nan() || b.is_nan() => f64::NAN,
+            Binary::Min => a.min(b),
+            Binary::Max => a.max(b),
+            Binary::Equal => f64::from(a == b),
+            Binary::NotEqual => f64::from(a != b),
+            Binary::Less => f64::from(a < b),
+            Binary::LessEqual => f64::from(a <= b),
+            Binary::And | Binary::Or | Binary::Xor | Binary::ShiftLeft | Binary::ShiftRight => f64::NAN,
+        }
+    }
+}
+
+trait Lane: Scalar {
+    fn unary(function: Unary, x: Self) -> Self;
+    fn binary(function: Binary, a: Self, b: Self) -> Result<Self>;
+}
+
+impl Lane for f64 {
+    fn unary(function: Unary, x: f64) -> f64 {
+        function.apply(x)
+    }
+
+    fn binary(function: Binary, a: f64, b: f64) -> Result<f64> {
+        Ok(function.apply(a, b))
+    }
+}
+
+impl Lane for i64 {
+    fn unary(function: Unary, x: i64) -> i64 {
+        match function {
+            Unary::Neg => x.wrapping_neg(),
+            Unary::Abs => x.wrapping_abs(),
+            // Only the roundings are also computed in integers.
+            _ => x,
+        }
+    }
+
+    fn binary(function: Binary, a: i64, b: i64) -> Result<i64> {
+        let divides = matches!(function, Binary::Div | Binary::FloorDiv | Binary::Fmod | Binary::Remainder);
+        ensure!(!(divides && b == 0), "integer division by zero");
+        let signs_differ = || a.wrapping_rem(b) != 0 && (a < 0) != (b < 0);
+        Ok(match function {
+            Binary::Add => a.wrapping_add(b),
+            Binary::Sub => a.wrapping_sub(b),
+            Binary::Mul => a.wrapping_mul(b),
+            Binary::Div => a.wrapping_div(b),
+            Binary::FloorDiv => a.wrapping_div(b) - i64::from(signs_differ()),
+            Binary::Fmod => a.wrapping_rem(b),
+            Binary::Remainder => a.wrapping_rem(b) + if signs_differ() { b } else { 0 },
+            Binary::Pow if a == 1 || a == -1 => a.pow((b & 1) as u32),
+            Binary::Pow => u32::try_from(b).map_or(0, |exponent| a.wrapping_pow(exponent)),
+            Binary::Min => a.min(b),
+            Binary::Max => a.max(b),
+            Binary::Equal => i64::from(a == b),
+            Binary::NotEqual => i64::from(a != b),
+            Binary::Less => i64::from(a < b),
+            Binary::LessEqual => i64::from(a <= b),
+            Binary::And => a & b,
+            Binary::Or => a | b,
+            Binary::Xor => a ^ b,
+            Binary::ShiftLeft => u32::try_from(b).ok().and_then(|by| a.checked_shl(by)).unwrap_or(0),
+            Binary::ShiftRight => a >> if (0..64).contains(&b) { b } else { 63 },
+            Binary::Atan2 | Binary::CopySign => return Err(invalid!("{function:?} is not defined on integers")),
+        })
+    }
+}
+
+pub(crate) fn kernel(args: &Args<'_>, formula: Formula, shape: &[usize]) -> Result<Kernel> {
+    let layouts = formula.operands.iter().map(|id| Ok(Strided::contiguous(&args.shape_of(*id)?).broadcast_to(shape)));
+    let layouts = layouts.collect::<Result<Vec<_>>>()?;
+    if formula.compute.is_float() { typed::<f64>(formula, layouts) } else { typed::<i64>(formula, layouts) }
+}
+
+fn typed<S: Lane>(formula: Formula, layouts: Vec<Strided>) -> Result<Kernel> {
+    // Bools are computed as integers, so that `True + True` is still true.
+    let arithmetic = if formula.compute == DType::Bool { DType::I64 } else { formula.compute.arithmetic() };
+    let number_type = if formula.result == DType::Bool { formula.compute } else { arithmetic };
+    let mut registers = vec![[S::default(); BLOCK]; formula.steps.len()];
+    for (register, step) in registers.iter_mut().zip(&formula.steps) {
+        match step {
+            Step::Float(value) => register.fill(number_type.round(S::from_f64(*value))),
+            Step::Int(dim) => register.fill(number_type.round(S::from_i64(Sizes::new().eval(dim)?))),
+            _ => {}
+        }
+    }
+    Ok(Box::new(move |inputs, outputs| {
+        let output = &mut outputs[0];
+        for start in (0..output.numel()).step_by(BLOCK) {
+            let count = BLOCK.min(output.numel() - start);
+            for (index, step) in formula.steps.iter().enumerate() {
+                let (earlier, rest) = registers.split_at_mut(index);
+                let target = &mut rest[0][..count];
+                match *step {
+                    Step::Operand(operand) => {
+                        let input = inputs[formula.operands[operand].index()];
+                        let dtype = if input.shape.is_empty() { number_type } else { formula.compute };
+                        load(target, input, &layouts[operand], start, dtype);
+                    }
+                    _ => apply(target, step, earlier, arithmetic)?,
+                }
+            }
+            let results = &registers[registers.len() - 1][..count];
+            results.iter().enumerate().for_each(|(lane, value)| output.set(start + lane, *value));
+        }
+        Ok(())
+    }))
+}
+
+fn load<S: Lane>(target: &mut [S], input: TensorRef<'_>, layout: &Strided, start: usize, dtype: DType) {
+    let (row, stride) = layout.shape.last().zip(layout.strides.last()).map_or((1, 0), |(row, stride)| (*row, *stride));
+    let mut done = 0;
+    while done < target.len() {
+        let (first, run) = (layout.position(start + done), (row - (start + done) % row).min(target.len() - done));
+        for (step, value) in target[done..done + run].iter_mut().enumerate() {
+            *value = input.get(first + step * stride);
+        }
+        done += run;
+    }
+    if input.dtype != dtype {
+        target.iter_mut().for_each(|value| *value = dtype.round(*value));
+    }
+}
+
+fn apply<S: Lane>(target: &mut [S], step: &Step, earlier: &[[S; BLOCK]], dtype: DType) -> Result<()> {
+    for (lane, value) in target.iter_mut().enumerate() {
+        let at = |register: usize| earlier[register][lane];
+        *value = match *step {
+            Step::Unary(function, x) => dtype.round(S::unary(function, at(x))),
+            Step::Binary(function, a, b) => dtype.round(S::binary(function, at(a), at(b))?),
+            Step::Select(condition, a, b) => at(if at(condition) == S::default() { b } else { a }),
+            _ => break,
+        };
+    }
+    Ok(())
+}

@@ -1,0 +1,93 @@
+//! Spread and order statistics.
+
+use super::reduction::{axes, keeps};
+use super::{Call, Table, Term};
+use crate::{DType, Dim, args};
+
+pub(super) fn register(table: &mut Table) {
+    table.composites(&["aten.var.default(Tensor self, bool unbiased=True) -> Tensor", "aten.var.dim(Tensor self, int[1]? dim, bool unbiased=True, bool keepdim=False) -> Tensor", "aten.var.correction(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False) -> Tensor"], |c| c.input().widened(|x| variance(c, x)));
+    table.composites(&["aten.std.default(Tensor self, bool unbiased=True) -> Tensor", "aten.std.dim(Tensor self, int[1]? dim, bool unbiased=True, bool keepdim=False) -> Tensor", "aten.std.correction(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False) -> Tensor"], |c| c.input().widened(|x| variance(c, x).sqrt()));
+    table.composites_many(&["aten.var_mean.default(Tensor self, bool unbiased=True) -> (Tensor, Tensor)", "aten.var_mean.dim(Tensor self, int[1]? dim, bool unbiased=True, bool keepdim=False) -> (Tensor, Tensor)", "aten.var_mean.correction(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False) -> (Tensor, Tensor)"], |c| {
+        vec![c.input().widened(|x| variance(c, x)), c.input().mean(&axes(c), keeps(c))]
+    });
+    table.composites_many(&["aten.std_mean.default(Tensor self, bool unbiased=True) -> (Tensor, Tensor)", "aten.std_mean.dim(Tensor self, int[1]? dim, bool unbiased=True, bool keepdim=False) -> (Tensor, Tensor)", "aten.std_mean.correction(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False) -> (Tensor, Tensor)"], |c| {
+        vec![c.input().widened(|x| variance(c, x).sqrt()), c.input().mean(&axes(c), keeps(c))]
+    });
+    table.synonym("aten.sort.stable(Tensor self, *, bool? stable, int dim=-1, bool descending=False) -> (Tensor values, Tensor indices)", "sort");
+    table.composites(
+        &[
+            "aten.argsort.default(Tensor self, int dim=-1, bool descending=False) -> Tensor",
+            "aten.argsort.stable(Tensor self, *, bool stable, int dim=-1, bool descending=False) -> Tensor",
+        ],
+        |c| sorted(c.input(), c.int("dim"), c.flag("descending"))[1],
+    );
+    table.composite("aten.msort.default(Tensor self) -> Tensor", |c| sorted(c.input(), 0, false)[0]);
+    table.composite_many("aten.topk.default(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True) -> (Tensor values, Tensor indices)", |c| {
+        let (axis, count) = (c.int("dim"), c.size("k"));
+        let first = |all: Term<'_>| all.apply("narrow", args![axis, 0, &count]).id();
+        sorted(c.input(), axis, c.flag("largest")).map(|all| if all.rank() == 0 { all } else { c.term(first(all)) }).into()
+    });
+    table.composite_many("aten.kthvalue.default(Tensor self, SymInt k, int dim=-1, bool keepdim=False) -> (Tensor values, Tensor indices)", |c| ranked(c, c.input(), c.int("dim"), c.size("k") - 1));
+    table.composite_many(
+        "aten.median.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)",
+        |c| median(c, c.input(), c.int("dim")),
+    );
+    table.composite("aten.median.default(Tensor self) -> Tensor", |c| median(c, c.input().flat(), 0)[0]);
+    table.composites(&["aten.quantile.default(Tensor self, Tensor q, int? dim=None, bool keepdim=False, *, str interpolation='linear') -> Tensor", "aten.quantile.scalar(Tensor self, float q, int? dim=None, bool keepdim=False, *, str interpolation='linear') -> Tensor"], |c| quantile(c, false));
+    table.composites(&["aten.nanquantile.default(Tensor self, Tensor q, int? dim=None, bool keepdim=False, *, str interpolation='linear') -> Tensor", "aten.nanquantile.scalar(Tensor self, float q, int? dim=None, bool keepdim=False, *, str interpolation='linear') -> Tensor"], |c| quantile(c, true));
+    table.composite(
+        "aten.bucketize.Tensor(Tensor self, Tensor boundaries, *, bool out_int32=False, bool right=False) -> Tensor",
+        |c| c.forward("searchsorted.Tensor", vec![("sorted_sequence", c.arg("boundaries"))])[0],
+    );
+}
+
+fn variance<'c>(c: Call<'c>, x: Term<'c>) -> Term<'c> {
+    let axes = axes(c);
+    let correction = c.arg_or("correction", i64::from(!c.has("unbiased") || c.flag("unbiased")));
+    let freedom = (c.scalar(x.count(&axes), x.dtype()) - correction).at_least(0);
+    (x - x.mean(&axes, true)).pow(2).sum(&axes, keeps(c)) / freedom
+}
+
+fn sorted(x: Term<'_>, axis: i64, descending: bool) -> [Term<'_>; 2] {
+    x.c.call_n("sort", args![x, axis, descending])
+}
+
+/// The value and index that come `rank`th in ascending order.
+fn ranked<'c>(c: Call<'c>, x: Term<'c>, axis: i64, rank: Dim) -> Vec<Term<'c>> {
+    let pick = |all: Term<'c>| match all.rank() {
+        0 => all,
+        _ if keeps(c) => all.select(axis, &rank).unsqueeze(axis),
+        _ => all.select(axis, &rank),
+    };
+    sorted(x, axis, false).map(pick).into()
+}
+
+/// The lower median, or the first NaN if there is one.
+fn median<'c>(c: Call<'c>, x: Term<'c>, axis: i64) -> Vec<Term<'c>> {
+    let extremes = c.call_n::<2>("max.dim", args![x, axis, keeps(c)]);
+    let middle = ranked(c, x, axis, (x.size(axis) - 1).floor_div(2));
+    extremes.iter().zip(middle).map(|(extreme, middle)| extremes[0].isnan().pick(*extreme, middle)).collect()
+}
+
+fn quantile(c: Call<'_>, skips_nan: bool) -> Term<'_> {
+    let (x, axes) = (c.input(), axes(c));
+    let fractions = c.tensor_as("q", x.dtype());
+    let rows = if c.has("dim") && x.rank() > 0 { x.move_axis(c.int("dim"), -1) } else { x.flat() };
+    let rows = sorted(rows, -1, false)[0];
+    let (valid, last) = (rows.eq(rows).sum(&[-1], true), rows.size(-1) - 1);
+    let ranks = match skips_nan {
+        true => (fractions.flat() * (valid - 1)).at_least(0),
+        false => valid.le(&last).pick(&last, fractions.flat() * &last),
+    };
+    let at = |rounding: &str| rows.gather(-1, ranks.apply(rounding, args![]).to(DType::I64));
+    let between = |weight: crate::Arg| at("floor").apply("lerp.Tensor", args![at("ceil"), weight]);
+    let values = match c.string("interpolation").as_str() {
+        "linear" => between((ranks - ranks.floor()).into()),
+        "midpoint" => between(c.scalar(0.5, x.dtype()).into()),
+        "lower" => at("floor"),
+        "higher" => at("ceil"),
+        "nearest" => at("round"),
+        _ => c.invalid("unknown interpolation"),
+    };
+    values.move_axis(-1, 0).view(&[fractions.shape().to_vec(), x.sum(&axes, keeps(c)).shape().to_vec()].concat())
+}

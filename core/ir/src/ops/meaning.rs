@@ -1,0 +1,172 @@
+//! What follows from an op's meaning: its result's type and its cost.
+
+use std::sync::Arc;
+
+use super::expansion::Expansion;
+use super::table::Shared;
+use super::term::Term;
+use super::{Args, Control, FreshSizes, Measure, promotion};
+use crate::error::{ensure, invalid};
+use crate::formula::{Expr, Formula, Rule};
+use crate::{Builder, Dim, Layout, Node, NodeKind, NodeView, Result, TensorMut, TensorRef, TensorType, Val, Values};
+
+/// A reference kernel for fixed shapes. It takes a call's operands in order, fills its results, and does not allocate.
+pub type Kernel = Box<dyn FnMut(&[TensorRef<'_>], &mut [TensorMut<'_>]) -> Result<()> + Send>;
+
+/// The kinds of meaning that an op can have. The [module's page](super) describes them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "described together")]
+pub enum Kind {
+    Composite,
+    Pointwise,
+    View,
+    Primitive,
+    Control,
+    Opaque,
+}
+
+pub(super) enum Meaning {
+    Composite(Box<dyn for<'c> Fn(&'c Expansion<'c>) -> Values + Send + Sync>),
+    Pointwise(Box<dyn for<'r> Fn(&'r Rule<'r>) -> Expr<'r> + Send + Sync>),
+    View(View),
+    Primitive(Primitive),
+    Control(Control),
+    Opaque(Option<String>),
+}
+
+pub(super) struct View {
+    /// `None` if the result cannot be expressed as strides over this layout. A contiguous one always can.
+    pub layout: fn(&Args<'_>, &Layout) -> Result<Option<Layout>>,
+    /// The operand's value after its view has been given a new one.
+    pub undo: for<'c> fn(&'c Expansion<'c>, Term<'c>) -> Term<'c>,
+}
+
+type ShapeRule = dyn Fn(&Args<'_>, &mut FreshSizes) -> Result<Val> + Send + Sync;
+type MakeKernel = dyn Fn(&Args<'_>) -> Result<Kernel> + Send + Sync;
+
+pub(super) struct Primitive {
+    pub shape: Box<ShapeRule>,
+    pub kernel: Box<MakeKernel>,
+    pub terms: Option<fn(&Args<'_>) -> Result<Dim>>,
+    pub measure: Option<Measure>,
+}
+
+impl Primitive {
+    pub fn new(
+        shape: impl Fn(&Args<'_>, &mut FreshSizes) -> Result<Val> + Shared,
+        kernel: impl Fn(&Args<'_>) -> Result<Kernel> + Shared,
+    ) -> Primitive {
+        Primitive { shape: Box::new(shape), kernel: Box::new(kernel), terms: None, measure: None }
+    }
+}
+
+impl Meaning {
+    pub fn kind(&self) -> Kind {
+        match self {
+            Meaning::Composite(_) => Kind::Composite,
+            Meaning::Pointwise(_) => Kind::Pointwise,
+            Meaning::View(_) => Kind::View,
+            Meaning::Primitive(_) => Kind::Primitive,
+            Meaning::Control(_) => Kind::Control,
+            Meaning::Opaque(_) => Kind::Opaque,
+        }
+    }
+}
+
+impl Args<'_> {
+    /// The formula, if the op is pointwise.
+    pub fn formula(&self) -> Result<Option<Formula>> {
+        let Meaning::Pointwise(define) = &self.op().0.meaning else { return Ok(None) };
+        Rule::formula(*self, define).map(Some)
+    }
+
+    /// For a view op, the layout of its result over an operand laid out as `operand`, if strides can express it.
+    pub fn view_of(&self, operand: &Layout) -> Result<Option<Layout>> {
+        let Meaning::View(view) = &self.op().0.meaning else { return Ok(None) };
+        (view.layout)(self, operand)
+    }
+
+    pub(super) fn contiguous_view(&self) -> Result<Layout> {
+        self.view_of(&Layout::contiguous(&self.tensor("self")?.shape))?.ok_or_else(|| invalid!("is not a view"))
+    }
+
+    /// The one shape rule, which both builds and verifies.
+    pub(crate) fn infer(&self, fresh: &mut FreshSizes) -> Result<Val> {
+        let val: Val = match &self.op().0.meaning {
+            Meaning::Composite(_) => {
+                let (scratch, values) = self.expand_apart(fresh)?;
+                match values {
+                    Values::One(id) => scratch.node(id).val.clone(),
+                    Values::Many(ids) => {
+                        Val::Tuple(ids.iter().filter_map(|id| scratch.node(*id).tensor().cloned()).collect())
+                    }
+                }
+            }
+            Meaning::Pointwise(define) => {
+                let formula = Rule::formula(*self, define)?;
+                let mut shape: Arc<[Dim]> = Arc::new([]);
+                for id in formula.operands {
+                    let operand = &self.type_of(id)?.shape;
+                    shape =
+                        if shape.is_empty() { operand.clone() } else { promotion::broadcast(&shape, operand)?.into() };
+                }
+                TensorType { dtype: formula.result, shape, requires_grad: false }.into()
+            }
+            Meaning::View(_) => TensorType::new(self.tensor("self")?.dtype, self.contiguous_view()?.shape).into(),
+            Meaning::Primitive(primitive) => (primitive.shape)(self, fresh)?,
+            Meaning::Control(control) => control.infer(self, fresh)?,
+            Meaning::Opaque(_) => return Err(invalid!("{} is opaque, so its result must be given", self.op().name())),
+        };
+        let tracked = self.operands().iter().any(|id| self.type_of(*id).is_ok_and(|operand| operand.requires_grad));
+        val.map_tensors(|tensor| {
+            ensure!(
+                !tensor.shape.iter().any(|size| size.surely_at_most(-1)),
+                "the result {tensor} has a negative size"
+            );
+            Ok(tensor.clone().with_grad(tracked && tensor.dtype.is_float()))
+        })
+    }
+
+    /// Expands a composite op all the way, in a graph of its own.
+    fn expand_apart(&self, fresh: &mut FreshSizes) -> Result<(Builder, Values)> {
+        let mut scratch = Builder::new();
+        let mut stand_in = |id| {
+            let (name, val) = (self.op().stem().clone(), self.val_of(id).clone());
+            scratch.push(Node { name, kind: NodeKind::Input, val, origin: None }, false)
+        };
+        let args: Vec<_> = self.values().iter().map(|arg| arg.map_operands(&mut stand_in)).collect();
+        scratch.keep_whole = Some(Arc::new(|_| false));
+        std::mem::swap(&mut scratch.fresh, fresh);
+        let values = scratch.expand(self.op(), &args);
+        std::mem::swap(&mut scratch.fresh, fresh);
+        Ok((scratch, values?))
+    }
+}
+
+impl NodeView<'_> {
+    /// The arithmetic that this node does, for [typical](Dim::typical) sizes. Bodies count once, and views are free.
+    pub fn flops(self) -> u64 {
+        let sum =
+            |parts: &mut dyn Iterator<Item = NodeView<'_>>| parts.map(NodeView::flops).fold(0, u64::saturating_add);
+        let Some(args) = self.args() else { return self.as_delegate().map_or(0, |delegate| delegate.flops) };
+        let elements = |node: NodeView<'_>| node.val.tensors().first().map_or(0, |first| first.numel().typical());
+        match &args.op().0.meaning {
+            Meaning::View(_) => 0,
+            Meaning::Composite(_) => {
+                args.expand_apart(&mut FreshSizes::offering(self.defines())).map_or(0, |(scratch, _)| {
+                    sum(&mut (0..scratch.node_count()).map(|index| scratch.node(crate::NodeId::new(index))))
+                })
+            }
+            Meaning::Control(_) => sum(&mut self.bodies().flat_map(|body| body.nodes())),
+            Meaning::Primitive(Primitive { terms: Some(terms), .. }) => {
+                elements(self).saturating_mul(terms(&args).map_or(0, |terms| (terms * 2).typical()))
+            }
+            // An op that picks from its first operand by index does no work on the rest of it.
+            _ if self.inputs().skip(1).any(|input| input.tensor().is_some_and(|index| !index.dtype.is_float())) => {
+                elements(self)
+            }
+            _ => self.inputs().map(elements).fold(elements(self), u64::max),
+        }
+    }
+}

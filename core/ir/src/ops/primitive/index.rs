@@ -1,0 +1,199 @@
+//! NumPy's advanced indexing, by integer tensors and by masks.
+
+use std::ops::Range;
+
+use super::sizes::true_positions;
+use super::{Args, Kernel, Table, checked_index, kernel, like_self};
+use crate::error::{ensure, invalid};
+use crate::ops::FreshSizes;
+use crate::ops::promotion::broadcast;
+use crate::val::shapes_may_equal;
+use crate::{DType, Dim, NodeId, Result, Scalar, Strided, TensorRef, TensorType, Val};
+
+pub(super) fn register(table: &mut Table) {
+    table.measured(
+        "aten.index.Tensor(Tensor self, Tensor?[] indices) -> Tensor",
+        index_shape,
+        |inputs| mask_count(&inputs[1..]) as i64,
+        index,
+    );
+    table.primitive(
+        "aten.index_put.default(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor",
+        index_put_shape,
+        |args| by_class!(args.tensor("self")?.dtype, index_put(args)),
+    );
+}
+
+fn is_mask(dtype: DType) -> bool {
+    matches!(dtype, DType::Bool | DType::U8)
+}
+
+/// The number of positions that some masks select together. A mask that selects one broadcasts.
+fn mask_count(indices: &[TensorRef<'_>]) -> usize {
+    let masks = indices.iter().filter(|index| is_mask(index.dtype));
+    masks.map(|mask| true_positions(*mask).count()).find(|count| *count != 1).unwrap_or(1)
+}
+
+/// Which dims the index tensors consume, and where the others go in the result.
+struct Pattern {
+    indices: Vec<(NodeId, Range<usize>)>,
+    before: Vec<usize>,
+    after: Vec<usize>,
+    has_mask: bool,
+    /// The broadcast shape of the integer indices.
+    shape: Vec<Dim>,
+}
+
+impl Pattern {
+    fn of(args: &Args<'_>) -> Result<Pattern> {
+        let source = args.tensor("self")?;
+        let (mut indices, mut shape, mut has_mask, mut axis) = (Vec::new(), Vec::new(), false, 0);
+        for item in args.list("indices") {
+            let index = item.as_operand().map(|id| args.type_of(id)).transpose()?;
+            let axes = axis..axis + index.filter(|index| is_mask(index.dtype)).map_or(1, TensorType::rank);
+            ensure!(axes.end <= source.rank(), "there are too many indices for {source}");
+            axis = axes.end;
+            let (Some(id), Some(index)) = (item.as_operand(), index) else { continue };
+            if is_mask(index.dtype) {
+                ensure!(
+                    shapes_may_equal(&index.shape, &source.shape[axes.clone()]),
+                    "the mask {index} does not fit {source}"
+                );
+                has_mask = true;
+            } else {
+                ensure!(!index.dtype.is_float(), "indices cannot be {}", index.dtype);
+                shape = broadcast(&shape, &index.shape)?;
+            }
+            indices.push((id, axes));
+        }
+        let adjacent = indices.windows(2).all(|pair| pair[0].1.end == pair[1].1.start);
+        let first = indices.first().filter(|_| adjacent).map_or(0, |(_, axes)| axes.start);
+        let after =
+            (first..source.rank()).filter(|axis| !indices.iter().any(|(_, axes)| axes.contains(axis))).collect();
+        Ok(Pattern { indices, before: (0..first).collect(), after, has_mask, shape })
+    }
+}
+
+fn index_shape(args: &Args<'_>, fresh: &mut FreshSizes) -> Result<Val> {
+    let (source, pattern) = (args.tensor("self")?, Pattern::of(args)?);
+    let selected = if pattern.has_mask { broadcast(&pattern.shape, &[fresh.take(0)])? } else { pattern.shape };
+    let sizes = |axes: &[usize]| axes.iter().map(|&axis| source.shape[axis].clone()).collect::<Vec<_>>();
+    Ok(TensorType::new(source.dtype, [sizes(&pattern.before), selected, sizes(&pattern.after)].concat()).into())
+}
+
+fn index_put_shape(args: &Args<'_>) -> Result<Val> {
+    Pattern::of(args)?;
+    args.tensor("values")?;
+    like_self(args)
+}
+
+/// The positions that a pattern selects in a tensor, worked out anew for each call.
+struct Selection {
+    pattern: Pattern,
+    source: Strided,
+    before: Strided,
+    after: Strided,
+    integer_shape: Vec<usize>,
+    /// The broadcast shape of all the indices; the strides are those of the index being read.
+    walk: Strided,
+    offsets: Vec<usize>,
+    mask_offsets: Vec<usize>,
+}
+
+impl Selection {
+    fn new(args: &Args<'_>) -> Result<Selection> {
+        let (pattern, source) = (Pattern::of(args)?, Strided::contiguous(&args.shape("self")?));
+        let (before, after) = (source.permuted(&pattern.before), source.permuted(&pattern.after));
+        let integer_shape = crate::Sizes::new().shape(&pattern.shape)?;
+        let walk = Strided::contiguous(&[]);
+        Ok(Selection {
+            pattern,
+            source,
+            before,
+            after,
+            integer_shape,
+            walk,
+            offsets: Vec::new(),
+            mask_offsets: Vec::new(),
+        })
+    }
+
+    fn resolve(&mut self, inputs: &[TensorRef<'_>]) -> Result<()> {
+        self.walk.shape.clone_from(&self.integer_shape);
+        if self.pattern.has_mask {
+            let count = mask_count(&inputs[1..=self.pattern.indices.len()]);
+            let last = self.walk.shape.pop().filter(|last| *last != 1);
+            self.walk.shape.push(last.unwrap_or(count));
+        }
+        self.offsets.clear();
+        self.offsets.resize(self.walk.numel(), 0);
+        for (id, axes) in &self.pattern.indices {
+            let (index, stride) = (inputs[id.index()], self.source.strides[..axes.end].last().copied().unwrap_or(0));
+            if is_mask(index.dtype) {
+                self.mask_offsets.clear();
+                self.mask_offsets.reserve(index.numel());
+                self.mask_offsets.extend(true_positions(index).map(|position| position * stride));
+                broadcast_strides(&mut self.walk, &[self.mask_offsets.len()])?;
+                self.offsets.iter_mut().zip(self.walk.positions()).for_each(|(sum, at)| *sum += self.mask_offsets[at]);
+            } else {
+                broadcast_strides(&mut self.walk, index.shape)?;
+                for (sum, at) in self.offsets.iter_mut().zip(self.walk.positions()) {
+                    *sum += checked_index(index.get(at), self.source.shape[axes.start], true)? * stride;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn positions(&self) -> impl Iterator<Item = usize> + '_ {
+        let starts = self.before.positions().flat_map(|before| self.offsets.iter().map(move |offset| before + offset));
+        starts.flat_map(|start| self.after.positions().map(move |after| start + after))
+    }
+}
+
+/// Sets the strides with which a contiguous tensor of `shape` fills the shape of `layout`, without allocating.
+fn broadcast_strides(layout: &mut Strided, shape: &[usize]) -> Result<()> {
+    layout.strides.clear();
+    layout.strides.resize(layout.shape.len(), 0);
+    let mut dense = 1;
+    for (from_end, &size) in shape.iter().rev().enumerate().filter(|(_, size)| **size != 1) {
+        let axis = layout.shape.len().checked_sub(from_end + 1).filter(|axis| layout.shape[*axis] == size);
+        layout.strides
+            [axis.ok_or_else(|| invalid!("the shape {shape:?} does not broadcast to {:?}", layout.shape))?] = dense;
+        dense *= size;
+    }
+    Ok(())
+}
+
+fn index(args: &Args<'_>) -> Result<Kernel> {
+    let mut selection = Selection::new(args)?;
+    kernel(move |inputs, outputs| {
+        selection.resolve(inputs)?;
+        let width = inputs[0].dtype.size();
+        for (from, target) in selection.positions().zip(outputs[0].bytes.chunks_exact_mut(width)) {
+            target.copy_from_slice(&inputs[0].bytes[from * width..][..width]);
+        }
+        Ok(())
+    })
+}
+
+/// Given no bytes for `self`, it updates the output where it is. It checks every index before it writes.
+fn index_put<S: Scalar>(args: &Args<'_>) -> Result<Kernel> {
+    let (mut selection, accumulates) = (Selection::new(args)?, args.flag("accumulate")?);
+    let mut spread = Strided::contiguous(&[]);
+    kernel(move |inputs, outputs| {
+        selection.resolve(inputs)?;
+        let (values, output) = (inputs[inputs.len() - 1], &mut outputs[0]);
+        spread.shape.clear();
+        spread.shape.extend([&selection.before, &selection.walk, &selection.after].iter().flat_map(|part| &part.shape));
+        broadcast_strides(&mut spread, values.shape)?;
+        if !inputs[0].bytes.is_empty() {
+            output.bytes.copy_from_slice(inputs[0].bytes);
+        }
+        for (to, from) in selection.positions().zip(spread.positions()) {
+            let value = values.get::<S>(from);
+            output.set(to, if accumulates { value.plus(output.as_ref().get(to)) } else { value });
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,79 @@
+//! Sorting and searching. NaN counts as larger than everything.
+
+use std::cmp::Ordering;
+
+use super::{Args, Kernel, Lanes, Table, kernel};
+use crate::error::{ensure, unsupported};
+use crate::val::shapes_may_equal;
+use crate::{DType, Result, Scalar, Val};
+
+pub(super) fn register(table: &mut Table) {
+    table.primitive(
+        "aten.sort.default(Tensor self, int dim=-1, bool descending=False) -> (Tensor values, Tensor indices)",
+        sort_shape,
+        |args| by_class!(args.tensor("self")?.dtype, sort(args)),
+    );
+    table.primitive("aten.searchsorted.Tensor(Tensor sorted_sequence, Tensor self, *, bool out_int32=False, bool right=False, str? side=None, Tensor? sorter=None) -> Tensor", search_shape, |args| {
+        by_class!(args.tensor("self")?.dtype.promote(args.tensor("sorted_sequence")?.dtype), search(args))
+    });
+}
+
+fn compare<S: Scalar>(a: S, b: S) -> Ordering {
+    a.partial_cmp(&b).unwrap_or(a.is_nan().cmp(&b.is_nan()))
+}
+
+fn sort_shape(args: &Args<'_>) -> Result<Val> {
+    let source = args.tensor("self")?;
+    args.axis("dim", source.rank())?;
+    Ok([source.clone(), source.with_dtype(DType::I64)].into())
+}
+
+/// Always stable.
+fn sort<S: Scalar>(args: &Args<'_>) -> Result<Kernel> {
+    let (lanes, descending) = (Lanes::of(args)?, args.flag("descending")?);
+    let mut entries: Vec<(S, i64)> = Vec::with_capacity(lanes.length);
+    kernel(move |inputs, outputs| {
+        for start in lanes.starts.positions() {
+            entries.clear();
+            entries.extend(lanes.lane(start).map(|at| inputs[0].get::<S>(at)).zip(0..));
+            entries.sort_unstable_by(|a, b| {
+                if descending { compare(b.0, a.0) } else { compare(a.0, b.0) }.then(a.1.cmp(&b.1))
+            });
+            for (at, (value, index)) in lanes.lane(start).zip(&entries) {
+                outputs[0].set(at, *value);
+                outputs[1].set(at, *index);
+            }
+        }
+        Ok(())
+    })
+}
+
+fn search_shape(args: &Args<'_>) -> Result<Val> {
+    let (sorted, values) = (args.tensor("sorted_sequence")?, args.tensor("self")?);
+    if args.has("sorter") {
+        return Err(unsupported!("`sorter` is not supported"));
+    }
+    let leading = |rank: usize| ..rank.saturating_sub(1);
+    let same_rows = shapes_may_equal(&sorted.shape[leading(sorted.rank())], &values.shape[leading(values.rank())]);
+    ensure!(sorted.rank() == 1 || sorted.rank() > 1 && same_rows, "{values} cannot be searched for in {sorted}");
+    Ok(values.with_dtype(if args.flag("out_int32")? { DType::I32 } else { DType::I64 }).into())
+}
+
+fn search<S: Scalar>(args: &Args<'_>) -> Result<Kernel> {
+    let takes_right = args.flag("right")? || args.string("side") == Some("right");
+    kernel(move |inputs, outputs| {
+        let (sorted, values) = (inputs[0], inputs[1]);
+        let length = sorted.shape[sorted.shape.len() - 1];
+        let per_row = if sorted.shape.len() == 1 { values.numel() } else { values.shape[values.shape.len() - 1] };
+        for at in 0..values.numel() {
+            let (mut low, mut high) = (0, length);
+            while low < high {
+                let middle = low.midpoint(high);
+                let order = compare(sorted.get::<S>(at / per_row * length + middle), values.get(at));
+                if order.is_lt() || takes_right && order.is_eq() { low = middle + 1 } else { high = middle }
+            }
+            outputs[0].set(at, low as i64);
+        }
+        Ok(())
+    })
+}

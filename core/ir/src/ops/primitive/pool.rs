@@ -1,0 +1,168 @@
+//! Pooling over the last two or three dims.
+
+use super::{Args, Kernel, Table, Window, kernel, like_self};
+use crate::error::{ensure, invalid};
+use crate::{DType, Dim, Result, Scalar, Sizes, TensorType, Val};
+
+pub(super) fn register(table: &mut Table) {
+    let maxima = [
+        (
+            "aten.max_pool2d_with_indices.default(Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0, int[2] dilation=1, bool ceil_mode=False) -> (Tensor, Tensor)",
+            2,
+        ),
+        (
+            "aten.max_pool3d_with_indices.default(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=0, int[3] dilation=1, bool ceil_mode=False) -> (Tensor, Tensor)",
+            3,
+        ),
+        ("aten.adaptive_max_pool2d.default(Tensor self, int[2] output_size) -> (Tensor, Tensor)", 2),
+        ("aten.adaptive_max_pool3d.default(Tensor self, int[3] output_size) -> (Tensor, Tensor)", 3),
+    ];
+    for (schema, count) in maxima {
+        let shape = move |args: &Args<'_>| {
+            pooled(args, count).map(|values| [values.clone(), values.with_dtype(DType::I64)].into())
+        };
+        table.primitive(schema, shape, move |args| {
+            by_class!(args.tensor("self")?.dtype, maximum(Patches::new(args, count)?))
+        });
+    }
+    for (schema, count) in [
+        (
+            "aten.avg_pool2d.default(Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor",
+            2,
+        ),
+        (
+            "aten.avg_pool3d.default(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=0, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor",
+            3,
+        ),
+        ("aten._adaptive_avg_pool2d.default(Tensor self, SymInt[2] output_size) -> Tensor", 2),
+        ("aten._adaptive_avg_pool3d.default(Tensor self, SymInt[3] output_size) -> Tensor", 3),
+    ] {
+        table.primitive(
+            schema,
+            move |args| pooled(args, count).map(Val::from),
+            move |args| average(Patches::new(args, count)?),
+        );
+    }
+    for schema in [
+        "aten.avg_pool2d_backward.default(Tensor grad_output, Tensor self, int[2] kernel_size, int[2] stride, int[2] padding, bool ceil_mode, bool count_include_pad, int? divisor_override) -> Tensor",
+        "aten._adaptive_avg_pool2d_backward.default(Tensor grad_output, Tensor self) -> Tensor",
+    ] {
+        let shape = |args: &Args<'_>| {
+            ensure!(pooled(args, 2)?.may_equal(args.tensor("grad_output")?), "the gradient does not fit the pool");
+            like_self(args)
+        };
+        table.primitive(schema, shape, |args| spread(Patches::new(args, 2)?));
+    }
+}
+
+fn pooled(args: &Args<'_>, count: usize) -> Result<TensorType> {
+    let source = args.tensor("self")?;
+    let leading = source.rank().checked_sub(count).filter(|leading| matches!(leading, 1 | 2));
+    let (planes, sizes) =
+        source.shape.split_at(leading.ok_or_else(|| invalid!("{source} cannot be pooled over {count} dims"))?);
+    let last_of = |shape: &[Dim]| shape[shape.len().saturating_sub(count)..].to_vec();
+    let counts = if args.has("kernel_size") {
+        let (windows, ceil) = (Window::of_pool(args, count)?, args.flag("ceil_mode")?);
+        windows.iter().zip(sizes).map(|(window, size)| window.count(size, ceil)).collect::<Result<_>>()?
+    } else if args.has("grad_output") {
+        last_of(&args.tensor("grad_output")?.shape)
+    } else {
+        args.sizes("output_size")?
+    };
+    ensure!(counts.len() == count && sizes.iter().all(|size| *size != 0), "{source} cannot be pooled to {counts:?}");
+    Ok(TensorType::new(source.dtype, planes.iter().chain(&counts)))
+}
+
+/// What one output position covers along one dim.
+struct Span {
+    positions: Vec<usize>,
+    divisor: usize,
+}
+
+/// What each output position of a plane covers, always over three dims.
+struct Patches {
+    spans: [Vec<Span>; 3],
+    sizes: [usize; 3],
+    divisor: Option<f64>,
+}
+
+impl Patches {
+    fn new(args: &Args<'_>, count: usize) -> Result<Patches> {
+        let (input, output) = (args.shape("self")?, Sizes::new().shape(&pooled(args, count)?.shape)?);
+        let windows = args.has("kernel_size").then(|| Window::of_pool(args, count)).transpose()?;
+        let counts_padding = args.flag("count_include_pad")?;
+        let divisor = args.has("divisor_override").then(|| args.float("divisor_override")).transpose()?;
+        let mut patches =
+            Patches { spans: [0; 3].map(|_| vec![Span { positions: vec![0], divisor: 1 }]), sizes: [1; 3], divisor };
+        for axis in 0..count {
+            let (size, total) = (input[input.len() - count + axis], output[output.len() - count + axis]);
+            let span = |at: usize| {
+                let window = windows.as_ref().map(|windows| windows[axis]);
+                let positions: Vec<usize> = match window {
+                    Some(window) => (0..window.kernel).filter_map(|tap| window.tap(at, tap, size)).collect(),
+                    None => (at * size / total..((at + 1) * size).div_ceil(total)).collect(),
+                };
+                let padded = window.map(|window| window.kernel.min(size + 2 * window.padding - at * window.stride));
+                Span { divisor: padded.filter(|_| counts_padding).unwrap_or(positions.len()), positions }
+            };
+            patches.spans[3 - count + axis] = (0..total).map(span).collect();
+            patches.sizes[3 - count + axis] = size;
+        }
+        Ok(patches)
+    }
+
+    fn plane(&self) -> usize {
+        self.sizes.iter().product()
+    }
+
+    /// For each output in order: where its input plane starts, its positions in that plane, and its divisor.
+    fn all(&self, input_count: usize) -> impl Iterator<Item = (usize, impl Iterator<Item = usize>, f64)> {
+        let ([deep, tall, wide], [_, height, width]) = (&self.spans, self.sizes);
+        let patches =
+            move || deep.iter().flat_map(move |d| tall.iter().flat_map(move |h| wide.iter().map(move |w| (d, h, w))));
+        (0..input_count).step_by(self.plane()).flat_map(move |start| {
+            patches().map(move |(d, h, w)| {
+                let rows =
+                    d.positions.iter().flat_map(move |z| h.positions.iter().map(move |y| (z * height + y) * width));
+                let positions = rows.flat_map(|row| w.positions.iter().map(move |x| row + x));
+                (start, positions, self.divisor.unwrap_or((d.divisor * h.divisor * w.divisor) as f64))
+            })
+        })
+    }
+}
+
+fn maximum<S: Scalar>(patches: Patches) -> Result<Kernel> {
+    kernel(move |inputs, outputs| {
+        for (at, (start, positions, _)) in patches.all(inputs[0].numel()).enumerate() {
+            let values = positions.map(|position| (position, inputs[0].get::<S>(start + position)));
+            let best = values.reduce(|old, new| if new.1 > old.1 || new.1.is_nan() { new } else { old });
+            let (position, value) = best.unwrap_or((0, S::from_f64(f64::NEG_INFINITY)));
+            outputs[0].set(at, value);
+            outputs[1].set(at, position as i64);
+        }
+        Ok(())
+    })
+}
+
+fn average(patches: Patches) -> Result<Kernel> {
+    kernel(move |inputs, outputs| {
+        for (at, (start, positions, divisor)) in patches.all(inputs[0].numel()).enumerate() {
+            outputs[0].set(at, positions.map(|position| inputs[0].get::<f64>(start + position)).sum::<f64>() / divisor);
+        }
+        Ok(())
+    })
+}
+
+fn spread(patches: Patches) -> Result<Kernel> {
+    kernel(move |inputs, outputs| {
+        let output = &mut outputs[0];
+        output.bytes.fill(0);
+        for (at, (start, positions, divisor)) in patches.all(output.numel()).enumerate() {
+            let share = inputs[0].get::<f64>(at) / divisor;
+            positions.for_each(|position| {
+                output.set(start + position, output.as_ref().get::<f64>(start + position) + share)
+            });
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,112 @@
+use hashbrown::HashMap;
+use once_cell::sync::Lazy;
+
+use super::expansion::Expansion;
+use super::meaning::{Meaning, Primitive, View};
+use super::term::Term;
+use super::{Args, FreshSizes, Kernel, Op, Schema, composite, control, pointwise, primitive, views};
+use crate::formula::{Expr, Rule};
+use crate::{Layout, Result, TensorRef, Val, Values};
+
+pub(super) static TABLE: Lazy<Table> = Lazy::new(|| {
+    let mut table = Table::default();
+    pointwise::register(&mut table);
+    views::register(&mut table);
+    primitive::register(&mut table);
+    composite::register(&mut table);
+    control::register(&mut table);
+    table
+});
+
+#[derive(Default)]
+pub(super) struct Table {
+    ops: Vec<Op>,
+    by_short_name: HashMap<String, usize>,
+}
+
+fn short_name(name: &str) -> &str {
+    let name = name.strip_prefix("aten.").unwrap_or(name);
+    name.strip_suffix(".default").unwrap_or(name)
+}
+
+/// Bounds that every definition meets.
+pub(super) trait Shared: Send + Sync + 'static {}
+impl<T: Send + Sync + 'static> Shared for T {}
+
+impl Table {
+    pub fn find(&self, name: &str) -> Option<&Op> {
+        self.by_short_name.get(short_name(name)).map(|&index| &self.ops[index])
+    }
+
+    pub fn ops(&self) -> &[Op] {
+        &self.ops
+    }
+
+    pub fn add(&mut self, schema: &str, meaning: Meaning) {
+        let op = Op::new(Schema::parse(schema), meaning);
+        let earlier = self.by_short_name.insert(short_name(op.name()).to_owned(), self.ops.len());
+        debug_assert!(earlier.is_none(), "{} is defined twice", op.name());
+        self.ops.push(op);
+    }
+
+    pub fn pointwise(&mut self, schema: &str, define: impl for<'r> Fn(&'r Rule<'r>) -> Expr<'r> + Shared) {
+        self.add(schema, Meaning::Pointwise(Box::new(define)));
+    }
+
+    pub fn composite(&mut self, schema: &str, expand: impl for<'c> Fn(&'c Expansion<'c>) -> Term<'c> + Shared) {
+        self.add(schema, Meaning::Composite(Box::new(move |c| Values::One(expand(c).id()))));
+    }
+
+    /// A composite op that gives a tuple.
+    pub fn composite_many(
+        &mut self,
+        schema: &str,
+        expand: impl for<'c> Fn(&'c Expansion<'c>) -> Vec<Term<'c>> + Shared,
+    ) {
+        self.add(
+            schema,
+            Meaning::Composite(Box::new(move |c| Values::Many(expand(c).iter().map(|term| term.id()).collect()))),
+        );
+    }
+
+    pub fn view(
+        &mut self,
+        schema: &str,
+        layout: fn(&Args<'_>, &Layout) -> Result<Option<Layout>>,
+        undo: for<'c> fn(&'c Expansion<'c>, Term<'c>) -> Term<'c>,
+    ) {
+        self.add(schema, Meaning::View(View { layout, undo }));
+    }
+
+    pub fn primitive(
+        &mut self,
+        schema: &str,
+        shape: impl Fn(&Args<'_>) -> Result<Val> + Shared,
+        kernel: impl Fn(&Args<'_>) -> Result<Kernel> + Shared,
+    ) {
+        self.add(schema, Meaning::Primitive(Primitive::new(move |args, _| shape(args), kernel)));
+    }
+
+    /// A primitive that sums `terms` products for each element of its result.
+    pub fn contraction(
+        &mut self,
+        schema: &str,
+        shape: impl Fn(&Args<'_>) -> Result<Val> + Shared,
+        terms: fn(&Args<'_>) -> Result<crate::Dim>,
+        kernel: impl Fn(&Args<'_>) -> Result<Kernel> + Shared,
+    ) {
+        let primitive = Primitive { terms: Some(terms), ..Primitive::new(move |args, _| shape(args), kernel) };
+        self.add(schema, Meaning::Primitive(primitive));
+    }
+
+    /// A primitive with a size that `measure` finds from the operands' values.
+    pub fn measured(
+        &mut self,
+        schema: &str,
+        shape: fn(&Args<'_>, &mut FreshSizes) -> Result<Val>,
+        measure: fn(&[TensorRef<'_>]) -> i64,
+        kernel: impl Fn(&Args<'_>) -> Result<Kernel> + Shared,
+    ) {
+        self.add(schema, Meaning::Primitive(Primitive { measure: Some(measure), ..Primitive::new(shape, kernel) }));
+    }
+}

@@ -1,0 +1,136 @@
+//! Treats sets of nodes as one. Each set is linked in a ring, and the strongly connected components are taken.
+//!
+//! A component that is larger than its set shows that contracting the set makes a cycle. The components also come out
+//! in an order in which they can run, so this one algorithm serves both for forming regions and for outlining them.
+
+use std::collections::VecDeque;
+
+use depute_ir::{Graph, NodeId};
+use hashbrown::HashMap;
+
+/// Each node's dependencies, in flat tables.
+pub(crate) struct Edges {
+    starts: Vec<u32>,
+    targets: Vec<NodeId>,
+}
+
+impl Edges {
+    pub fn of(graph: &Graph) -> Edges {
+        let (mut starts, mut targets) = (vec![0], Vec::with_capacity(2 * graph.node_count()));
+        for node in graph.nodes() {
+            targets.extend(graph.dependencies(node.id()));
+            starts.push(targets.len() as u32);
+        }
+        Edges { starts, targets }
+    }
+
+    pub fn node_count(&self) -> usize {
+        self.starts.len() - 1
+    }
+
+    pub fn from(&self, node: NodeId) -> &[NodeId] {
+        &self.targets[self.starts[node.index()] as usize..self.starts[node.index() + 1] as usize]
+    }
+
+    /// These edges, and a ring through each set.
+    pub fn with_rings<'a>(&self, sets: impl Iterator<Item = &'a [NodeId]>) -> Edges {
+        let mut links: Vec<(NodeId, NodeId)> = Vec::new();
+        for set in sets.filter(|set| set.len() > 1) {
+            links.extend(set.iter().copied().zip(set.iter().copied().cycle().skip(1)));
+        }
+        let mut starts = vec![0u32; self.starts.len()];
+        links.iter().for_each(|(from, _)| starts[from.index() + 1] += 1);
+        (1..starts.len()).for_each(|node| starts[node] += starts[node - 1] + self.starts[node] - self.starts[node - 1]);
+        let (mut targets, mut next) = (vec![NodeId::new(0); self.targets.len() + links.len()], starts.clone());
+        let own =
+            (0..self.node_count()).map(NodeId::new).flat_map(|from| self.from(from).iter().map(move |to| (from, *to)));
+        for (from, to) in own.chain(links) {
+            targets[next[from.index()] as usize] = to;
+            next[from.index()] += 1;
+        }
+        Edges { starts, targets }
+    }
+
+    /// A shortest way from `start` back to itself within its component, in the direction in which data flows.
+    pub fn cycle_through(&self, start: NodeId, components: &Components) -> Vec<NodeId> {
+        let (mut reached_from, mut queue) = (HashMap::new(), VecDeque::from([start]));
+        while let Some(node) = queue.pop_front().filter(|_| !reached_from.contains_key(&start)) {
+            for &next in self.from(node).iter().filter(|next| components.of(**next) == components.of(start)) {
+                reached_from.entry(next).or_insert_with(|| {
+                    queue.push_back(next);
+                    node
+                });
+            }
+        }
+        std::iter::successors(Some(start), |node| reached_from.get(node).copied().filter(|next| *next != start))
+            .collect()
+    }
+}
+
+/// Strongly connected components. Each comes after those that it depends on, and otherwise in the nodes' own order.
+pub(crate) struct Components {
+    of_node: Vec<u32>,
+    starts: Vec<u32>,
+    members: Vec<NodeId>,
+}
+
+const UNSEEN: u32 = u32::MAX;
+
+impl Components {
+    /// Tarjan's algorithm, with a stack of its own so that any depth fits.
+    pub fn new(edges: &Edges) -> Components {
+        let count = edges.node_count();
+        let mut found =
+            Components { of_node: vec![UNSEEN; count], starts: vec![0], members: Vec::with_capacity(count) };
+        // An open node's position in `open` serves as its discovery number.
+        let (mut open, mut low): (Vec<NodeId>, _) = (Vec::new(), vec![UNSEEN; count]);
+        let mut calls: Vec<(NodeId, u32, u32)> = Vec::new();
+        for root in (0..count).map(NodeId::new) {
+            let mut entering = (low[root.index()] == UNSEEN).then_some(root);
+            loop {
+                if let Some(node) = entering.take() {
+                    low[node.index()] = open.len() as u32;
+                    calls.push((node, open.len() as u32, 0));
+                    open.push(node);
+                }
+                let Some((node, position, cursor)) = calls.last_mut() else { break };
+                match edges.from(*node).get(*cursor as usize) {
+                    Some(next) if low[next.index()] == UNSEEN => entering = Some(*next),
+                    Some(next) => {
+                        if found.of_node[next.index()] == UNSEEN {
+                            low[node.index()] = low[node.index()].min(low[next.index()]);
+                        }
+                        *cursor += 1;
+                    }
+                    None => {
+                        if low[node.index()] == *position {
+                            found.close(open.drain(*position as usize..));
+                        }
+                        calls.pop();
+                    }
+                }
+            }
+        }
+        found
+    }
+
+    fn close(&mut self, members: impl Iterator<Item = NodeId>) {
+        let (component, start) = (self.count() as u32, self.members.len());
+        self.members.extend(members.inspect(|member| self.of_node[member.index()] = component));
+        self.members[start..].sort_unstable();
+        self.starts.push(self.members.len() as u32);
+    }
+
+    pub fn count(&self) -> usize {
+        self.starts.len() - 1
+    }
+
+    pub fn of(&self, node: NodeId) -> usize {
+        self.of_node[node.index()] as usize
+    }
+
+    /// Each component's nodes, sorted.
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = &[NodeId]> + ExactSizeIterator {
+        self.starts.windows(2).map(|pair| &self.members[pair[0] as usize..pair[1] as usize])
+    }
+}

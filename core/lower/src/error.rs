@@ -1,0 +1,40 @@
+use crate::PluginError;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call of [`to_backend`](crate::to_backend) failed. The program that it was given is untouched.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The partitioner gave up or panicked.
+    #[error("the partitioner for `{backend}` failed: {cause}")]
+    Partitioner {
+        /// The name of its backend.
+        backend: String,
+        /// Its own error.
+        cause: PluginError,
+    },
+    /// The partitioner tagged something that it was not offered.
+    #[error("the partitioner for `{backend}` tagged {node}, which {problem}")]
+    BadTag {
+        /// The name of its backend.
+        backend: String,
+        /// The node.
+        node: String,
+        /// Why it cannot be tagged.
+        problem: &'static str,
+    },
+    /// The backend could not compile a region that it had claimed, or panicked.
+    #[error("`{backend}` failed to compile {region}: {cause}")]
+    Compile {
+        /// Its name.
+        backend: String,
+        /// The region's name and first node.
+        region: String,
+        /// Its own error.
+        cause: PluginError,
+    },
+    /// A pass gave a malformed program.
+    #[error(transparent)]
+    Program(#[from] depute_ir::Error),
+}

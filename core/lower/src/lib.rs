@@ -1,0 +1,27 @@
+//! Delegation: a [`Partitioner`] tags nodes, and [`to_backend`] fuses them into calls of what its [`Backend`] compiles.
+//!
+//! ```text
+//! partition -> form regions -> review -> outline and compile -> export pass -> verify
+//! ```
+//!
+//! A delegate call and its getitems have no source_fn, module stack or stack trace. They are also never offered to a
+//! partitioner, and tagging one is an error. So no later call can take an earlier delegate, whatever it claims.
+
+mod components;
+mod error;
+mod outline;
+mod partition;
+mod plugin;
+mod regions;
+mod report;
+mod tags;
+mod to_backend;
+mod view;
+
+pub use error::Error;
+use error::Result;
+pub use plugin::{Backend, Declined, Partitioner, PluginError};
+pub use report::{LeftNode, Reason, Report};
+pub use tags::Tags;
+pub use to_backend::{Lowered, draft, to_backend};
+pub use view::{GraphView, RegionView};

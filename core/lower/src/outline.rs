@@ -1,0 +1,71 @@
+//! Cuts regions out of a graph, all in one rebuild.
+
+use std::sync::Arc;
+
+use depute_ir::{Delegate, Graph, NodeId, NodeView, Rewriter, Val};
+
+use crate::Result;
+use crate::components::{Components, Edges};
+use crate::view::Region;
+
+/// A region as a graph of its own. Constants move in with it, without a copy of their values.
+pub(crate) fn extract(graph: &Graph, region: &Region) -> Result<Graph> {
+    let mut rewriter = Rewriter::new();
+    for input in region.inputs.iter().map(|id| graph.node(*id)) {
+        let placeholder = rewriter.builder().input(&input.name, Val::clone(&input.val));
+        rewriter.replace(input.id(), placeholder);
+    }
+    for id in region.constants.iter().chain(&region.nodes) {
+        rewriter.keep(graph.node(*id))?;
+    }
+    Ok(rewriter.finish_with(&region.outputs)?)
+}
+
+/// What stands in the new graph for the parts of the old one.
+pub(crate) trait Replacer {
+    fn delegate(&mut self, graph: &Graph, region: &Region) -> Result<Delegate>;
+    fn keep(&mut self, rewriter: &mut Rewriter, node: NodeView<'_>) -> Result<()>;
+}
+
+/// Replaces each region by a delegate call and getitems, which have no metadata and no `val` yet.
+pub(crate) fn outline(graph: &Graph, edges: &Edges, regions: &[Region], replacer: &mut dyn Replacer) -> Result<Graph> {
+    let (mut starting_at, mut needed_outside) = (vec![None; graph.node_count()], graph.use_counts());
+    for region in regions {
+        starting_at[region.nodes[0].index()] = Some(region);
+        let operands = region.nodes.iter().flat_map(|id| graph.node(*id).operands());
+        operands.for_each(|operand| needed_outside[operand.index()] -= 1);
+    }
+    let mut moved = vec![false; graph.node_count()];
+    regions
+        .iter()
+        .flat_map(|region| &region.constants)
+        .for_each(|id| moved[id.index()] = needed_outside[id.index()] == 0);
+
+    let mut rewriter = Rewriter::new();
+    // Leaves come first and keep their order, since that of the inputs is the graph's signature.
+    for leaf in graph.nodes().filter(|node| node.is_leaf() && !moved[node.id().index()]) {
+        rewriter.keep(leaf)?;
+    }
+    let order = Components::new(&edges.with_rings(regions.iter().map(|region| &region.nodes[..])));
+    for members in order.iter() {
+        match (starting_at[members[0].index()], members) {
+            (Some(region), _) if region.nodes == members => {
+                call(&mut rewriter, region, replacer.delegate(graph, region)?)?
+            }
+            (None, [only]) if graph.node(*only).is_leaf() => {}
+            (None, [only]) => replacer.keep(&mut rewriter, graph.node(*only))?,
+            _ => return Err(depute_ir::Error::Invalid("the regions depend on each other in a cycle".into()).into()),
+        }
+    }
+    Ok(rewriter.finish(graph)?)
+}
+
+fn call(rewriter: &mut Rewriter, region: &Region, delegate: Delegate) -> Result<()> {
+    let operands = region.inputs.iter().map(|id| rewriter.get(*id)).collect::<Result<Vec<NodeId>, _>>()?;
+    let call = rewriter.builder().call_delegate(Arc::new(delegate), operands);
+    for (index, output) in region.outputs.iter().enumerate() {
+        let element = rewriter.builder().get_item(call, index)?;
+        rewriter.replace(*output, element);
+    }
+    Ok(())
+}

@@ -1,0 +1,85 @@
+//! What a plugin implements.
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use depute_ir::{Compiled, NodeView, Program};
+
+use crate::{GraphView, RegionView, Tags};
+
+/// Any error of a plugin's own.
+pub type PluginError = Box<dyn std::error::Error + Send + Sync>;
+
+/// A plugin's refusal of a node or a region, in its own words.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Declined(String);
+
+impl Declined {
+    /// A refusal such as `Declined::because("only f32 is supported")`.
+    pub fn because(reason: impl Into<String>) -> Declined {
+        Declined(reason.into())
+    }
+}
+
+impl fmt::Display for Declined {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// The ahead-of-time half of a backend. It needs no device.
+pub trait Backend: Send + Sync {
+    /// The name under which the runtime finds the other half.
+    fn name(&self) -> &str;
+
+    /// Whether this call can be compiled. It should read metadata, never weights.
+    fn supports(&self, node: NodeView<'_>) -> Result<(), Declined>;
+
+    /// Compiles a region. Its weights are constants of `region`; its inputs and outputs must keep their order.
+    fn compile(&self, region: &Program) -> Result<Compiled, PluginError>;
+}
+
+/// Chooses the nodes that go to a backend.
+pub trait Partitioner {
+    /// Where the nodes go. A claimed node that it does not [support](Backend::supports) is left, with its reason.
+    fn backend(&self) -> &dyn Backend;
+
+    /// Tags nodes. It is called for each graph, control-flow bodies included, and may be called again for one.
+    fn partition(&self, graph: GraphView<'_>, tags: &mut Tags) -> Result<(), PluginError>;
+
+    /// A last look at each region that the claims have formed. One that is declined stays as it was.
+    fn review(&self, _region: RegionView<'_>) -> Result<(), Declined> {
+        Ok(())
+    }
+
+    /// What the user should know about this partitioner and this program, such as a selector that matches nothing.
+    fn warnings(&self, _program: &Program) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+impl<P: Partitioner + ?Sized> Partitioner for Box<P> {
+    fn backend(&self) -> &dyn Backend {
+        (**self).backend()
+    }
+
+    fn partition(&self, graph: GraphView<'_>, tags: &mut Tags) -> Result<(), PluginError> {
+        (**self).partition(graph, tags)
+    }
+
+    fn review(&self, region: RegionView<'_>) -> Result<(), Declined> {
+        (**self).review(region)
+    }
+
+    fn warnings(&self, program: &Program) -> Vec<String> {
+        (**self).warnings(program)
+    }
+}
+
+/// Runs a plugin's code, and reports a panic in it as an error. Plugins get only immutable data, so nothing is torn.
+pub(crate) fn guarded<T>(run: impl FnOnce() -> Result<T, PluginError>) -> Result<T, PluginError> {
+    catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(format!("it panicked: {}", message.unwrap_or("no message")).into())
+    })
+}

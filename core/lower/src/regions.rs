@@ -1,0 +1,85 @@
+//! Fuses claimed nodes into the fewest regions that make no cycle, in time linear in the graph.
+//!
+//! A node's level is the most times that a path to it leaves the claimed nodes. Claimed nodes of one level form a
+//! region: no path between two of them can leave and come back. A node of level L ends a path with L + 1 separate
+//! claimed stretches, so no fewer regions will do. Counting from the outputs gives as few, and of the two the one that
+//! moves fewer bytes across boundaries is kept.
+
+use depute_ir::{Graph, NodeId};
+
+use crate::components::{Components, Edges};
+use crate::view::Region;
+
+/// What becomes of a component.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Fate {
+    Stays,
+    Fused,
+    Alone,
+}
+
+/// The region of each node, if it has one.
+type Assignment = Vec<Option<u32>>;
+
+pub(crate) fn form(graph: &Graph, edges: &Edges, components: &Components, fates: &[Fate]) -> Vec<Region> {
+    let leaves = |from: usize, to: usize| u32::from(fates[from] == Fate::Fused && fates[to] != Fate::Fused);
+    let links = |(user, members): (usize, &[NodeId])| -> Vec<(usize, usize)> {
+        members.iter().flat_map(|member| edges.from(*member)).map(|source| (components.of(*source), user)).collect()
+    };
+    let links: Vec<(usize, usize)> = components.iter().enumerate().flat_map(links).collect();
+    let (mut earliest, mut latest) = (vec![0; fates.len()], vec![0; fates.len()]);
+    links
+        .iter()
+        .for_each(|&(source, user)| earliest[user] = earliest[user].max(earliest[source] + leaves(source, user)));
+    links
+        .iter()
+        .rev()
+        .for_each(|&(source, user)| latest[source] = latest[source].max(latest[user] + leaves(user, source)));
+    let candidates = [latest, earliest].map(|levels| regions_of(graph, &assign(graph, components, fates, &levels)));
+    let bytes = |id: &NodeId| graph.node(*id).tensor().map_or(0, |tensor| u128::from(tensor.bytes().typical()));
+    let traffic = |regions: &Vec<Region>| {
+        regions.iter().flat_map(|region| region.inputs.iter().chain(&region.outputs)).map(bytes).sum::<u128>()
+    };
+    candidates.into_iter().min_by_key(traffic).unwrap_or_default()
+}
+
+/// Regions are numbered in the order of their first nodes.
+fn assign(graph: &Graph, components: &Components, fates: &[Fate], levels: &[u32]) -> Assignment {
+    let (mut of_level, mut of_component, mut count) = (vec![None; fates.len() + 1], vec![None; fates.len()], 0);
+    let region_of = |node: depute_ir::NodeView<'_>| {
+        let component = components.of(node.producer().id());
+        let number = match fates[component] {
+            Fate::Stays => return None,
+            Fate::Fused => &mut of_level[levels[component] as usize],
+            Fate::Alone => &mut of_component[component],
+        };
+        Some(*number.get_or_insert_with(|| {
+            count += 1;
+            count - 1
+        }))
+    };
+    graph.nodes().map(region_of).collect()
+}
+
+/// Finds each region's boundary.
+fn regions_of(graph: &Graph, assignment: &Assignment) -> Vec<Region> {
+    let mut regions = vec![Region::default(); assignment.iter().flatten().max().map_or(0, |last| *last as usize + 1)];
+    let mut escapes = vec![false; graph.node_count()];
+    graph.results().for_each(|id| escapes[id.index()] = true);
+    for (node, region) in graph.nodes().zip(assignment) {
+        node.operands().iter().for_each(|operand| escapes[operand.index()] |= assignment[operand.index()] != *region);
+        region.iter().for_each(|region| regions[*region as usize].nodes.push(node.id()));
+    }
+    let mut listed_in = vec![None; graph.node_count()];
+    for (region, number) in regions.iter_mut().zip((0..).map(Some)) {
+        region.outputs = region.nodes.iter().copied().filter(|id| escapes[id.index()]).collect();
+        for operand in region.nodes.iter().flat_map(|id| graph.node(*id).inputs()) {
+            let index = operand.id().index();
+            if assignment[index] != number && std::mem::replace(&mut listed_in[index], number) != number {
+                if operand.as_constant().is_some() { &mut region.constants } else { &mut region.inputs }
+                    .push(operand.id());
+            }
+        }
+    }
+    regions
+}

@@ -1,0 +1,79 @@
+//! What a partitioner is shown.
+
+use depute_ir::{Graph, NodeId, NodeKind, NodeView};
+
+/// One graph, as it is offered to a partitioner.
+#[derive(Clone, Copy)]
+pub struct GraphView<'a> {
+    pub(crate) graph: &'a Graph,
+    pub(crate) enclosing: &'a [NodeView<'a>],
+}
+
+impl<'a> GraphView<'a> {
+    /// The calls that may be claimed, in order. Earlier delegates are not among them, and a getitem needs no tag: it
+    /// goes where its producer goes.
+    pub fn candidates(self) -> impl Iterator<Item = NodeView<'a>> {
+        self.graph.nodes().filter(|node| node.as_call().is_some() && !holds_delegate(*node))
+    }
+
+    /// The whole graph, to look at.
+    pub fn graph(self) -> &'a Graph {
+        self.graph
+    }
+
+    /// For a control-flow body, the ops that run it, outermost first.
+    pub fn enclosing(self) -> &'a [NodeView<'a>] {
+        self.enclosing
+    }
+}
+
+/// Whether taking this node would take a delegate.
+pub(crate) fn holds_delegate(node: NodeView<'_>) -> bool {
+    node.producer().as_delegate().is_some() || node.bodies().any(|body| body.nodes().any(holds_delegate))
+}
+
+/// A region that is about to become a delegate.
+#[derive(Clone, Copy)]
+pub struct RegionView<'a> {
+    pub(crate) graph: &'a Graph,
+    pub(crate) region: &'a Region,
+}
+
+/// Nodes that can be fused without making a cycle.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Region {
+    /// Calls and their getitems, in order.
+    pub nodes: Vec<NodeId>,
+    /// The outside values that they read, constants apart, in order of first use.
+    pub inputs: Vec<NodeId>,
+    /// The constants that they read, in order of first use.
+    pub constants: Vec<NodeId>,
+    /// Those of them whose values are needed outside, in order.
+    pub outputs: Vec<NodeId>,
+}
+
+impl<'a> RegionView<'a> {
+    /// Its calls, in order.
+    pub fn calls(self) -> impl Iterator<Item = NodeView<'a>> {
+        self.nodes(&self.region.nodes).filter(|node| !matches!(node.kind, NodeKind::GetItem { .. }))
+    }
+
+    /// The values that will be passed in.
+    pub fn inputs(self) -> impl Iterator<Item = NodeView<'a>> {
+        self.nodes(&self.region.inputs)
+    }
+
+    /// The weights that will move into the delegate.
+    pub fn constants(self) -> impl Iterator<Item = NodeView<'a>> {
+        self.nodes(&self.region.constants)
+    }
+
+    /// The values that will be passed out.
+    pub fn outputs(self) -> impl Iterator<Item = NodeView<'a>> {
+        self.nodes(&self.region.outputs)
+    }
+
+    fn nodes(self, ids: &'a [NodeId]) -> impl Iterator<Item = NodeView<'a>> {
+        ids.iter().map(move |id| self.graph.node(*id))
+    }
+}

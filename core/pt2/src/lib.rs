@@ -1,0 +1,25 @@
+//! PyTorch's `.pt2` archives, which `torch.export.save` writes. This is the only crate that knows their schema.
+//!
+//! [`read`] takes default, strict and decomposed exports alike, and gives a functional [`Program`]: in-place ops
+//! become values and write-backs, getitem nodes are made, size arithmetic is folded into arguments, and each node gets
+//! a source_fn. Weights stay where they are in the file.
+
+mod archive;
+mod error;
+mod read;
+mod schema;
+
+use depute_ir::{Program, Storage};
+
+pub use error::Error;
+use error::Result;
+
+/// Whether these bytes start as a zip file does, which a `.pt2` archive is.
+pub fn is_archive(bytes: &[u8]) -> bool {
+    bytes.starts_with(b"PK\x03\x04")
+}
+
+/// Reads the program in an archive. Its weights are views of `file`, which [`Storage::map_file`] gives.
+pub fn read(file: &Storage) -> Result<Program> {
+    read::program(&mut archive::Archive::open(file)?)
+}

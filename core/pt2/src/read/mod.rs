@@ -1,0 +1,179 @@
+//! From the archive's JSON to a [`Program`]. This file handles the signature.
+
+mod calls;
+mod control;
+mod expression;
+mod guards;
+mod number;
+mod provenance;
+mod scalars;
+mod scope;
+mod symbols;
+mod weights;
+
+use depute_ir::{Arg, Builder, Interface, NodeId, Program, Slot, Val, Weight, WeightKind, passes};
+use hashbrown::HashMap;
+
+use crate::Result;
+use crate::archive::Archive;
+use crate::error::{damaged, unsupported};
+use crate::schema::{Argument, ExportedProgram, InputSpec, OutputSpec, SCHEMA_MAJOR, Versions};
+use provenance::Provenance;
+use scope::{Binding, Reader, Scope};
+use symbols::Symbols;
+use weights::Weights;
+
+pub(crate) fn program(archive: &mut Archive<'_>) -> Result<Program> {
+    let exported = parse(archive)?;
+    let module = &exported.graph_module;
+    let mut reader = Reader::new(Builder::new(), Symbols::new(&exported.range_constraints), Provenance::default());
+    let mut scope = Scope::new(&module.graph, 0);
+    let mut interface = Interface::default();
+
+    let mut weights = Weights::open(archive)?;
+    let mut owned = HashMap::new();
+    for spec in &module.signature.input_specs {
+        match weight_of(spec) {
+            Some((placeholder, name, kind)) => {
+                let tensor = weights.tensor(name)?;
+                let id = reader.weight(&mut scope, placeholder, Weight { name: name.to_owned(), kind, tensor })?;
+                owned.insert(name, id);
+            }
+            None => interface.inputs.extend(reader.user_input(&mut scope, spec)?),
+        }
+    }
+    interface.guards = guards::read(&exported, &reader, &scope);
+    reader.nodes(&mut scope)?;
+    let outputs = reader.results(&scope, &module.signature.output_specs, &owned, &mut interface)?;
+
+    if let Some(call) = module.module_call_graph.first().and_then(|entry| entry.signature.as_ref()) {
+        (interface.input_tree, interface.output_tree) = (Some(call.in_spec.clone()), Some(call.out_spec.clone()));
+        interface.argument_names = call.forward_arg_names.clone().unwrap_or_default();
+    }
+    let mut graph = reader.graph.finish(outputs);
+    if graph.nodes().any(|node| node.bodies().next().is_some()) {
+        graph = passes::sink_constants(&graph)?;
+    }
+    Ok(Program::with_interface(graph, interface)?)
+}
+
+fn parse(archive: &mut Archive<'_>) -> Result<ExportedProgram> {
+    let path = format!("models/{}.json", archive.program);
+    let parsed = archive.json::<ExportedProgram>(&path);
+    let versions = match &parsed {
+        Ok(Some(exported)) => Some((exported.schema_version, exported.torch_version.clone())),
+        _ => archive
+            .json::<Versions>(&path)
+            .ok()
+            .flatten()
+            .map(|versions| (versions.schema_version, versions.torch_version)),
+    };
+    if let Some((schema, torch)) = versions.filter(|(schema, _)| schema.major != SCHEMA_MAJOR) {
+        let age = if schema.major < SCHEMA_MAJOR { "old" } else { "new" };
+        return Err(unsupported!(
+            "torch {torch} is too {age}: it wrote schema {}, and schema {SCHEMA_MAJOR} is read",
+            schema.major
+        ));
+    }
+    parsed?.ok_or_else(|| damaged!("{path} is missing"))
+}
+
+/// The placeholder's name, the weight's name and its kind.
+fn weight_of(spec: &InputSpec) -> Option<(&str, &str, WeightKind)> {
+    match spec {
+        InputSpec::Parameter { arg, parameter_name } => Some((&arg.name, parameter_name, WeightKind::Parameter)),
+        InputSpec::Buffer { arg, buffer_name, persistent: true } => Some((&arg.name, buffer_name, WeightKind::Buffer)),
+        InputSpec::Buffer { arg, buffer_name, .. } => Some((&arg.name, buffer_name, WeightKind::TransientBuffer)),
+        InputSpec::TensorConstant { arg, tensor_constant_name } => {
+            Some((&arg.name, tensor_constant_name, WeightKind::Constant))
+        }
+        _ => None,
+    }
+}
+
+impl Reader<'_> {
+    fn weight<'g>(&mut self, scope: &mut Scope<'g>, placeholder: &'g str, weight: Weight) -> Result<NodeId> {
+        let recorded = self.symbols.tensor_type(scope.meta(placeholder)?)?;
+        let builder = self.graph.builder();
+        let id = builder.weight(placeholder, weight);
+        if let Some(recorded) = recorded {
+            builder.refine(id, recorded.into()).map_err(|error| damaged!("the weight `{placeholder}`: {error}"))?;
+        }
+        scope.bind(placeholder, Binding::Tensor(id));
+        Ok(id)
+    }
+
+    fn user_input<'g>(&mut self, scope: &mut Scope<'g>, spec: &'g InputSpec) -> Result<Option<Slot>> {
+        let arg = match spec {
+            InputSpec::UserInput { arg } => arg,
+            InputSpec::ConstantInput { name, value } => {
+                return Ok(Some(Slot::Fixed { name: name.clone(), value: self.arg(scope, value)? }));
+            }
+            InputSpec::CustomObj { custom_obj_name } => {
+                return Err(unsupported!("`{custom_obj_name}` is a TorchScript object, which is stored pickled"));
+            }
+            _ => return Ok(None),
+        };
+        let Some(name) = arg.name() else {
+            return Ok(Some(Slot::Fixed { name: String::new(), value: self.arg(scope, arg)? }));
+        };
+        let unreadable = || unsupported!("the size of the input `{name}` is no expression that can be checked");
+        let (binding, slot) = match arg {
+            Argument::AsTensor(_) => {
+                let meta = scope.meta(name)?;
+                meta.sizes.iter().for_each(|size| self.symbols.declare_in(size));
+                let tensor = self.symbols.tensor_type(meta)?.ok_or_else(unreadable)?;
+                (Binding::Tensor(self.graph.builder().input(name, tensor)), Slot::Tensor)
+            }
+            _ => {
+                let value = scope.json.sym_int_values.get(name).ok_or_else(unreadable)?;
+                self.symbols.declare_in(value);
+                let size = self.symbols.dim(value).ok_or_else(unreadable)?;
+                self.graph.builder().input(name, Val::Size(size.clone()));
+                (Binding::Exact(number::Number::Int(size)), Slot::Number)
+            }
+        };
+        scope.bind(name, binding);
+        Ok(Some(slot))
+    }
+
+    /// Gives the user's outputs, and turns the mutations that a decomposed export lists into writes.
+    fn results(
+        &mut self,
+        scope: &Scope<'_>,
+        specs: &[OutputSpec],
+        weights: &HashMap<&str, NodeId>,
+        interface: &mut Interface,
+    ) -> Result<Vec<NodeId>> {
+        if specs.len() != scope.json.outputs.len() {
+            return Err(damaged!("the signature does not list every output"));
+        }
+        self.graph.builder().set_origin(None);
+        let (mut outputs, mut writes) = (Vec::new(), Vec::new());
+        for (spec, output) in specs.iter().zip(&scope.json.outputs) {
+            let target = match spec {
+                OutputSpec::Token { .. } => continue,
+                OutputSpec::BufferMutation { buffer_name: name, .. }
+                | OutputSpec::ParameterMutation { parameter_name: name, .. } => {
+                    Some(*weights.get(name.as_str()).ok_or_else(|| damaged!("`{name}` is written, but is not there"))?)
+                }
+                OutputSpec::UserInputMutation { user_input_name, .. } => Some(scope.tensor(user_input_name)?),
+                _ => None,
+            };
+            match (target, self.arg(scope, output)?) {
+                (Some(target), Arg::Value(value)) => writes.push((target, self.graph.read(value)?)),
+                (Some(_), _) => return Err(damaged!("a written value is no tensor")),
+                (None, value @ (Arg::None | Arg::Str(_))) => {
+                    interface.outputs.push(Slot::Fixed { name: String::new(), value })
+                }
+                (None, value) => {
+                    interface.outputs.push(if matches!(value, Arg::Value(_)) { Slot::Tensor } else { Slot::Number });
+                    let variable = self.as_tensor(value, depute_ir::DType::F32)?;
+                    outputs.push(self.graph.read(variable)?);
+                }
+            }
+        }
+        writes.into_iter().try_for_each(|(target, value)| self.graph.write(target, value))?;
+        Ok(outputs)
+    }
+}

@@ -1,0 +1,54 @@
+use depute_ir::{Storage, Strided, Tensor};
+
+use super::symbols::dtype;
+use crate::Result;
+use crate::archive::Archive;
+use crate::error::{damaged, unsupported};
+use crate::schema::{PayloadConfig, STRIDED, SymValue};
+
+/// The parameters, buffers and constants of an archive.
+pub(super) struct Weights<'a, 'f> {
+    archive: &'a mut Archive<'f>,
+    folders: Vec<(&'static str, PayloadConfig)>,
+}
+
+impl<'a, 'f> Weights<'a, 'f> {
+    pub fn open(archive: &'a mut Archive<'f>) -> Result<Self> {
+        let mut folders = Vec::new();
+        for folder in ["weights", "constants"] {
+            let config = archive.json(&format!("data/{folder}/{}_{folder}_config.json", archive.program))?;
+            folders.extend(config.map(|config| (folder, config)));
+        }
+        Ok(Weights { archive, folders })
+    }
+
+    pub fn tensor(&mut self, name: &str) -> Result<Tensor> {
+        if self.folders.is_empty() {
+            return Err(unsupported!(
+                "the weights are pickled, as torch 2.8 saved them; export with torch 2.9 or newer"
+            ));
+        }
+        let found = self.folders.iter().find_map(|(folder, config)| Some((folder, config.config.get(name)?)));
+        let (folder, payload) = found.ok_or_else(|| damaged!("the weight `{name}` is missing"))?;
+        let Some(meta) = payload.tensor_meta.as_ref().filter(|meta| !payload.use_pickle && meta.layout == STRIDED)
+        else {
+            return Err(unsupported!(
+                "the weight `{name}` is no plain tensor and is stored pickled, which is never read"
+            ));
+        };
+        let count = |value: &SymValue| match value {
+            SymValue::AsInt(value) => usize::try_from(*value).map_err(|_| damaged!("`{name}` has a size of {value}")),
+            _ => Err(damaged!("`{name}` has a symbolic size")),
+        };
+        let counts = |values: &[SymValue]| values.iter().map(count).collect::<Result<Vec<_>>>();
+        let layout = Strided {
+            shape: counts(&meta.sizes)?,
+            strides: counts(&meta.strides)?,
+            offset: count(&meta.storage_offset)?,
+        };
+        let path = format!("data/{folder}/{}", payload.path_name);
+        let stored = self.archive.entry(&path)?.ok_or_else(|| damaged!("{path} is missing"))?;
+        let storage = if stored.size() == 0 && layout.numel() > 0 { Storage::absent() } else { stored };
+        Tensor::new(dtype(meta.dtype)?, layout, storage).map_err(|error| damaged!("the weight `{name}`: {error}"))
+    }
+}

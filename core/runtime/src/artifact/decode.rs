@@ -1,0 +1,228 @@
+use std::sync::Arc;
+
+use depute_ir::{
+    Arg, Builder, Compiled, DType, Delegate, DelegatedOp, Dim, Graph, Guard, Interface, ModuleCall, NodeId, Op, Origin,
+    Overwrite, Program, Slot, SourceFn, Storage, Strided, Symbol, Tensor, TensorType, Val, Weight, WeightKind,
+};
+use hashbrown::HashMap;
+
+use super::{damaged, wire};
+use crate::Result;
+
+/// Lists and bodies nest no deeper than this, so that decoding cannot overflow the stack.
+const DEEPEST: usize = 64;
+
+pub(super) fn program(wire: wire::Program, segments: &[Storage]) -> Result<Program> {
+    let strings = wire.strings.into_iter().map(Arc::from).collect();
+    let (symbols, origins, dims) = Default::default();
+    let mut decoder =
+        Decoder { strings, symbols, origins, dims, segments, graphs: wire.graphs.into_iter().map(Some).collect() };
+    decoder.symbols = all(wire.symbols, |(name, min, max)| Ok(Symbol::new(&*decoder.text(name)?, min, max)))?;
+    let frame = |(path, class, call)| Ok(ModuleCall { path: decoder.text(path)?, class: decoder.text(class)?, call });
+    let stacks: Vec<Arc<[ModuleCall]>> = all(wire.module_stacks, |frames| Ok(all(frames, frame)?.into()))?;
+    decoder.origins = all(wire.origins, |origin| {
+        let source_fn =
+            origin.source_fn.map(|(kind, instance)| decoder.text(kind).map(|kind| SourceFn { kind, instance }));
+        let trace = origin.stack_trace.map(|trace| decoder.text(trace));
+        Ok(Arc::new(Origin::new(source_fn.transpose()?, entry(&stacks, origin.module_stack)?, trace.transpose()?)))
+    })?;
+    let interface = decoder.interface(wire.interface)?;
+    let graph = decoder.graph(decoder.graphs.len().wrapping_sub(1) as u32, 0)?;
+    Ok(Program::with_interface(graph, interface)?)
+}
+
+struct Decoder<'a> {
+    strings: Vec<Arc<str>>,
+    symbols: Vec<Symbol>,
+    origins: Vec<Arc<Origin>>,
+    dims: HashMap<wire::Text, Dim>,
+    segments: &'a [Storage],
+    /// Each is taken when it is used, so none can contain itself.
+    graphs: Vec<Option<wire::Graph>>,
+}
+
+fn all<T, U>(items: Vec<T>, decode: impl FnMut(T) -> Result<U>) -> Result<Vec<U>> {
+    items.into_iter().map(decode).collect()
+}
+
+fn entry<T: Clone>(table: &[T], position: u32) -> Result<T> {
+    table.get(position as usize).cloned().ok_or_else(|| damaged("it refers to an entry that is not there"))
+}
+
+fn id(position: u32) -> NodeId {
+    NodeId::new(position as usize)
+}
+
+impl Decoder<'_> {
+    fn text(&self, text: wire::Text) -> Result<Arc<str>> {
+        entry(&self.strings, text)
+    }
+
+    fn string(&self, text: wire::Text) -> Result<String> {
+        self.text(text).map(|text| text.to_string())
+    }
+
+    fn dtype(&self, name: wire::Text) -> Result<DType> {
+        DType::from_name(&self.text(name)?).ok_or_else(|| damaged("a dtype is unknown"))
+    }
+
+    fn origin(&self, position: Option<u32>) -> Result<Option<Arc<Origin>>> {
+        position.map(|position| entry(&self.origins, position)).transpose()
+    }
+
+    fn dim(&mut self, dim: wire::Dim) -> Result<Dim> {
+        match dim {
+            wire::Dim::Const(value) => Ok(value.into()),
+            wire::Dim::Expression(text) if self.dims.contains_key(&text) => Ok(self.dims[&text].clone()),
+            wire::Dim::Expression(text) => {
+                let parsed = Dim::parse(&self.text(text)?, &self.symbols)?;
+                Ok(self.dims.entry(text).or_insert(parsed).clone())
+            }
+        }
+    }
+
+    fn tensor_type(&mut self, tensor: wire::TensorType) -> Result<TensorType> {
+        Ok(TensorType::new(self.dtype(tensor.dtype)?, all(tensor.shape, |dim| self.dim(dim))?)
+            .with_grad(tensor.requires_grad))
+    }
+
+    fn interface(&mut self, wire: wire::Interface) -> Result<Interface> {
+        let mut interface = Interface::default();
+        interface.guards = all(wire.guards, |(condition, rule)| {
+            Ok(Guard { condition: self.dim(condition)?, rule: self.string(rule)? })
+        })?;
+        interface.inputs = all(wire.inputs, |slot| self.slot(slot))?;
+        interface.outputs = all(wire.outputs, |slot| self.slot(slot))?;
+        interface.input_tree = wire.input_tree.map(|tree| self.string(tree)).transpose()?;
+        interface.output_tree = wire.output_tree.map(|tree| self.string(tree)).transpose()?;
+        interface.argument_names = all(wire.argument_names, |name| self.string(name))?;
+        Ok(interface)
+    }
+
+    fn slot(&mut self, slot: wire::Slot) -> Result<Slot> {
+        Ok(match slot {
+            wire::Slot::Tensor => Slot::Tensor,
+            wire::Slot::Number => Slot::Number,
+            wire::Slot::Fixed(name, value) => {
+                Slot::Fixed { name: self.string(name)?, value: self.arg(&mut value.into_iter(), 0)? }
+            }
+        })
+    }
+
+    fn graph(&mut self, position: u32, depth: usize) -> Result<Graph> {
+        let graph = self
+            .graphs
+            .get_mut(position as usize)
+            .and_then(Option::take)
+            .ok_or_else(|| damaged("a graph is missing"))?;
+        let mut builder = Builder::new();
+        for node in graph.nodes {
+            let name = self.text(node.name)?;
+            builder.set_origin(self.origin(node.origin)?);
+            let added = self.node(&mut builder, &name, node, depth)?;
+            builder.rename(added, name);
+        }
+        graph.write_backs.into_iter().for_each(|(target, value)| builder.write_back(id(target), id(value)));
+        Ok(builder.finish(graph.outputs.into_iter().map(id).collect()))
+    }
+
+    fn node(&mut self, builder: &mut Builder, name: &str, node: wire::Node, depth: usize) -> Result<NodeId> {
+        let val = match node.val {
+            wire::Val::Tensor(tensor) => Val::Tensor(self.tensor_type(tensor)?),
+            wire::Val::Tuple(elements) => Val::Tuple(all(elements, |tensor| self.tensor_type(tensor))?.into()),
+            wire::Val::Size(size) => Val::Size(self.dim(size)?),
+        };
+        let added = match node.kind {
+            wire::Kind::Input => return Ok(builder.input(name, val)),
+            wire::Kind::Call { op, args, defines } => {
+                let (mut flat, mut args) = (args.into_iter(), Vec::new());
+                while flat.len() > 0 {
+                    args.push(self.arg(&mut flat, depth)?);
+                }
+                return Ok(builder.call_as(
+                    &self.op(op)?,
+                    args,
+                    val,
+                    all(defines, |symbol| entry(&self.symbols, symbol))?,
+                ));
+            }
+            wire::Kind::Weight(weight) => builder.weight(name, self.weight(weight, &val)?),
+            wire::Kind::GetItem { tuple, index } => builder.get_item(id(tuple), index as usize)?,
+            wire::Kind::CallDelegate { delegate, operands } => {
+                builder.call_delegate(Arc::new(self.delegate(*delegate, &val)?), operands.into_iter().map(id).collect())
+            }
+        };
+        builder.refine(added, val)?;
+        Ok(added)
+    }
+
+    fn op(&self, op: wire::Op) -> Result<Op> {
+        match op {
+            wire::Op::Known(name) => {
+                let name = self.text(name)?;
+                Op::find(&name)
+                    .cloned()
+                    .ok_or_else(|| crate::Error::UnknownOps(vec![format!("{name}, from a later release")]))
+            }
+            wire::Op::Opaque { name, parameters, why } => {
+                let (parameters, why) =
+                    (all(parameters, |name| self.text(name))?, why.map(|why| self.string(why)).transpose()?);
+                Ok(Op::opaque(&self.text(name)?, parameters.iter().map(|name| &**name), why))
+            }
+        }
+    }
+
+    fn weight(&self, weight: wire::Weight, val: &Val) -> Result<Weight> {
+        let typed = val.as_tensor().and_then(|tensor| Some((tensor.dtype, tensor.static_shape()?)));
+        let (dtype, shape) = typed.ok_or_else(|| damaged("a weight has no fixed shape"))?;
+        let count = |value: u64| usize::try_from(value).unwrap_or(usize::MAX);
+        let layout =
+            Strided { shape, strides: weight.strides.into_iter().map(count).collect(), offset: count(weight.offset) };
+        let storage = weight.segment.map_or(Ok(Storage::absent()), |segment| entry(self.segments, segment))?;
+        let kind = match weight.kind {
+            wire::WeightKind::Parameter => WeightKind::Parameter,
+            wire::WeightKind::Buffer => WeightKind::Buffer,
+            wire::WeightKind::TransientBuffer => WeightKind::TransientBuffer,
+            wire::WeightKind::Constant => WeightKind::Constant,
+        };
+        Ok(Weight { name: self.string(weight.name)?, kind, tensor: Tensor::new(dtype, layout, storage)? })
+    }
+
+    fn delegate(&mut self, wire: wire::Delegate, val: &Val) -> Result<Delegate> {
+        let inputs = all(wire.inputs, |tensor| self.tensor_type(tensor))?;
+        let mut delegate =
+            Delegate::new(self.string(wire.name)?, self.string(wire.backend)?, inputs, val.tensors().to_vec());
+        delegate.symbols = all(wire.symbols, |symbol| entry(&self.symbols, symbol))?;
+        delegate.compiled = Compiled::new(wire.blob, all(wire.constants, |segment| entry(self.segments, segment))?);
+        delegate.compiled.overwrites =
+            all(wire.overwrites, |(input, output)| Ok(Overwrite { input: input as usize, output: output as usize }))?;
+        delegate.ops = all(wire.ops, |(name, target, origin)| {
+            Ok(DelegatedOp { name: self.text(name)?, target: self.text(target)?, origin: self.origin(origin)? })
+        })?;
+        delegate.flops = wire.flops;
+        Ok(delegate)
+    }
+
+    fn arg(&mut self, flat: &mut std::vec::IntoIter<wire::Arg>, depth: usize) -> Result<Arg> {
+        Ok(
+            match flat
+                .next()
+                .filter(|_| depth < DEEPEST)
+                .ok_or_else(|| damaged("an argument is cut short or nested too deeply"))?
+            {
+                wire::Arg::None => Arg::None,
+                wire::Arg::Bool(value) => Arg::Bool(value),
+                wire::Arg::Int(dim) => Arg::Int(self.dim(dim)?),
+                wire::Arg::Float(value) => Arg::Float(value),
+                wire::Arg::Str(text) => Arg::Str(self.text(text)?),
+                wire::Arg::DType(name) => Arg::DType(self.dtype(name)?),
+                wire::Arg::Value(position) => Arg::Value(id(position)),
+                wire::Arg::Number(position) => Arg::Number(id(position)),
+                wire::Arg::List(count) => {
+                    Arg::List((0..count).map(|_| self.arg(flat, depth + 1)).collect::<Result<_>>()?)
+                }
+                wire::Arg::Graph(position) => self.graph(position, depth + 1)?.into(),
+            },
+        )
+    }
+}

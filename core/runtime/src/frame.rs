@@ -1,0 +1,196 @@
+//! One session's memory for one graph, and the loop that runs the graph in it.
+
+use std::sync::Arc;
+
+use depute_ir::{Buffer, DType, TensorMut, TensorRef};
+
+use crate::Result;
+use crate::control::Bodies;
+use crate::plan::{Action, Place, Plan, Step, ValueId};
+use crate::step::{Cache, Resources, mismatch};
+
+pub(crate) struct Frame {
+    pub plan: Arc<Plan>,
+    pub memory: Memory,
+    steps: Vec<StepState>,
+    /// The result buffers of the running step, taken out of `memory` so that the rest can be borrowed.
+    taken: Vec<Buffer>,
+    operands: Vec<TensorRef<'static>>,
+    results: Vec<TensorMut<'static>>,
+}
+
+enum StepState {
+    Plain(Cache),
+    Control(Box<Bodies>),
+}
+
+pub(crate) struct Memory {
+    pub buffers: Vec<Buffer>,
+    /// The shape of each value in the current call.
+    pub shapes: Vec<Vec<usize>>,
+}
+
+/// An empty vector that keeps the allocation of `used`, for borrows of another lifetime.
+pub(crate) fn recycle<T, U>(mut used: Vec<T>) -> Vec<U> {
+    used.clear();
+    used.into_iter().filter_map(|_| None).collect()
+}
+
+pub(crate) fn byte_count(dtype: DType, shape: &[usize]) -> usize {
+    shape.iter().fold(dtype.size(), |bytes, size| bytes.saturating_mul(*size))
+}
+
+impl Memory {
+    /// A value's tensor. It has no bytes while its buffer is lent out as a result.
+    pub fn tensor<'a>(&'a self, plan: &'a Plan, value: ValueId, inputs: &[TensorRef<'a>]) -> TensorRef<'a> {
+        let (dtype, shape) = (plan.values[value].tensor.dtype, &self.shapes[value][..]);
+        let bytes = match &plan.values[value].place {
+            Place::Input(position) => inputs[*position].bytes,
+            Place::Constant(tensor) => tensor.as_ref().map_or(&[][..], |tensor| tensor.bytes),
+            Place::Buffer(buffer) => self.buffers[*buffer].get(..byte_count(dtype, shape)).unwrap_or_default(),
+        };
+        TensorRef { dtype, shape, bytes }
+    }
+
+    fn take_results(&mut self, plan: &Plan, step: &Step, taken: &mut Vec<Buffer>) {
+        let buffers = step.results.iter().filter_map(|value| plan.buffer_of(*value));
+        taken.extend(buffers.map(|buffer| std::mem::take(&mut self.buffers[buffer])));
+    }
+
+    fn return_results(&mut self, plan: &Plan, step: &Step, taken: &mut Vec<Buffer>) {
+        let buffers = step.results.iter().filter_map(|value| plan.buffer_of(*value));
+        buffers.zip(taken.drain(..)).for_each(|(buffer, contents)| self.buffers[buffer] = contents);
+    }
+
+    fn results<'a>(
+        &'a self,
+        plan: &'a Plan,
+        step: &'a Step,
+        taken: &'a mut [Buffer],
+    ) -> impl Iterator<Item = TensorMut<'a>> {
+        step.results.iter().zip(taken).map(|(value, buffer)| {
+            let (dtype, shape) = (plan.values[*value].tensor.dtype, &self.shapes[*value][..]);
+            TensorMut { dtype, shape, bytes: &mut buffer[..byte_count(dtype, shape)] }
+        })
+    }
+}
+
+impl Frame {
+    pub fn new(plan: Arc<Plan>) -> Frame {
+        let state = |step: &Step| match &step.action {
+            Action::Control(control, bodies) => StepState::Control(Box::new(Bodies::new(*control, bodies))),
+            _ => StepState::Plain(Cache::default()),
+        };
+        let shapes = plan.values.iter().map(|value| value.tensor.static_shape().unwrap_or_default()).collect();
+        let memory = Memory { buffers: vec![Buffer::default(); plan.buffer_count], shapes };
+        let (taken, operands, results) = Default::default();
+        Frame { steps: plan.steps.iter().map(state).collect(), plan, memory, taken, operands, results }
+    }
+
+    pub fn output<'a>(&'a self, position: usize, inputs: &[TensorRef<'a>]) -> TensorRef<'a> {
+        self.memory.tensor(&self.plan, self.plan.outputs[position], inputs)
+    }
+
+    /// Runs every step. If one fails, what delegates have overwritten so far is put back.
+    pub fn run(&mut self, inputs: &[TensorRef<'_>], resources: &mut Resources) -> Result<()> {
+        let plan = self.plan.clone();
+        for (position, (value, input)) in plan.inputs.iter().zip(inputs).enumerate() {
+            let Some(value) = *value else { continue };
+            if !resources.fits(&plan.values[value].tensor.shape, input.shape)
+                && let Some(node) = plan.graph.inputs().nth(position)
+            {
+                return Err(mismatch(&plan.values[value].tensor, input.shape, node));
+            }
+            input.shape.clone_into(&mut self.memory.shapes[value]);
+        }
+        for (index, step) in plan.steps.iter().enumerate() {
+            if let Err(error) = self.prepare(index, step, inputs, resources) {
+                self.undo(index);
+                return Err(error);
+            }
+            if let Err(error) = self.execute(index, step, inputs, resources) {
+                self.undo(index + 1);
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// Undoes the in-place writes of the first `count` steps, the latest first.
+    pub fn undo(&mut self, count: usize) {
+        let (plan, memory) = (&*self.plan, &mut self.memory);
+        for (step, state) in plan.steps.iter().zip(&mut self.steps).take(count).rev() {
+            if let StepState::Plain(cache) = state
+                && let Some(ready) = cache.latest().filter(|_| step.overwrites.iter().any(|(_, shares)| *shares))
+            {
+                memory.take_results(plan, step, &mut self.taken);
+                ready.undo(&mut memory.results(plan, step, &mut self.taken).collect::<Vec<_>>());
+                memory.return_results(plan, step, &mut self.taken);
+            }
+        }
+    }
+
+    /// Finds the size that the step defines and makes room for its results. A control-flow op does both as it runs.
+    fn prepare(
+        &mut self,
+        index: usize,
+        step: &Step,
+        inputs: &[TensorRef<'_>],
+        resources: &mut Resources,
+    ) -> Result<()> {
+        let (plan, memory) = (&*self.plan, &mut self.memory);
+        let node = plan.graph.node(step.node);
+        let StepState::Plain(cache) = &mut self.steps[index] else { return Ok(()) };
+        if let (Some(measure), [symbol], Action::Reference) = (node.measure(), node.node().defines(), &step.action) {
+            let mut operands = recycle(std::mem::take(&mut self.operands));
+            operands.extend(step.operands.iter().map(|value| memory.tensor(plan, *value, inputs)));
+            let size = measure(&operands);
+            self.operands = recycle(operands);
+            resources.define(symbol, size, node)?;
+        }
+        let ready = cache.ready(plan, step, &memory.shapes, resources)?;
+        for (value, shape) in step.results.iter().zip(&ready.shapes) {
+            memory.shapes[*value].clone_from(shape);
+            if let Some(buffer) = plan.buffer_of(*value) {
+                memory.buffers[buffer]
+                    .reserve(byte_count(plan.values[*value].tensor.dtype, shape))
+                    .map_err(|error| error.at(node))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn execute(
+        &mut self,
+        index: usize,
+        step: &Step,
+        inputs: &[TensorRef<'_>],
+        resources: &mut Resources,
+    ) -> Result<()> {
+        let (plan, memory) = (&*self.plan, &mut self.memory);
+        let node = plan.graph.node(step.node);
+        memory.take_results(plan, step, &mut self.taken);
+        let mut operands = recycle(std::mem::take(&mut self.operands));
+        operands.extend(step.operands.iter().map(|value| memory.tensor(plan, *value, inputs)));
+        let outcome = match &mut self.steps[index] {
+            StepState::Control(bodies) => bodies.run(node, &operands, &mut self.taken, resources),
+            StepState::Plain(cache) => {
+                let mut results = recycle(std::mem::take(&mut self.results));
+                results.extend(memory.results(plan, step, &mut self.taken));
+                for (pair, _) in step.overwrites.iter().filter(|(_, shares)| !shares) {
+                    results[pair.output].bytes.copy_from_slice(std::mem::take(&mut operands[pair.input].bytes));
+                }
+                let outcome =
+                    cache.latest().map_or(Ok(()), |ready| ready.run(node, step, &operands, &mut results, resources));
+                self.results = recycle(results);
+                outcome
+            }
+        };
+        self.operands = recycle(operands);
+        memory.return_results(plan, step, &mut self.taken);
+        if let StepState::Control(bodies) = &self.steps[index] {
+            step.results.iter().zip(&bodies.shapes).for_each(|(value, shape)| memory.shapes[*value].clone_from(shape));
+        }
+        outcome
+    }
+}

@@ -1,0 +1,226 @@
+//! What a graph's run looks like for any sizes: its steps, and where each value lives.
+
+use std::sync::Arc;
+
+use depute_ir::ops::Control;
+use depute_ir::{Delegate, Graph, NodeId, NodeKind, NodeView, Overwrite, Symbol, Tensor, TensorType};
+
+use crate::module::CustomKernel;
+use crate::{Error, Executable, Lifetime, Result, Runtime, Slots};
+
+/// A position in [`Plan::values`].
+pub(crate) type ValueId = usize;
+
+pub(crate) struct Plan {
+    pub graph: Arc<Graph>,
+    pub values: Vec<Value>,
+    pub steps: Vec<Step>,
+    /// The value of each input; `None` for one that is a size.
+    pub inputs: Vec<Option<ValueId>>,
+    pub outputs: Vec<ValueId>,
+    /// State lives in the first buffers. Each has its initial contents and the node that names it.
+    pub state: Vec<(Tensor, NodeId)>,
+    /// The target's value, and the value that it takes.
+    pub write_backs: Vec<(ValueId, ValueId)>,
+    pub buffer_count: usize,
+}
+
+pub(crate) struct Value {
+    pub tensor: TensorType,
+    pub place: Place,
+}
+
+#[derive(Clone)]
+pub(crate) enum Place {
+    Input(usize),
+    Constant(Tensor),
+    Buffer(usize),
+}
+
+pub(crate) struct Step {
+    pub node: NodeId,
+    pub action: Action,
+    pub operands: Vec<ValueId>,
+    pub results: Vec<ValueId>,
+    /// The symbols on which its preparation depends.
+    pub symbols: Vec<Symbol>,
+    /// Results that start as an operand's value, and whether they have taken over that operand's buffer.
+    pub overwrites: Vec<(Overwrite, bool)>,
+}
+
+pub(crate) enum Action {
+    Reference,
+    Custom(Arc<CustomKernel>),
+    Delegate(Arc<Delegate>, Box<dyn Executable>),
+    Control(Control, Vec<Arc<Plan>>),
+    Copy,
+}
+
+/// The place of a result until memory is planned.
+const UNPLACED: Place = Place::Buffer(usize::MAX);
+
+impl Plan {
+    pub fn new(graph: Arc<Graph>, runtime: &Runtime) -> Result<Plan> {
+        let (values, steps, inputs, outputs, state, write_backs) = Default::default();
+        let mut plan =
+            Plan { graph: graph.clone(), values, steps, inputs, outputs, state, write_backs, buffer_count: 0 };
+        let mut first_value = Vec::with_capacity(graph.node_count());
+        for node in graph.nodes() {
+            let first = plan.add(node, &first_value, runtime)?;
+            first_value.push(first);
+        }
+        plan.outputs = graph.outputs().iter().map(|id| first_value[id.index()]).collect();
+        plan.write_backs = graph
+            .write_backs()
+            .iter()
+            .map(|write| (first_value[write.target.index()], first_value[write.value.index()]))
+            .collect();
+        let owners = plan.share_overwritten();
+        plan.assign_buffers(owners);
+        Ok(plan)
+    }
+
+    /// Gives the node's first value.
+    fn add(&mut self, node: NodeView<'_>, first_value: &[ValueId], runtime: &Runtime) -> Result<ValueId> {
+        let first = self.values.len();
+        let place = match &node.kind {
+            NodeKind::GetItem { tuple, index } => return Ok(first_value[tuple.index()] + index),
+            NodeKind::Input => {
+                self.inputs.push(node.tensor().map(|_| first));
+                Place::Input(self.inputs.len() - 1)
+            }
+            NodeKind::Constant(weight) => Place::Constant(weight.tensor.contiguous()?),
+            NodeKind::State(weight) => {
+                self.state.push((weight.tensor.contiguous()?, node.id()));
+                Place::Buffer(self.state.len() - 1)
+            }
+            _ => {
+                let operands = node.operands().iter().map(|id| first_value[id.index()]).collect();
+                self.add_step(node, action(node, runtime)?, operands, node.val.tensors().len());
+                UNPLACED
+            }
+        };
+        self.values
+            .extend(node.val.tensors().iter().map(|tensor| Value { tensor: tensor.clone(), place: place.clone() }));
+        Ok(first)
+    }
+
+    fn add_step(&mut self, node: NodeView<'_>, action: Action, operands: Vec<ValueId>, result_count: usize) {
+        let mut symbols = node.defines().to_vec();
+        let mut note = |symbol: &Symbol| symbols.extend((!symbols.contains(symbol)).then(|| symbol.clone()));
+        node.for_each_symbol(&mut note);
+        node.inputs().for_each(|input| input.val.for_each_symbol(&mut note));
+        let declared =
+            if let Action::Delegate(delegate, _) = &action { &delegate.compiled.overwrites[..] } else { &[] };
+        let overwrites = declared.iter().map(|pair| (*pair, false)).collect();
+        let results = (self.values.len()..).take(result_count).collect();
+        self.steps.push(Step { node: node.id(), action, operands, results, symbols, overwrites });
+    }
+
+    /// For each value, the step that reads it last; past the end for the graph's results.
+    fn last_reads(&self) -> Vec<usize> {
+        let mut last = vec![0; self.values.len()];
+        for (index, step) in self.steps.iter().enumerate() {
+            step.operands.iter().chain(&step.results).for_each(|value| last[*value] = index);
+        }
+        self.outputs
+            .iter()
+            .chain(self.write_backs.iter().map(|(_, value)| value))
+            .for_each(|value| last[*value] = usize::MAX);
+        last
+    }
+
+    /// Lets a result take over the memory of the operand that it overwrites. Gives the value whose memory each uses.
+    fn share_overwritten(&mut self) -> Vec<ValueId> {
+        let last_reads = self.last_reads();
+        let mut owners: Vec<ValueId> = (0..self.values.len()).collect();
+        for (index, step) in self.steps.iter_mut().enumerate() {
+            for (pair, shares) in &mut step.overwrites {
+                let (old, new) = (step.operands[pair.input], step.results[pair.output]);
+                // Undoing relies on nothing else having been put in that memory, so only state is taken over.
+                let is_state =
+                    matches!(self.values[owners[old]].place, Place::Buffer(buffer) if buffer < self.state.len());
+                *shares = is_state
+                    && last_reads[old] == index
+                    && step.operands.iter().filter(|value| **value == old).count() == 1;
+                if *shares {
+                    owners[new] = owners[old];
+                }
+            }
+        }
+        self.copy_out_of_state(&mut owners);
+        owners
+    }
+
+    /// Write-backs change the state's buffers, so results that are there and belong elsewhere are copied out first.
+    fn copy_out_of_state(&mut self, owners: &mut Vec<ValueId>) {
+        let graph = self.graph.clone();
+        let targets = self
+            .outputs
+            .iter()
+            .map(|value| (None, *value))
+            .chain(self.write_backs.iter().map(|(to, value)| (Some(*to), *value)));
+        for (position, ((target, value), node)) in
+            targets.collect::<Vec<_>>().into_iter().zip(graph.results()).enumerate()
+        {
+            let in_state =
+                matches!(self.values[owners[value]].place, Place::Buffer(buffer) if buffer < self.state.len());
+            if !in_state || target == Some(owners[value]) {
+                continue;
+            }
+            let copy = self.values.len();
+            self.add_step(graph.node(node), Action::Copy, vec![value], 1);
+            self.values.push(Value { tensor: self.values[value].tensor.clone(), place: UNPLACED });
+            owners.push(copy);
+            match position.checked_sub(self.outputs.len()) {
+                Some(write) => self.write_backs[write].1 = copy,
+                None => self.outputs[position] = copy,
+            }
+        }
+    }
+
+    fn assign_buffers(&mut self, owners: Vec<ValueId>) {
+        let last_reads = self.last_reads();
+        let results = self
+            .steps
+            .iter()
+            .enumerate()
+            .flat_map(|(first, step)| step.results.iter().map(move |value| (first, *value)));
+        let own: Vec<(usize, ValueId)> = results.filter(|(_, value)| owners[*value] == *value).collect();
+        let lifetime = |&(first, value): &(usize, ValueId)| Lifetime {
+            bytes: self.values[value].tensor.bytes().typical() as usize,
+            first,
+            last: last_reads[value],
+        };
+        let slots = Slots::plan(&own.iter().map(lifetime).collect::<Vec<_>>());
+        for ((_, value), slot) in own.iter().zip(&slots.of_value) {
+            self.values[*value].place = Place::Buffer(self.state.len() + slot);
+        }
+        for (value, owner) in owners.into_iter().enumerate() {
+            self.values[value].place = self.values[owner].place.clone();
+        }
+        self.buffer_count = self.state.len() + slots.bytes.len();
+    }
+
+    pub fn buffer_of(&self, value: ValueId) -> Option<usize> {
+        if let Place::Buffer(buffer) = self.values[value].place { Some(buffer) } else { None }
+    }
+}
+
+fn action(node: NodeView<'_>, runtime: &Runtime) -> Result<Action> {
+    if let Some(delegate) = node.as_delegate() {
+        let missing = || Error::MissingBackend { delegate: delegate.name.clone(), backend: delegate.backend.clone() };
+        let loaded = runtime.loader(&delegate.backend).ok_or_else(missing)?.load(delegate);
+        return Ok(Action::Delegate(delegate.clone(), loaded.map_err(|cause| failure(delegate, cause))?));
+    }
+    if let Some(control) = node.op().and_then(|op| op.control()) {
+        let bodies = node.bodies().map(|body| Plan::new(body.clone(), runtime).map(Arc::new));
+        return Ok(Action::Control(control, bodies.collect::<Result<_>>()?));
+    }
+    let custom = node.op().filter(|op| op.is_opaque()).and_then(|op| runtime.kernel(op.name()));
+    Ok(custom.map_or(Action::Reference, |kernel| Action::Custom(kernel.clone())))
+}
+
+pub(crate) fn failure(delegate: &Delegate, cause: crate::BackendError) -> Error {
+    Error::Plugin { what: format!("{} ({})", delegate.name, delegate.backend), cause }
+}

@@ -1,0 +1,131 @@
+use depute_ir::{Buffer, NodeId, NodeKind, Sizes, Tensor, TensorRef};
+
+use crate::frame::Frame;
+use crate::plan::Place;
+use crate::step::{Resources, mismatch};
+use crate::{Error, Module, Result, Workers, inputs};
+
+/// The memory, state and threads with which one caller runs a [`Module`].
+///
+/// Once it has met a set of input sizes, running with them again allocates nothing.
+pub struct Session {
+    module: Module,
+    input_nodes: Vec<NodeId>,
+    frame: Frame,
+    resources: Resources,
+}
+
+/// What a call gave. It borrows the session's memory, and so lasts until the next call.
+#[derive(Clone, Copy)]
+pub struct Outputs<'a> {
+    frame: &'a Frame,
+    inputs: &'a [TensorRef<'a>],
+}
+
+impl Session {
+    pub(crate) fn new(module: Module, threads: usize) -> Result<Session> {
+        let input_nodes = module.program.graph().inputs().map(|node| node.id()).collect();
+        let resources = Resources { sizes: Sizes::new(), scratch: Buffer::default(), workers: Workers::new(threads) };
+        let mut session = Session { frame: Frame::new(module.plan.clone()), module, input_nodes, resources };
+        session.reset()?;
+        Ok(session)
+    }
+
+    /// The module that this session runs.
+    pub fn module(&self) -> &Module {
+        &self.module
+    }
+
+    /// Puts the model's state back to what was exported.
+    pub fn reset(&mut self) -> Result<()> {
+        for ((initial, _), buffer) in self.module.plan.state.iter().zip(&mut self.frame.memory.buffers) {
+            let bytes = initial.as_ref()?.bytes;
+            buffer.reserve(bytes.len())?;
+            buffer.copy_from_slice(bytes);
+        }
+        Ok(())
+    }
+
+    /// Each piece of state as it is now, with PyTorch's name for it.
+    pub fn state(&self) -> impl Iterator<Item = (&str, TensorRef<'_>)> {
+        let plan = &*self.module.plan;
+        plan.state.iter().zip(&self.frame.memory.buffers).filter_map(|((initial, node), bytes)| {
+            match &plan.graph.node(*node).node().kind {
+                NodeKind::State(weight) => {
+                    Some((&*weight.name, TensorRef { dtype: initial.dtype(), shape: initial.shape(), bytes }))
+                }
+                _ => None,
+            }
+        })
+    }
+
+    /// Calls the model with its inputs in order. An integer input is a 0-dim i64 tensor.
+    ///
+    /// A call that fails leaves the state as it was.
+    pub fn run<'a>(&'a mut self, inputs: &'a [TensorRef<'a>]) -> Result<Outputs<'a>> {
+        inputs::bind(&self.module.program, &self.input_nodes, inputs, &mut self.resources.sizes)?;
+        self.frame.run(inputs, &mut self.resources)?;
+        if let Err(error) = self.check_write_backs() {
+            self.frame.undo(usize::MAX);
+            return Err(error);
+        }
+        let (plan, memory) = (&*self.module.plan, &mut self.frame.memory);
+        for &(target, value) in &plan.write_backs {
+            let Some(buffer) = plan.buffer_of(target).filter(|buffer| Some(*buffer) != plan.buffer_of(value)) else {
+                continue;
+            };
+            let mut state = std::mem::take(&mut memory.buffers[buffer]);
+            state.copy_from_slice(memory.tensor(plan, value, inputs).bytes);
+            memory.buffers[buffer] = state;
+        }
+        Ok(Outputs { frame: &self.frame, inputs })
+    }
+
+    /// Puts inputs that are given by placeholder name into the order that [`run`](Self::run) takes.
+    pub fn arrange<'a>(&self, named: &[(&str, TensorRef<'a>)]) -> Result<Vec<TensorRef<'a>>> {
+        let expected: Vec<&str> = self.module.program.graph().inputs().map(|node| &*node.node().name).collect();
+        let find = |name: &str| named.iter().find(|(given, _)| *given == name).map(|(_, tensor)| *tensor);
+        let missing =
+            expected.iter().filter(|name| find(name).is_none()).map(|name| format!("input `{name}` is missing"));
+        let extra = named
+            .iter()
+            .filter(|(name, _)| !expected.contains(name))
+            .map(|(name, _)| format!("`{name}` is not an input"));
+        match missing.chain(extra).collect::<Vec<_>>() {
+            problems if problems.is_empty() => Ok(expected.into_iter().filter_map(find).collect()),
+            problems => Err(Error::Input(format!("{}; the model takes {expected:?}", problems.join(", ")))),
+        }
+    }
+
+    fn check_write_backs(&self) -> Result<()> {
+        let (plan, shapes) = (&*self.module.plan, &self.frame.memory.shapes);
+        let mut writes = plan.write_backs.iter().zip(plan.graph.write_backs());
+        match writes.find(|((target, value), _)| shapes[*target] != shapes[*value]) {
+            Some(((target, value), write)) => {
+                Err(mismatch(&plan.values[*target].tensor, &shapes[*value], plan.graph.node(write.value)))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+impl<'a> Outputs<'a> {
+    /// The model's outputs, flattened.
+    pub fn iter(self) -> impl ExactSizeIterator<Item = TensorRef<'a>> {
+        (0..self.frame.plan.outputs.len()).map(move |position| self.frame.output(position, self.inputs))
+    }
+
+    /// Copies of the outputs, which outlast the next call.
+    pub fn to_tensors(self) -> Result<Vec<Tensor>> {
+        Ok(self.iter().map(Tensor::copy_of).collect::<Result<_, _>>()?)
+    }
+
+    /// The position and new value of each input that the model writes to. The caller's own memory is never changed.
+    pub fn written_inputs(self) -> impl Iterator<Item = (usize, TensorRef<'a>)> {
+        let plan = &*self.frame.plan;
+        plan.write_backs.iter().filter_map(move |(target, value)| match plan.values[*target].place {
+            Place::Input(position) => Some((position, self.frame.memory.tensor(plan, *value, self.inputs))),
+            _ => None,
+        })
+    }
+}

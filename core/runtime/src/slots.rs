@@ -1,0 +1,74 @@
+//! Memory planning from liveness, for the runtime and for backends.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+
+/// A value that needs memory from the step that writes it to the last step that reads it.
+#[derive(Clone, Copy, Debug)]
+pub struct Lifetime {
+    /// Its size.
+    pub bytes: usize,
+    /// The step that first writes it.
+    pub first: usize,
+    /// The last step that touches it.
+    pub last: usize,
+}
+
+/// Blocks of memory, each shared by values that are never live together.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Slots {
+    /// The slot of each value.
+    pub of_value: Vec<usize>,
+    /// The size of each slot.
+    pub bytes: Vec<usize>,
+}
+
+impl Slots {
+    /// Gives each value the free slot that fits it best, and among equals the one last used, which is likely cached.
+    pub fn plan(values: &[Lifetime]) -> Slots {
+        let mut order: Vec<usize> = (0..values.len()).collect();
+        order.sort_by_key(|&value| values[value].first);
+        let mut slots = Slots { of_value: vec![0; values.len()], bytes: Vec::new() };
+        let (mut free, mut live) = (BTreeMap::new(), BinaryHeap::new());
+        for value in order {
+            let Lifetime { bytes, first, last } = values[value];
+            while let Some(&Reverse((end, slot))) = live.peek().filter(|Reverse((end, _))| *end < first) {
+                free.insert((slots.bytes[slot], Reverse(end), slot), slot);
+                live.pop();
+            }
+            let fitting = free.range((bytes, Reverse(usize::MAX), 0)..).next();
+            let chosen = fitting.or(free.last_key_value()).map(|(key, _)| *key);
+            let slot = chosen.and_then(|key| free.remove(&key)).unwrap_or_else(|| {
+                slots.bytes.push(0);
+                slots.bytes.len() - 1
+            });
+            slots.bytes[slot] = slots.bytes[slot].max(bytes);
+            slots.of_value[value] = slot;
+            live.push(Reverse((last, slot)));
+        }
+        slots
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_chain_needs_two_slots_and_live_values_never_share() {
+        let chain: Vec<_> =
+            (0..100).map(|step| Lifetime { bytes: 10 + step % 7, first: step, last: step + 1 }).collect();
+        assert_eq!(Slots::plan(&chain).bytes, [16, 16]);
+
+        let values: Vec<_> =
+            (0..300).map(|n| Lifetime { bytes: n * 37 % 50, first: n / 2, last: n / 2 + n * 13 % 9 }).collect();
+        let slots = Slots::plan(&values);
+        for (a, early) in values.iter().enumerate() {
+            assert!(slots.bytes[slots.of_value[a]] >= early.bytes);
+            for (b, late) in values.iter().enumerate().skip(a + 1) {
+                assert!(slots.of_value[a] != slots.of_value[b] || early.last < late.first);
+            }
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! A step that is ready for one set of sizes.
+
+use depute_ir::ops::{Kernel, Specialized};
+use depute_ir::{Buffer, Dim, NodeView, Sizes, Symbol, TensorMut, TensorRef};
+
+use crate::plan::{Action, Plan, Step, failure};
+use crate::{Context, Error, Prepared, Result, Workers};
+
+/// How many sets of sizes a step stays ready for.
+const KEPT: usize = 16;
+
+/// What all the frames of a session share.
+pub(crate) struct Resources {
+    pub sizes: Sizes,
+    pub scratch: Buffer,
+    pub workers: Workers,
+}
+
+impl Resources {
+    /// Gives a value to a size that depends on data.
+    pub fn define(&mut self, symbol: &Symbol, value: i64, node: NodeView<'_>) -> Result<()> {
+        if !symbol.range().contains(&value) {
+            let (min, max) = symbol.range().into_inner();
+            let limit = if value < min { format!("at least {min}") } else { format!("at most {max}") };
+            return Err(depute_ir::Error::Invalid(format!(
+                "gives the size {value}, where the export requires {limit}"
+            ))
+            .at(node)
+            .into());
+        }
+        self.sizes.bind(symbol, value);
+        Ok(())
+    }
+
+    /// Whether `shape` is what `declared` comes to now.
+    pub fn fits(&self, declared: &[Dim], shape: &[usize]) -> bool {
+        declared.len() == shape.len()
+            && declared.iter().zip(shape).all(|(dim, size)| self.sizes.count(dim).is_ok_and(|dim| dim == *size))
+    }
+}
+
+pub(crate) struct Ready {
+    key: Vec<Option<i64>>,
+    pub shapes: Vec<Vec<usize>>,
+    runner: Runner,
+}
+
+enum Runner {
+    Kernel(Kernel),
+    Custom(Specialized),
+    Delegate(Box<dyn Prepared>),
+}
+
+/// A step's preparations, the latest first.
+#[derive(Default)]
+pub(crate) struct Cache(Vec<Ready>);
+
+impl Cache {
+    pub fn latest(&mut self) -> Option<&mut Ready> {
+        self.0.first_mut()
+    }
+
+    /// `shapes` holds the shape of each of the plan's values.
+    pub fn ready(
+        &mut self,
+        plan: &Plan,
+        step: &Step,
+        shapes: &[Vec<usize>],
+        resources: &Resources,
+    ) -> Result<&mut Ready> {
+        let key = || step.symbols.iter().map(|symbol| resources.sizes.get(symbol));
+        match self.0.iter().position(|ready| key().eq(ready.key.iter().copied())) {
+            Some(position) => self.0[..=position].rotate_right(1),
+            None => {
+                let node = plan.graph.node(step.node);
+                check_operands(node, step, shapes, resources)?;
+                let results = step.results.iter().map(|value| resources.sizes.shape(&plan.values[*value].tensor.shape));
+                let shapes = results.collect::<Result<_, _>>().map_err(|error| error.at(node))?;
+                self.0.truncate(KEPT - 1);
+                self.0.insert(0, Ready { key: key().collect(), shapes, runner: Runner::new(node, step, resources)? });
+            }
+        }
+        Ok(&mut self.0[0])
+    }
+}
+
+/// The verifier lets two symbolic sizes pass if they may be equal. Here it shows whether they are.
+fn check_operands(node: NodeView<'_>, step: &Step, shapes: &[Vec<usize>], resources: &Resources) -> Result<()> {
+    let declared: Vec<_> = match &step.action {
+        Action::Copy => node.tensor().into_iter().collect(),
+        Action::Delegate(delegate, _) => delegate.inputs.iter().collect(),
+        _ => node.inputs().filter_map(NodeView::tensor).collect(),
+    };
+    match declared
+        .into_iter()
+        .zip(&step.operands)
+        .find(|(tensor, value)| !resources.fits(&tensor.shape, &shapes[**value]))
+    {
+        Some((tensor, value)) => Err(mismatch(tensor, &shapes[*value], node)),
+        None => Ok(()),
+    }
+}
+
+pub(crate) fn mismatch(declared: &depute_ir::TensorType, shape: &[usize], node: NodeView<'_>) -> Error {
+    depute_ir::Error::Invalid(format!("meets the shape {shape:?}, where the export expects {declared}")).at(node).into()
+}
+
+impl Runner {
+    fn new(node: NodeView<'_>, step: &Step, resources: &Resources) -> Result<Runner> {
+        Ok(match &step.action {
+            Action::Delegate(delegate, executable) => {
+                let prepared = executable.prepare(&resources.sizes, resources.workers.count());
+                Runner::Delegate(prepared.map_err(|cause| failure(delegate, cause))?)
+            }
+            Action::Custom(_) => Runner::Custom(node.specialize(&resources.sizes)?),
+            Action::Copy => Runner::Kernel(Box::new(|inputs, outputs| {
+                outputs[0].bytes.copy_from_slice(inputs[0].bytes);
+                Ok(())
+            })),
+            _ => Runner::Kernel(node.specialize(&resources.sizes)?.kernel().map_err(|error| error.at(node))?),
+        })
+    }
+}
+
+impl Ready {
+    pub fn run(
+        &mut self,
+        node: NodeView<'_>,
+        step: &Step,
+        inputs: &[TensorRef<'_>],
+        outputs: &mut [TensorMut<'_>],
+        resources: &mut Resources,
+    ) -> Result<()> {
+        match (&mut self.runner, &step.action) {
+            (Runner::Kernel(kernel), _) => Ok(kernel(inputs, outputs).map_err(|error| error.at(node))?),
+            (Runner::Custom(call), Action::Custom(kernel)) => {
+                kernel(&call.args(), inputs, outputs).map_err(|cause| Error::Plugin { what: node.describe(), cause })
+            }
+            (Runner::Delegate(prepared), Action::Delegate(delegate, _)) => {
+                resources.scratch.reserve(prepared.scratch_bytes())?;
+                let context = Context { scratch: &mut resources.scratch, workers: &resources.workers };
+                prepared.run(inputs, outputs, context).map_err(|cause| failure(delegate, cause))
+            }
+            _ => unreachable!("a runner is made from its step's action"),
+        }
+    }
+
+    pub fn undo(&mut self, outputs: &mut [TensorMut<'_>]) {
+        if let Runner::Delegate(prepared) = &mut self.runner {
+            prepared.undo(outputs);
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! A thread pool for loops that last microseconds.
+//!
+//! Each thread starts on its own share of the tasks and then takes from the end of the others'. The caller waits only
+//! for tasks that have begun, so a thread that the system has put aside delays nobody.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+/// How long an idle thread looks for work before it sleeps. It covers the gaps within one call of a model.
+const PATIENCE: Duration = Duration::from_millis(2);
+
+type Job<'a> = &'a (dyn Fn(usize, usize) + Sync);
+
+/// A session's threads, the calling one included.
+pub struct Workers {
+    shared: Arc<Shared>,
+    threads: Vec<JoinHandle<()>>,
+    /// Not `Sync`, so only one thread starts jobs, and a job cannot start another.
+    single_caller: PhantomData<Cell<()>>,
+}
+
+struct Shared {
+    job: AtomicPtr<()>,
+    shares: Vec<Share>,
+    finished: AtomicUsize,
+    panicked: AtomicBool,
+    stopping: AtomicBool,
+}
+
+/// The tasks `next..end` that nobody has begun, in one word.
+#[derive(Default)]
+#[repr(align(128))]
+struct Share(AtomicU64);
+
+impl Share {
+    fn take(&self, from_front: bool) -> Option<usize> {
+        let shrink = |word: u64| {
+            (word as u32 != (word >> 32) as u32).then(|| if from_front { word + 1 } else { word - (1 << 32) })
+        };
+        let word = self.0.fetch_update(AcqRel, Acquire, shrink).ok()?;
+        Some(if from_front { word as u32 } else { (word >> 32) as u32 - 1 } as usize)
+    }
+}
+
+impl Shared {
+    /// Runs tasks until none is left to begin, and says whether there was any.
+    fn work(&self, worker: usize) -> bool {
+        let mut done = 0;
+        for owner in (worker..self.shares.len()).chain(0..worker) {
+            while let Some(task) = self.shares[owner].take(owner == worker) {
+                // SAFETY: the pointer was stored before this task was published, and `for_each` keeps the job alive
+                // until the task has been counted in `finished`.
+                let job = unsafe { *self.job.load(Acquire).cast::<Job<'_>>() };
+                if catch_unwind(AssertUnwindSafe(|| job(task, worker))).is_err() {
+                    self.panicked.store(true, Relaxed);
+                }
+                done += 1;
+            }
+        }
+        if done > 0 {
+            self.finished.fetch_add(done, Release);
+        }
+        done > 0
+    }
+
+    fn serve(&self, worker: usize) {
+        let (mut idle_since, mut spins) = (Instant::now(), 0);
+        while !self.stopping.load(Acquire) {
+            if self.work(worker) {
+                (idle_since, spins) = (Instant::now(), 0);
+            } else if pause(&mut spins) && idle_since.elapsed() > PATIENCE {
+                thread::park();
+                idle_since = Instant::now();
+            }
+        }
+    }
+}
+
+/// Waits a moment. Now and then it lets other threads run, and says so.
+fn pause(spins: &mut u32) -> bool {
+    *spins = (*spins + 1) % 512;
+    if *spins == 0 {
+        thread::yield_now()
+    } else {
+        std::hint::spin_loop()
+    }
+    *spins == 0
+}
+
+impl Workers {
+    /// A pool of `count` threads. If the system refuses some of them, the others do their share.
+    pub fn new(count: usize) -> Workers {
+        let shares = (0..count.max(1)).map(|_| Share::default()).collect();
+        let (job, finished, panicked, stopping) = Default::default();
+        let shared = Arc::new(Shared { job, shares, finished, panicked, stopping });
+        let spawn = |worker: usize| {
+            let shared = shared.clone();
+            thread::Builder::new().name(format!("depute-{worker}")).spawn(move || shared.serve(worker)).ok()
+        };
+        Workers { threads: (1..count).map_while(spawn).collect(), shared, single_caller: PhantomData }
+    }
+
+    /// The number of threads.
+    pub fn count(&self) -> usize {
+        self.shared.shares.len()
+    }
+
+    /// Calls `job(task, worker)` for each task below `tasks`. No two calls with the same `worker` overlap in time.
+    pub fn for_each(&self, tasks: usize, job: Job<'_>) {
+        if self.threads.is_empty() || tasks <= 1 || u32::try_from(tasks).is_err() {
+            return (0..tasks).for_each(|task| job(task, 0));
+        }
+        let shared = &*self.shared;
+        shared.finished.store(0, Relaxed);
+        shared.job.store((&raw const job).cast_mut().cast(), Release);
+        let boundary = |worker: usize| (tasks as u64 * worker as u64).div_ceil(self.count() as u64);
+        for (worker, share) in shared.shares.iter().enumerate() {
+            share.0.store(boundary(worker + 1) << 32 | boundary(worker), Release);
+        }
+        self.threads.iter().for_each(|handle| handle.thread().unpark());
+        shared.work(0);
+        let mut spins = 0;
+        while shared.finished.load(Acquire) < tasks {
+            pause(&mut spins);
+        }
+        assert!(!shared.panicked.swap(false, Relaxed), "a task panicked");
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.shared.stopping.store(true, Release);
+        for handle in self.threads.drain(..) {
+            handle.thread().unpark();
+            // Its tasks' panics were caught and reported already.
+            let _ = handle.join();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_task_runs_once_and_a_worker_runs_one_at_a_time() {
+        let workers = Workers::new(3);
+        let busy: Vec<AtomicBool> = (0..3).map(|_| AtomicBool::new(false)).collect();
+        for tasks in (0..2000).map(|round| round % 23) {
+            let runs: Vec<AtomicUsize> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
+            workers.for_each(tasks, &|task, worker| {
+                assert!(!busy[worker].swap(true, AcqRel));
+                runs[task].fetch_add(1, Relaxed);
+                busy[worker].store(false, Release);
+            });
+            assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
+        }
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_leaves_the_pool_usable() {
+        let workers = Workers::new(2);
+        assert!(catch_unwind(AssertUnwindSafe(|| workers.for_each(8, &|task, _| assert_ne!(task, 7)))).is_err());
+        let total = AtomicUsize::new(0);
+        workers.for_each(8, &|task, _| _ = total.fetch_add(task, Relaxed));
+        assert_eq!(total.into_inner(), 28);
+    }
+}

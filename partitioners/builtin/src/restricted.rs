@@ -1,0 +1,127 @@
+use std::collections::BTreeSet;
+
+use depute_ir::{NodeView, Origin, Program};
+use depute_lower::{Backend, Declined, GraphView, Partitioner, PluginError, RegionView, Tags};
+
+use crate::selector::{ModulePath, OpName, Origins, unmatched};
+
+/// Another partitioner, narrowed. Every restriction must hold, and one with several values holds if any matches.
+///
+/// An op without its overload means every overload. A module path covers its children and may hold `*`.
+#[derive(Clone)]
+pub struct Restricted<P> {
+    inner: P,
+    ops: Vec<OpName>,
+    except_ops: Vec<OpName>,
+    modules: Vec<ModulePath>,
+    except_modules: Vec<ModulePath>,
+    min_nodes: usize,
+}
+
+impl<P: Partitioner> Restricted<P> {
+    /// `inner`, with no restriction yet.
+    pub fn new(inner: P) -> Self {
+        let (ops, except_ops, modules, except_modules) = Default::default();
+        Restricted { inner, ops, except_ops, modules, except_modules, min_nodes: 0 }
+    }
+
+    /// Takes only this op and those named by other calls of this method.
+    pub fn op(mut self, name: &str) -> Self {
+        self.ops.push(OpName::new(name));
+        self
+    }
+
+    /// Leaves this op.
+    pub fn except_op(mut self, name: &str) -> Self {
+        self.except_ops.push(OpName::new(name));
+        self
+    }
+
+    /// Takes only what runs in this module and in those named by other calls of this method.
+    pub fn module(mut self, path: &str) -> Self {
+        self.modules.push(ModulePath::new(path));
+        self
+    }
+
+    /// Leaves what runs in this module.
+    pub fn except_module(mut self, path: &str) -> Self {
+        self.except_modules.push(ModulePath::new(path));
+        self
+    }
+
+    /// Leaves regions of fewer calls than this.
+    pub fn min_nodes(self, min_nodes: usize) -> Self {
+        Restricted { min_nodes, ..self }
+    }
+
+    /// Why a node is kept out. In a control-flow body, it is also in the modules of the `enclosing` ops.
+    fn exclusion(&self, node: NodeView<'_>, enclosing: &[NodeView<'_>]) -> Option<String> {
+        let op = node.op()?.name();
+        let origins = || enclosing.iter().chain([&node]).filter_map(|node| node.origin.as_deref());
+        let is_inside = |path: &ModulePath| origins().any(|origin| path.covers(origin));
+        if let Some(name) = self.except_ops.iter().find(|name| name.matches(op)) {
+            Some(format!("except_op={}", name.typed))
+        } else if let Some(path) = self.except_modules.iter().find(|path| is_inside(path)) {
+            Some(format!("except_module={}", path.0))
+        } else if !self.ops.is_empty() && !self.ops.iter().any(|name| name.matches(op)) {
+            Some("not among the chosen ops".into())
+        } else if !self.modules.is_empty() && !self.modules.iter().any(is_inside) {
+            Some("not in the chosen modules".into())
+        } else {
+            // Taking a control-flow op takes all that is in it.
+            let within = [enclosing, &node.bodies().take(1).map(|_| node).collect::<Vec<_>>()].concat();
+            node.bodies().flat_map(|body| body.nodes()).find_map(|inner| self.exclusion(inner, &within))
+        }
+    }
+}
+
+impl<P: Partitioner> Partitioner for Restricted<P> {
+    fn backend(&self) -> &dyn Backend {
+        self.inner.backend()
+    }
+
+    fn partition(&self, graph: GraphView<'_>, tags: &mut Tags) -> Result<(), PluginError> {
+        self.inner.partition(graph, tags)?;
+        for node in graph.candidates() {
+            self.exclusion(node, graph.enclosing()).into_iter().for_each(|why| tags.exclude(node.id(), why));
+        }
+        Ok(())
+    }
+
+    fn review(&self, region: RegionView<'_>) -> Result<(), Declined> {
+        match region.calls().take(self.min_nodes).count() {
+            count if count < self.min_nodes => {
+                Err(Declined::because(format!("it is smaller than min_nodes={}", self.min_nodes)))
+            }
+            _ => self.inner.review(region),
+        }
+    }
+
+    fn warnings(&self, program: &Program) -> Vec<String> {
+        let (origins, mut warnings) = (Origins::of(program), self.inner.warnings(program));
+        for (key, names) in
+            [("op", &self.ops), ("except_op", &self.except_ops)].into_iter().filter(|(_, names)| !names.is_empty())
+        {
+            let known: BTreeSet<&str> =
+                origins.offered.iter().map(|(op, _)| op.rsplit_once('.').map_or(*op, |(family, _)| family)).collect();
+            warnings.extend(
+                names.iter().filter_map(|name| unmatched(key, &name.typed, &origins, &known, |op, _| name.matches(op))),
+            );
+        }
+        for (key, paths) in [("module", &self.modules), ("except_module", &self.except_modules)]
+            .into_iter()
+            .filter(|(_, paths)| !paths.is_empty())
+        {
+            let frames =
+                origins.offered.iter().filter_map(|(_, origin)| *origin).flat_map(|origin| origin.module_stack.iter());
+            let known: BTreeSet<&str> = frames.map(|frame| &*frame.path).collect();
+            let covers = |path: &ModulePath, origin: Option<&Origin>| origin.is_some_and(|origin| path.covers(origin));
+            warnings.extend(
+                paths
+                    .iter()
+                    .filter_map(|path| unmatched(key, &path.0, &origins, &known, |_, origin| covers(path, origin))),
+            );
+        }
+        warnings
+    }
+}

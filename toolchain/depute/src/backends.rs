@@ -1,0 +1,41 @@
+use std::sync::Arc;
+
+use depute_lower::Backend;
+use depute_runtime::{Loader, Runtime};
+
+use crate::{Error, Result};
+
+/// The backends that targets can name, each with both its halves. The default holds the built-in ones.
+#[derive(Clone)]
+pub struct Backends {
+    compilers: Vec<Arc<dyn Backend>>,
+    runtime: Runtime,
+}
+
+impl Default for Backends {
+    fn default() -> Self {
+        Backends { compilers: Vec::new(), runtime: Runtime::new() }
+    }
+}
+
+impl Backends {
+    /// Adds a backend, in place of any earlier one of the same name.
+    pub fn with(mut self, compiler: impl Backend + 'static, loader: impl Loader + 'static) -> Self {
+        self.compilers.retain(|earlier| earlier.name() != compiler.name());
+        self.compilers.push(Arc::new(compiler));
+        Backends { runtime: self.runtime.with_backend(loader), ..self }
+    }
+
+    /// The backend of this name.
+    pub fn get(&self, name: &str) -> Result<Arc<dyn Backend>> {
+        self.compilers.iter().find(|backend| backend.name() == name).cloned().ok_or_else(|| {
+            let known: Vec<&str> = self.compilers.iter().map(|backend| backend.name()).collect();
+            Error::Usage(format!("unknown backend `{name}`; the backends are: {}", known.join(", ")))
+        })
+    }
+
+    /// A runtime that can load what any of them compiled.
+    pub fn runtime(&self) -> &Runtime {
+        &self.runtime
+    }
+}

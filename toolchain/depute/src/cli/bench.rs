@@ -1,0 +1,73 @@
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use super::Threads;
+use super::progress::Progress;
+use super::summary::counted;
+use crate::{Backends, Result, tensor_file};
+
+const WARM_UP: Duration = Duration::from_millis(150);
+const MEASURING: Duration = Duration::from_millis(850);
+const FEWEST_RUNS: usize = 5;
+const MOST_RUNS: usize = 1_000_000;
+
+#[derive(clap::Args)]
+pub(super) struct Bench {
+    /// An artifact, or a .pt2 archive to run on the reference kernels
+    file: PathBuf,
+    /// The inputs, by placeholder name
+    #[arg(short, long, value_name = "IN")]
+    input: PathBuf,
+    #[command(flatten)]
+    threads: Threads,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(serde::Serialize)]
+struct Timing {
+    median_ms: f64,
+    min_ms: f64,
+    max_ms: f64,
+    runs: usize,
+    threads: usize,
+}
+
+impl Bench {
+    pub fn run(&self, backends: &Backends, out: &mut dyn Write) -> Result<()> {
+        let (progress, threads) = (Progress::new(), self.threads.count());
+        progress.stage(format!("timing {}", self.file.display()));
+        let mut session = backends.runtime().load(&crate::load(&self.file)?)?.session_with_threads(threads)?;
+        let named = tensor_file::read(&self.input)?;
+        let inputs = session.arrange(&tensor_file::borrow(&named)?)?;
+        let mut repeat = |duration: Duration, fewest: usize| {
+            let (begin, mut times) = (Instant::now(), Vec::new());
+            while times.len() < fewest || begin.elapsed() < duration && times.len() < MOST_RUNS {
+                // Every run is the same call: a model that counts its steps would otherwise run out of cache.
+                session.reset()?;
+                let start = Instant::now();
+                session.run(&inputs)?;
+                times.push(start.elapsed().as_secs_f64() * 1e3);
+            }
+            Ok::<_, crate::Error>(times)
+        };
+        repeat(WARM_UP, 2)?;
+        let mut times = repeat(MEASURING, FEWEST_RUNS)?;
+        drop(progress);
+
+        times.sort_by(f64::total_cmp);
+        let runs = times.len();
+        let timing = Timing { median_ms: times[runs / 2], min_ms: times[0], max_ms: times[runs - 1], runs, threads };
+        if self.json {
+            return super::show::print_json(out, &timing);
+        }
+        let Timing { median_ms, min_ms, max_ms, .. } = timing;
+        Ok(writeln!(
+            out,
+            "{median_ms:.3} ms median ({min_ms:.3} to {max_ms:.3}) over {runs} runs on {}",
+            counted(threads, "thread")
+        )?)
+    }
+}

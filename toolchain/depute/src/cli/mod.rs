@@ -1,0 +1,89 @@
+//! The command line, which a plugin's own `main` can run with its backends added.
+
+mod bench;
+mod lower;
+mod progress;
+mod run;
+mod show;
+mod summary;
+
+use std::io::{ErrorKind, Write};
+use std::num::NonZeroUsize;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::{Backends, Error, Result};
+
+/// Delegates and runs models that PyTorch exported.
+///
+/// FILE is a .pt2 archive or an artifact. Exit status: 0 done, 1 refused, 2 wrong usage.
+#[derive(Parser)]
+#[command(name = "depute", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Delegate a model to backends and write an artifact
+    Lower(lower::Lower),
+    /// Run a model on inputs from safetensors files
+    Run(run::Run),
+    /// Time a model
+    Bench(bench::Bench),
+    /// Print a model's graph
+    Show(show::Show),
+}
+
+#[derive(clap::Args)]
+struct Threads {
+    /// How many threads delegates may use [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+}
+
+impl Threads {
+    fn count(&self) -> usize {
+        self.threads.map_or_else(|| std::thread::available_parallelism().map_or(1, NonZeroUsize::get), usize::from)
+    }
+}
+
+/// Runs the command that the process's arguments give. `DEPUTE_LOG=debug` shows more of what happens.
+pub fn main(backends: Backends) -> ExitCode {
+    let cli = Cli::parse();
+    let mut logger = env_logger::Builder::from_env(env_logger::Env::new().filter_or("DEPUTE_LOG", "warn"));
+    logger.format(|sink, record| match record.level() {
+        log::Level::Warn => writeln!(sink, "warning: {}", record.args()),
+        level => writeln!(sink, "{}: {}", level.as_str().to_lowercase(), record.args()),
+    });
+    // A host program may have installed a logger of its own.
+    let _ = logger.try_init();
+
+    std::panic::set_hook(Box::new(|panic| log::error!("internal error, please report it: {panic}")));
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| cli.command.run(&backends)));
+    match outcome {
+        Ok(Ok(())) => ExitCode::SUCCESS,
+        Ok(Err(Error::Io(error))) if error.kind() == ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Ok(Err(error)) => {
+            // There is nowhere left to report a failure of stderr itself.
+            let _ = writeln!(std::io::stderr(), "error: {error}");
+            ExitCode::from(if matches!(error, Error::Usage(_)) { 2 } else { 1 })
+        }
+        Err(_) => ExitCode::FAILURE,
+    }
+}
+
+impl Command {
+    fn run(&self, backends: &Backends) -> Result<()> {
+        let out = &mut std::io::BufWriter::new(std::io::stdout().lock());
+        match self {
+            Command::Lower(command) => command.run(backends, out)?,
+            Command::Run(command) => command.run(backends, out)?,
+            Command::Bench(command) => command.run(backends, out)?,
+            Command::Show(command) => command.run(out)?,
+        }
+        Ok(out.flush()?)
+    }
+}

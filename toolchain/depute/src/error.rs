@@ -1,0 +1,43 @@
+use std::path::{Path, PathBuf};
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Any error of depute's.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A target or an option that makes no sense, whatever the model.
+    #[error("{0}")]
+    Usage(String),
+    /// A file is not of a kind that is read.
+    #[error("{0}")]
+    Format(String),
+    /// Another error, with the file that it concerns.
+    #[error("{}: {cause}", path.display())]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// What went wrong with it.
+        cause: Box<Error>,
+    },
+    /// The system refused to read or write.
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    /// A program or a tensor is not a valid one.
+    #[error(transparent)]
+    Ir(#[from] depute_ir::Error),
+    /// PyTorch's archive could not be read or written.
+    #[error(transparent)]
+    Archive(#[from] depute_pt2::Error),
+    /// Delegation failed.
+    #[error(transparent)]
+    Lower(#[from] depute_lower::Error),
+    /// Loading or running failed.
+    #[error(transparent)]
+    Runtime(#[from] depute_runtime::Error),
+}
+
+/// Runs `work`, and names `path` in its error.
+pub(crate) fn about<T>(path: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    work().map_err(|cause| Error::File { path: path.to_owned(), cause: Box::new(cause) })
+}

@@ -1,0 +1,78 @@
+//! Programs in files.
+
+use std::fs;
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use depute_ir::{Program, Storage};
+use depute_runtime::artifact::{self, Artifact};
+
+use crate::error::about;
+use crate::{Error, Result};
+
+/// Reads a `.pt2` archive or an artifact, told apart by content. The weights are mapped, not copied.
+pub fn load(path: impl AsRef<Path>) -> Result<Program> {
+    about(path.as_ref(), || {
+        let file = Storage::map_file(path.as_ref())?;
+        match file.bytes()? {
+            bytes if artifact::is_artifact(bytes) => Ok(artifact::read(&file)?),
+            bytes if depute_pt2::is_archive(bytes) => Ok(depute_pt2::read(&file)?),
+            bytes => Err(Error::Format(foreign(bytes))),
+        }
+    })
+}
+
+/// Writes an artifact. If that fails, a file that was at `path` stays whole.
+pub fn save(program: &Program, path: impl AsRef<Path>) -> Result<()> {
+    let artifact = Artifact::new(program)?;
+    PendingFile::write(path.as_ref(), |sink| Ok(artifact.write(sink)?))?.commit()
+}
+
+fn foreign(bytes: &[u8]) -> String {
+    const HOW: &str = "export with `torch.export.save(torch.export.export(model, example_inputs), \"model.pt2\")`";
+    let what = match bytes {
+        [] => return "the file is empty".into(),
+        _ if bytes.starts_with(b"version https://git-lfs") => {
+            return "this is a Git LFS pointer; run `git lfs pull`".into();
+        }
+        [0x80, 2..=5, ..] => "a pickle, such as an old `torch.save` checkpoint",
+        [0x08, 1..=20, 0x12 | 0x3a, ..] => "an ONNX model",
+        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => "a safetensors file, which holds no graph",
+        _ => return format!("neither a .pt2 archive nor a depute artifact; {HOW}"),
+    };
+    format!("this looks like {what}, not a .pt2 archive or a depute artifact; {HOW}")
+}
+
+/// A file that is fully written under a temporary name. It is removed again unless it is committed.
+pub(crate) struct PendingFile<'a> {
+    path: &'a Path,
+    temporary: Option<(tempfile::TempPath, std::path::PathBuf)>,
+}
+
+impl<'a> PendingFile<'a> {
+    pub fn write(path: &'a Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<Self> {
+        about(path, || {
+            let fill = |file: &fs::File| {
+                let mut sink = BufWriter::with_capacity(1 << 16, file);
+                fill(&mut sink)?;
+                Ok::<_, Error>(sink.flush()?)
+            };
+            // A device or a pipe must be written to, not replaced.
+            if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
+                return fill(&fs::File::create(path)?).map(|()| PendingFile { path, temporary: None });
+            }
+            // Resolved, so that a symbolic link keeps pointing at the new file.
+            let destination = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+            let create = |name: &Path| fs::File::create_new(name);
+            let file =
+                tempfile::Builder::new().prefix(".depute").make_in(destination.parent().unwrap_or(path), create)?;
+            fill(file.as_file())?;
+            Ok(PendingFile { path, temporary: Some((file.into_temp_path(), destination)) })
+        })
+    }
+
+    pub fn commit(self) -> Result<()> {
+        let Some((temporary, destination)) = self.temporary else { return Ok(()) };
+        about(self.path, || Ok(temporary.persist(destination).map_err(|failure| failure.error)?))
+    }
+}

@@ -1,0 +1,33 @@
+//! Backend delegation and partitioning for models that PyTorch exported, with no Python and no libtorch.
+//!
+//! ```no_run
+//! use depute::Target;
+//!
+//! let program = depute::load("model.pt2")?;
+//! let linears = Target::parse("cpu:source_fn=torch.nn.Linear")?.partitioner(&depute::Backends::default())?;
+//! let lowered = depute::to_backend(&program, &linears)?;
+//! depute::save(&lowered.program, "model.dpt")?;
+//!
+//! let mut session = depute::Backends::default().runtime().load(&lowered.program)?.session()?;
+//! let named = depute::tensor_file::read("input.safetensors")?;
+//! let inputs = session.arrange(&depute::tensor_file::borrow(&named)?)?;
+//! let outputs = session.run(&inputs)?.to_tensors()?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod backends;
+pub mod cli;
+mod error;
+mod files;
+mod target;
+pub mod tensor_file;
+
+pub use backends::Backends;
+pub use depute_ir::{self as ir, Program, Tensor};
+pub use depute_lower::{self as lower, Backend, Partitioner, to_backend};
+pub use depute_partitioners as partitioners;
+pub use depute_runtime as runtime;
+pub use error::Error;
+use error::Result;
+pub use files::{load, save};
+pub use target::Target;

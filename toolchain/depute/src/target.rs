@@ -1,0 +1,58 @@
+use depute_lower::Partitioner;
+use depute_partitioners::{CapabilityPartitioner, Restricted, SourceFnPartitioner};
+
+use crate::{Backends, Error, Result};
+
+const KEYS: [&str; 6] = ["source_fn", "op", "module", "except_op", "except_module", "min_nodes"];
+
+/// A backend and a choice of nodes for it, written `BACKEND[:KEY=VALUE[,VALUE]...]...`.
+///
+/// The keys are `source_fn`, `op`, `module`, `except_op`, `except_module` and `min_nodes`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Target {
+    backend: String,
+    settings: Vec<(&'static str, String)>,
+}
+
+impl Target {
+    /// Reads a target such as `cpu:source_fn=torch.nn.Linear:except_module=head`.
+    pub fn parse(text: &str) -> Result<Target> {
+        let wrong = |problem: String| Error::Usage(format!("in the target `{text}`: {problem}"));
+        // PyTorch writes `aten::sin`, whose colons separate nothing.
+        let text = text.replace("::", ".");
+        let mut parts = text.split(':').map(str::trim);
+        let mut target = Target { backend: parts.next().unwrap_or_default().to_lowercase(), settings: Vec::new() };
+        for part in parts {
+            let (key, values) = part.split_once('=').ok_or_else(|| wrong(format!("`{part}` is not KEY=VALUE")))?;
+            let known = KEYS.into_iter().find(|known| *known == key.trim().replace('-', "_"));
+            let key = known
+                .ok_or_else(|| wrong(format!("unknown key `{}`; the keys are: {}", key.trim(), KEYS.join(", "))))?;
+            for value in values.split(',').map(str::trim) {
+                if value.is_empty() || key == "min_nodes" && value.parse::<usize>().is_err() {
+                    return Err(wrong(format!("`{key}` cannot be `{value}`")));
+                }
+                target.settings.push((key, value.to_owned()));
+            }
+        }
+        Ok(target)
+    }
+
+    /// The partitioner that this target stands for.
+    pub fn partitioner(&self, backends: &Backends) -> Result<Box<dyn Partitioner>> {
+        let backend = backends.get(&self.backend)?;
+        let sources: Vec<&String> =
+            self.settings.iter().filter(|(key, _)| *key == "source_fn").map(|(_, name)| name).collect();
+        let chooser: Box<dyn Partitioner> = match sources.is_empty() {
+            true => Box::new(CapabilityPartitioner::new(backend)),
+            false => Box::new(SourceFnPartitioner::new(backend, sources)),
+        };
+        Ok(Box::new(self.settings.iter().fold(Restricted::new(chooser), |restricted, (key, value)| match *key {
+            "op" => restricted.op(value),
+            "except_op" => restricted.except_op(value),
+            "module" => restricted.module(value),
+            "except_module" => restricted.except_module(value),
+            "min_nodes" => restricted.min_nodes(value.parse().unwrap_or_default()),
+            _ => restricted,
+        })))
+    }
+}
