@@ -30,8 +30,9 @@ pub(crate) struct Memory {
     pub shapes: Vec<Vec<usize>>,
 }
 
-/// An empty vector that keeps the allocation of `used`, for borrows of another lifetime.
-pub(crate) fn recycle<T, U>(mut used: Vec<T>) -> Vec<U> {
+/// An empty vector that keeps the allocation of `used`. It lets a list of borrowed tensors be rebuilt on every call
+/// without allocating.
+pub fn recycle<T, U>(mut used: Vec<T>) -> Vec<U> {
     used.clear();
     used.into_iter().filter_map(|_| None).collect()
 }
@@ -149,6 +150,7 @@ impl Frame {
             resources.define(symbol, size, node)?;
         }
         let ready = cache.ready(plan, step, &memory.shapes, resources)?;
+        resources.scratch.reserve(ready.scratch_bytes())?;
         for (value, shape) in step.results.iter().zip(&ready.shapes) {
             memory.shapes[*value].clone_from(shape);
             if let Some(buffer) = plan.buffer_of(*value) {

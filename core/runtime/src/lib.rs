@@ -30,6 +30,7 @@ mod workers;
 pub use backend::{BackendError, Context, Executable, Loader, Prepared};
 pub use error::Error;
 use error::Result;
+pub use frame::recycle;
 pub use module::{Module, Runtime};
 pub use session::{Outputs, Session};
 pub use slots::{Lifetime, Slots};

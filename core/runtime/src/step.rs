@@ -137,12 +137,15 @@ impl Ready {
                 kernel(&call.args(), inputs, outputs).map_err(|cause| Error::Plugin { what: node.describe(), cause })
             }
             (Runner::Delegate(prepared), Action::Delegate(delegate, _)) => {
-                resources.scratch.reserve(prepared.scratch_bytes())?;
                 let context = Context { scratch: &mut resources.scratch, workers: &resources.workers };
                 prepared.run(inputs, outputs, context).map_err(|cause| failure(delegate, cause))
             }
             _ => unreachable!("a runner is made from its step's action"),
         }
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        if let Runner::Delegate(prepared) = &self.runner { prepared.scratch_bytes() } else { 0 }
     }
 
     pub fn undo(&mut self, outputs: &mut [TensorMut<'_>]) {

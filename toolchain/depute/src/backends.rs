@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use depute_cpu::{CpuBackend, CpuLoader};
 use depute_lower::Backend;
 use depute_runtime::{Loader, Runtime};
 
@@ -14,7 +15,7 @@ pub struct Backends {
 
 impl Default for Backends {
     fn default() -> Self {
-        Backends { compilers: Vec::new(), runtime: Runtime::new() }
+        Backends { compilers: Vec::new(), runtime: Runtime::new() }.with(CpuBackend::default(), CpuLoader::default())
     }
 }
 

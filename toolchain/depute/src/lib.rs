@@ -23,6 +23,7 @@ mod target;
 pub mod tensor_file;
 
 pub use backends::Backends;
+pub use depute_cpu as cpu;
 pub use depute_ir::{self as ir, Program, Tensor};
 pub use depute_lower::{self as lower, Backend, Partitioner, to_backend};
 pub use depute_partitioners as partitioners;

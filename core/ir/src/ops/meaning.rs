@@ -13,6 +13,9 @@ use crate::{Builder, Dim, Layout, Node, NodeKind, NodeView, Result, TensorMut, T
 /// A reference kernel for fixed shapes. It takes a call's operands in order, fills its results, and does not allocate.
 pub type Kernel = Box<dyn FnMut(&[TensorRef<'_>], &mut [TensorMut<'_>]) -> Result<()> + Send>;
 
+/// Given the operands of an [update](super::Op::is_update), visits the row-major position of each element it replaces.
+pub type Written = Box<dyn FnMut(&[TensorRef<'_>], &mut dyn FnMut(usize)) -> Result<()> + Send>;
+
 /// The kinds of meaning that an op can have. The [module's page](super) describes them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
@@ -45,7 +48,10 @@ pub(super) struct View {
 type ShapeRule = dyn Fn(&Args<'_>, &mut FreshSizes) -> Result<Val> + Send + Sync;
 type MakeKernel = dyn Fn(&Args<'_>) -> Result<Kernel> + Send + Sync;
 
+type MakeWritten = dyn Fn(&Args<'_>) -> Result<Written> + Send + Sync;
+
 pub(super) struct Primitive {
+    pub written: Option<Box<MakeWritten>>,
     pub shape: Box<ShapeRule>,
     pub kernel: Box<MakeKernel>,
     pub terms: Option<fn(&Args<'_>) -> Result<Dim>>,
@@ -57,7 +63,7 @@ impl Primitive {
         shape: impl Fn(&Args<'_>, &mut FreshSizes) -> Result<Val> + Shared,
         kernel: impl Fn(&Args<'_>) -> Result<Kernel> + Shared,
     ) -> Primitive {
-        Primitive { shape: Box::new(shape), kernel: Box::new(kernel), terms: None, measure: None }
+        Primitive { shape: Box::new(shape), kernel: Box::new(kernel), terms: None, measure: None, written: None }
     }
 }
 

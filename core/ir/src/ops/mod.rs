@@ -29,7 +29,7 @@ use std::sync::Arc;
 
 pub use args::Args;
 pub use control::Control;
-pub use meaning::{Kernel, Kind};
+pub use meaning::{Kernel, Kind, Written};
 pub use primitive::{Convolution, Window};
 pub use schema::{Parameter, Schema};
 pub use specialize::{Measure, Specialized};
@@ -106,6 +106,13 @@ impl Op {
     /// Whether it is defined by an expansion into other ops.
     pub fn is_composite(&self) -> bool {
         self.kind() == Kind::Composite
+    }
+
+    /// Whether its result is its first operand with some elements replaced.
+    ///
+    /// The reference kernel of such an op, given no bytes for that operand, updates the result where it is.
+    pub fn is_update(&self) -> bool {
+        matches!(&self.0.meaning, Meaning::Primitive(primitive) if primitive.written.is_some())
     }
 
     /// Whether nothing is known of it but its recorded result.

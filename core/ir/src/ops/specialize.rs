@@ -73,6 +73,12 @@ impl Specialized {
         self.val.tensors().iter().filter_map(TensorType::static_shape).collect()
     }
 
+    /// For an [update](Op::is_update), how to find the elements that it replaces.
+    pub fn written(&self) -> Result<Option<super::Written>> {
+        let Meaning::Primitive(primitive) = &self.op.0.meaning else { return Ok(None) };
+        primitive.written.as_ref().map(|written| written(&self.args())).transpose()
+    }
+
     /// The reference kernel. A composite op has none until it is expanded.
     pub fn kernel(&self) -> Result<Kernel> {
         let args = self.args();

@@ -99,6 +99,18 @@ impl Table {
         self.add(schema, Meaning::Primitive(primitive));
     }
 
+    /// A primitive that replaces the `written` elements of its first operand.
+    pub fn update(
+        &mut self,
+        schema: &str,
+        shape: impl Fn(&Args<'_>) -> Result<Val> + Shared,
+        written: impl Fn(&Args<'_>) -> Result<super::Written> + Shared,
+        kernel: impl Fn(&Args<'_>) -> Result<Kernel> + Shared,
+    ) {
+        let primitive = Primitive::new(move |args, _| shape(args), kernel);
+        self.add(schema, Meaning::Primitive(Primitive { written: Some(Box::new(written)), ..primitive }));
+    }
+
     /// A primitive with a size that `measure` finds from the operands' values.
     pub fn measured(
         &mut self,

@@ -59,7 +59,14 @@ pub(super) fn register(table: &mut Table) {
             as_strided,
         ),
     ] {
-        table.primitive(schema, move |args| scatter_shape(args, rule), move |args| scatter_kernel(args, rule));
+        let written = move |args: &Args<'_>| -> Result<super::Written> {
+            let region = scatter_region(args, rule)?.eval(&Sizes::new())?;
+            Ok(Box::new(move |_, visit| {
+                region.positions().for_each(visit);
+                Ok(())
+            }))
+        };
+        table.update(schema, move |args| scatter_shape(args, rule), written, move |args| scatter_kernel(args, rule));
     }
 }
 
@@ -81,7 +88,9 @@ fn scatter_kernel(args: &Args<'_>, rule: Rule) -> Result<Kernel> {
     let region = scatter_region(args, rule)?.eval(&Sizes::new())?;
     Ok(Box::new(move |inputs, outputs| {
         let (source, output) = (inputs[1], &mut outputs[0]);
-        output.bytes.copy_from_slice(inputs[0].bytes);
+        if !inputs[0].bytes.is_empty() {
+            output.bytes.copy_from_slice(inputs[0].bytes);
+        }
         if source.dtype == output.dtype {
             region.scatter(source.dtype.size(), source.bytes, output.bytes);
         } else {

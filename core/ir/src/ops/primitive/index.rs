@@ -17,9 +17,10 @@ pub(super) fn register(table: &mut Table) {
         |inputs| mask_count(&inputs[1..]) as i64,
         index,
     );
-    table.primitive(
+    table.update(
         "aten.index_put.default(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor",
         index_put_shape,
+        written,
         |args| by_class!(args.tensor("self")?.dtype, index_put(args)),
     );
 }
@@ -177,7 +178,12 @@ fn index(args: &Args<'_>) -> Result<Kernel> {
     })
 }
 
-/// Given no bytes for `self`, it updates the output where it is. It checks every index before it writes.
+fn written(args: &Args<'_>) -> Result<crate::ops::Written> {
+    let mut selection = Selection::new(args)?;
+    Ok(Box::new(move |inputs, visit| selection.resolve(inputs).map(|()| selection.positions().for_each(visit))))
+}
+
+/// It checks every index before it writes.
 fn index_put<S: Scalar>(args: &Args<'_>) -> Result<Kernel> {
     let (mut selection, accumulates) = (Selection::new(args)?, args.flag("accumulate")?);
     let mut spread = Strided::contiguous(&[]);

@@ -18,13 +18,18 @@ pub struct Window {
 impl Window {
     /// The windows of a pooling call over `count` dims.
     pub fn of_pool(args: &Args<'_>, count: usize) -> Result<Vec<Window>> {
-        let kernels = per_axis(args, "kernel_size", count, 1, &[])?;
-        let windows = Window::all(args, &kernels, &kernels)?;
+        let windows = Window::listed(args, count)?;
         ensure!(
             windows.iter().all(|window| window.padding <= window.span() / 2),
             "the padding is over half the window"
         );
         Ok(windows)
+    }
+
+    /// The windows of a call that lists `kernel_size`, `stride`, `padding` and `dilation` for `count` dims.
+    pub fn listed(args: &Args<'_>, count: usize) -> Result<Vec<Window>> {
+        let kernels = per_axis(args, "kernel_size", count, 1, &[])?;
+        Window::all(args, &kernels, &kernels)
     }
 
     pub(super) fn all(args: &Args<'_>, kernels: &[usize], default_strides: &[usize]) -> Result<Vec<Window>> {

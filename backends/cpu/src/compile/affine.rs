@@ -1,0 +1,83 @@
+//! Folds the constant scales and shifts that follow a product, such as a bias or a batch norm, into its weights.
+
+use depute_ir::{Arg, DType, Graph, NodeId, NodeView, TensorType};
+
+/// For each node, the one call that reads it, if nothing else does.
+pub fn only_readers(graph: &Graph) -> Vec<Option<NodeId>> {
+    let (counts, mut readers) = (graph.use_counts(), vec![None; graph.node_count()]);
+    for node in graph.nodes() {
+        node.operands()
+            .iter()
+            .filter(|operand| counts[operand.index()] == 1)
+            .for_each(|operand| readers[operand.index()] = Some(node.id()));
+    }
+    readers
+}
+
+/// `product * scale + shift` for each output channel, and the nodes that it stands for.
+#[derive(Default)]
+pub struct Affine {
+    pub scale: Option<Vec<f64>>,
+    pub shift: Option<Vec<f64>>,
+    /// In order. The last gives the result.
+    pub absorbed: Vec<NodeId>,
+}
+
+/// What may be absorbed after a product.
+pub struct Channels {
+    pub count: usize,
+    /// Whether they are the last dim, so that a reshape of the others changes nothing. Otherwise they are the second.
+    pub are_last: bool,
+    pub can_scale: bool,
+}
+
+impl Affine {
+    pub fn absorb(&mut self, product: NodeView<'_>, readers: &[Option<NodeId>], channels: &Channels) {
+        let mut current = product;
+        while let Some(next) = readers[current.id().index()].map(|id| product.sibling(id))
+            && self.step(current, next, channels).is_some()
+        {
+            self.absorbed.push(next.id());
+            current = next;
+        }
+    }
+
+    fn step(&mut self, current: NodeView<'_>, next: NodeView<'_>, channels: &Channels) -> Option<()> {
+        let (from, to, args) = (current.tensor()?, next.tensor()?, next.args()?);
+        if next.is("aten.view") {
+            return (channels.are_last && from.shape.last() == to.shape.last()).then_some(());
+        }
+        let (adds, multiplies) =
+            (next.is("aten.add") && args.get("alpha").as_f64() == Some(1.0), next.is("aten.mul") && channels.can_scale);
+        if !(adds || multiplies) || (from.dtype, to.dtype) != (DType::F32, DType::F32) || from.shape != to.shape {
+            return None;
+        }
+        let other = args.get(if args.get("self").as_operand() == Some(current.id()) { "other" } else { "self" });
+        let values =
+            per_channel(next, other, to, channels).filter(|values| values.iter().all(|value| value.is_finite()))?;
+        let apply = |own: &mut Vec<f64>| {
+            own.iter_mut().zip(&values).for_each(|(own, value)| *own = if adds { *own + value } else { *own * value })
+        };
+        if adds {
+            apply(self.shift.get_or_insert_with(|| vec![0.0; channels.count]));
+        } else {
+            apply(self.scale.get_or_insert_with(|| vec![1.0; channels.count]));
+            self.shift.iter_mut().for_each(apply);
+        }
+        Some(())
+    }
+}
+
+/// The value for each channel of a number, or of a constant that varies along the channels alone.
+fn per_channel(user: NodeView<'_>, arg: &Arg, result: &TensorType, channels: &Channels) -> Option<Vec<f64>> {
+    let Some(operand) = arg.as_operand() else { return Some(vec![arg.as_f64()?; channels.count]) };
+    let constant = user.sibling(operand).node().as_constant()?;
+    let from_end = if channels.are_last { 0 } else { result.rank() - 2 };
+    match constant.layout().numel() {
+        1 => Some(vec![*constant.to_vec().ok()?.first()?; channels.count]),
+        count if count == channels.count && constant.shape().iter().rev().nth(from_end) == Some(&count) => {
+            constant.to_vec().ok()
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,35 @@
+//! Finds the outputs that can be made by updating an input where it lies, as a key-value cache is.
+
+use depute_ir::ops::Kind;
+use depute_ir::{Graph, NodeId, NodeView, Overwrite};
+
+pub fn overwrites(graph: &Graph) -> Vec<Overwrite> {
+    // A view reads the memory of its base, whenever it is used.
+    let (mut bases, mut last_reads): (Vec<NodeId>, _) = (Vec::new(), vec![0; graph.node_count()]);
+    for node in graph.nodes() {
+        let viewed = node.operands().first().copied().filter(|_| node.op().is_some_and(|op| op.kind() == Kind::View));
+        bases.push(viewed.map_or(node.id(), |viewed| bases[viewed.index()]));
+        node.operands().iter().for_each(|operand| last_reads[bases[operand.index()].index()] = node.id().index());
+    }
+    graph.outputs().iter().for_each(|output| last_reads[bases[output.index()].index()] = usize::MAX);
+
+    let updated = |node: &NodeView<'_>| {
+        let old = node.operands().first().copied().filter(|_| node.op().is_some_and(|op| op.is_update()))?;
+        let reads = node.operands().iter().filter(|operand| bases[operand.index()] == old).count();
+        (bases[old.index()] == old && reads == 1 && last_reads[old.index()] == node.id().index())
+            .then(|| graph.node(old))
+    };
+    let inputs: Vec<NodeView<'_>> = graph.inputs().collect();
+    let mut overwrites: Vec<Overwrite> = Vec::new();
+    for (output, result) in graph.outputs().iter().map(|id| graph.node(*id)).enumerate() {
+        let Some(start) = std::iter::successors(updated(&result), updated).last() else { continue };
+        let shape_of = |node: NodeView<'_>| node.tensor().map(|tensor| tensor.shape.clone());
+        let input = inputs.iter().position(|input| input.id() == start.id() && shape_of(start) == shape_of(result));
+        overwrites.extend(
+            input
+                .filter(|input| overwrites.iter().all(|pair| pair.input != *input))
+                .map(|input| Overwrite { input, output }),
+        );
+    }
+    overwrites
+}

@@ -1,0 +1,73 @@
+//! Packs weights into panels. It happens as the artifact is written, a panel at a time.
+
+use std::io::{self, Write};
+
+use depute_ir::{DType, Recipe, Result, Storage, Strided, Tensor};
+
+use crate::fused::PANEL;
+
+/// `weight` is `[group, column, terms...]` with any strides. Only f32 takes a `scale` for each column.
+pub fn packed(weight: Tensor, scale: Option<Vec<f64>>) -> Result<Tensor> {
+    let (dtype, shape) = (weight.dtype(), weight.shape());
+    let layout = Strided::contiguous(&[shape[0], shape[1].div_ceil(PANEL), shape[2..].iter().product(), PANEL]);
+    let scale = scale.map(|scale| scale.into_iter().map(|factor| factor as f32).collect());
+    Tensor::new(
+        dtype,
+        layout.clone(),
+        Storage::deferred(Panels { bytes: layout.numel() * dtype.size(), weight, scale }),
+    )
+}
+
+struct Panels {
+    weight: Tensor,
+    scale: Option<Vec<f32>>,
+    bytes: usize,
+}
+
+impl Recipe for Panels {
+    fn size(&self) -> usize {
+        self.bytes
+    }
+
+    fn write(&self, sink: &mut dyn Write) -> io::Result<()> {
+        if self.weight.dtype() == DType::F32 { self.write_as::<4>(sink) } else { self.write_as::<2>(sink) }
+    }
+
+    fn identity(&self) -> String {
+        format!("cpu panels of {} scaled by {:?}", self.weight.identity(), self.scale)
+    }
+}
+
+impl Panels {
+    fn write_as<const WIDTH: usize>(&self, sink: &mut dyn Write) -> io::Result<()> {
+        let (layout, source) =
+            (self.weight.layout(), self.weight.storage().bytes().map_err(io::Error::other)?.as_chunks::<WIDTH>().0);
+        let terms: Vec<usize> = layout.permuted(&(2..layout.shape.len()).collect::<Vec<_>>()).positions().collect();
+        let (mut panel, columns) = (vec![[[0; WIDTH]; PANEL]; terms.len()], layout.shape[1]);
+        for (group, first) in
+            (0..layout.shape[0]).flat_map(|group| (0..columns).step_by(PANEL).map(move |first| (group, first)))
+        {
+            let (count, start) = (PANEL.min(columns - first), group * layout.strides[0] + first * layout.strides[1]);
+            for (row, term) in panel.iter_mut().zip(&terms) {
+                row[count..].fill([0; WIDTH]);
+                row[..count]
+                    .iter_mut()
+                    .enumerate()
+                    .for_each(|(column, value)| *value = source[start + term + column * layout.strides[1]]);
+            }
+            if let Some(scale) = &self.scale {
+                for row in &mut panel {
+                    let values = row
+                        .as_flattened_mut()
+                        .as_chunks_mut::<4>()
+                        .0
+                        .iter_mut()
+                        .zip(&scale[group * columns + first..][..count]);
+                    values.for_each(|(value, factor)| *value = (f32::from_le_bytes(*value) * factor).to_le_bytes());
+                }
+            }
+            sink.write_all(panel.as_flattened().as_flattened())?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,179 @@
+//! Turns matrix products and convolutions into fused ops with packed weights.
+
+use depute_ir::ops::{Args, Convolution, Window};
+use depute_ir::{
+    Arg, Builder, DType, Dim, Graph, NodeId, NodeView, Result, Rewriter, Strided, Tensor, TensorType, args, passes,
+    rewrite,
+};
+use hashbrown::{HashMap, HashSet};
+
+use super::affine::{Affine, Channels, only_readers};
+use super::{call_fused, is_tuned, pack, single};
+use crate::fused::{CONVOLUTION, DEPTHWISE, LOOKUP, MATMUL};
+
+struct Selection {
+    readers: Vec<Option<NodeId>>,
+    /// How often each storage is read. Scaling a weight that is read twice would store it twice.
+    storage_uses: HashMap<String, usize>,
+    /// The right-hand matrices, transposed, which is how an embedding that is tied to one sees it.
+    packed_tables: HashSet<String>,
+}
+
+pub fn select(graph: &Graph) -> Result<Graph> {
+    let mut selection =
+        Selection { readers: only_readers(graph), storage_uses: HashMap::new(), packed_tables: HashSet::new() };
+    for node in graph.nodes() {
+        for constant in node.inputs().filter_map(|input| input.node().as_constant()) {
+            *selection.storage_uses.entry(constant.storage().identity()).or_default() += 1;
+        }
+        if let Some(matrix) = constant_of(node, "mat2").filter(|_| node.is("aten.mm") && is_tuned(node)) {
+            selection.packed_tables.insert(matrix.with_layout(matrix.layout().permuted(&[1, 0]))?.identity());
+        }
+    }
+    let selected = rewrite(graph, |rewriter, node| match (node.args(), node.tensor()) {
+        _ if rewriter.has(node.id()) => Ok(()),
+        (Some(args), Some(result)) if is_tuned(node) && result.numel() != 0 => match args.op().name() {
+            "aten.mm.default" | "aten.bmm.default" => selection.matmul(rewriter, node, &args),
+            "aten.convolution.default" if !args.flag("transposed")? => selection.convolution(rewriter, node, &args),
+            "aten.index_select.default" => selection.lookup(rewriter, node, &args, result),
+            _ => rewriter.keep(node).map(drop),
+        },
+        _ => rewriter.keep(node).map(drop),
+    })?;
+    Ok(passes::remove_dead_nodes(selected))
+}
+
+fn constant_of<'a>(node: NodeView<'a>, name: &str) -> Option<&'a Tensor> {
+    node.sibling(node.args()?.operand(name).ok()?).node().as_constant()
+}
+
+/// A matrix whose rows are output channels, as the one group that [`pack::packed`] takes.
+fn as_one_group(rows: &Tensor) -> Result<Tensor> {
+    rows.with_layout(rows.layout().broadcast_to(&[&[1], rows.shape()].concat()))
+}
+
+fn vector(builder: &mut Builder, values: Option<Vec<f64>>) -> Result<Option<NodeId>> {
+    values
+        .map(|values| Ok(builder.constant("bias", Tensor::from_values(DType::F32, &[values.len()], &values)?)))
+        .transpose()
+}
+
+fn operand(rewriter: &mut Rewriter, args: &Args<'_>, name: &str) -> Result<Arg> {
+    let new = rewriter.arg(args.get(name))?;
+    single(rewriter.builder(), &new)
+}
+
+impl Selection {
+    fn channels(&self, weight: Option<&Tensor>, count: usize, are_last: bool) -> Channels {
+        let can_scale = weight
+            .is_some_and(|weight| weight.dtype() == DType::F32 && self.storage_uses[&weight.storage().identity()] == 1);
+        Channels { count, are_last, can_scale }
+    }
+
+    fn matmul(&self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>) -> Result<()> {
+        let (matrix, mut affine) = (constant_of(node, "mat2").filter(|_| node.is("aten.mm")), Affine::default());
+        if let Some(count) = args.tensor("mat2")?.shape.last().and_then(Dim::as_const) {
+            affine.absorb(node, &self.readers, &self.channels(matrix, count as usize, true));
+        }
+        let weight = match matrix {
+            Some(matrix) => {
+                let columns = as_one_group(&matrix.with_layout(matrix.layout().permuted(&[1, 0]))?)?;
+                rewriter.builder().constant("packed", pack::packed(columns, affine.scale.take())?).into()
+            }
+            None => operand(rewriter, args, "mat2")?,
+        };
+        let (input, bias) = (operand(rewriter, args, "self")?, vector(rewriter.builder(), affine.shift.take())?);
+        finish(rewriter, node, &affine, &MATMUL, args![input, weight, matrix.is_some(), bias])
+    }
+
+    fn convolution(&self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>) -> Result<()> {
+        let (Convolution { windows, groups, .. }, filter) = (Convolution::of(args)?, args.tensor("weight")?);
+        let (constant, mut affine) = (constant_of(node, "weight"), Affine::default());
+        let Some(shape) = filter.static_shape() else { return rewriter.keep(node).map(drop) };
+        let bias = match constant_of(node, "bias") {
+            None if args.has("bias") => operand(rewriter, args, "bias")?,
+            known => {
+                affine.shift = known.map(Tensor::to_vec).transpose()?;
+                affine.absorb(node, &self.readers, &self.channels(constant, shape[0], false));
+                vector(rewriter.builder(), affine.shift.take())?.into()
+            }
+        };
+        let each = |field: fn(&Window) -> usize| windows.iter().map(field).collect::<Vec<_>>();
+        let geometry = args![each(|w| w.kernel), each(|w| w.stride), each(|w| w.padding), each(|w| w.dilation)];
+        let input = operand(rewriter, args, "input")?;
+        if let Some(constant) = constant.filter(|_| shape[..2] == [groups, 1] && groups > 1 && windows.len() <= 2) {
+            let weight = rewriter.builder().constant("taps", taps_first(constant, affine.scale.take())?);
+            return finish(rewriter, node, &affine, &DEPTHWISE, [args![input, weight, bias], geometry].concat());
+        }
+        // Terms run over the taps and then over the channels, which is their order in a channels-last image.
+        let (grouped, rank) = ([&[groups, shape[0] / groups], &shape[1..]].concat(), shape.len() + 1);
+        let weight = match constant {
+            Some(constant) => {
+                let strides = &constant.layout().strides;
+                let split = Strided {
+                    strides: [&[strides[0] * grouped[1]], &strides[..]].concat(),
+                    shape: grouped,
+                    ..*constant.layout()
+                };
+                let columns = constant
+                    .with_layout(split.permuted(&[0, 1].into_iter().chain(3..rank).chain([2]).collect::<Vec<_>>()))?;
+                rewriter.builder().constant("packed", pack::packed(columns, affine.scale.take())?)
+            }
+            None => {
+                let (weight, matrices) =
+                    (operand(rewriter, args, "weight")?, [groups, shape[1..].iter().product(), grouped[1]]);
+                let builder = rewriter.builder();
+                let split = builder.call("aten.view", args![weight, grouped])?;
+                let ordered = builder.call(
+                    "aten.permute",
+                    args![split, [0].into_iter().chain(3..rank).chain([2, 1]).collect::<Vec<_>>()],
+                )?;
+                builder.call("aten.view", args![ordered, matrices])?
+            }
+        };
+        finish(
+            rewriter,
+            node,
+            &affine,
+            &CONVOLUTION,
+            [args![input, weight, constant.is_some(), bias], geometry].concat(),
+        )
+    }
+
+    fn lookup(&self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>, result: &TensorType) -> Result<()> {
+        let is_tied = |table: &&Tensor| {
+            args.axis("dim", 2).is_ok_and(|axis| axis == 0) && self.packed_tables.contains(&table.identity())
+        };
+        let Some(table) = constant_of(node, "self").filter(is_tied) else { return rewriter.keep(node).map(drop) };
+        let (index, builder) = (rewriter.arg(args.get("index"))?, rewriter.builder());
+        let weight = builder.constant("packed", pack::packed(as_one_group(table)?, None)?);
+        let rows = builder.call_as(&LOOKUP, args![weight, index, table.shape()[0]], result.clone().into(), Vec::new());
+        rewriter.replace(node.id(), rows);
+        Ok(())
+    }
+}
+
+/// A depthwise filter as `[tap, channel]` in f32.
+fn taps_first(filter: &Tensor, scale: Option<Vec<f64>>) -> Result<Tensor> {
+    let (values, channels) = (filter.to_vec::<f64>()?, filter.shape()[0]);
+    let taps = values.len() / channels;
+    let value = |at: usize| {
+        values[at % channels * taps + at / channels] * scale.as_ref().map_or(1.0, |scale| scale[at % channels])
+    };
+    Tensor::from_values(DType::F32, &[taps, channels], &(0..values.len()).map(value).collect::<Vec<_>>())
+}
+
+/// Emits the fused op, with no epilogue yet, in place of the product and of what it absorbed.
+fn finish(
+    rewriter: &mut Rewriter,
+    product: NodeView<'_>,
+    affine: &Affine,
+    op: &depute_ir::Op,
+    args: Vec<Arg>,
+) -> Result<()> {
+    let last = product.sibling(affine.absorbed.last().copied().unwrap_or(product.id()));
+    let Some(result) = last.tensor() else { return rewriter.keep(product).map(drop) };
+    let fused = call_fused(rewriter.builder(), op, [args, vec![Arg::None, Arg::List(Vec::new())]].concat(), result)?;
+    affine.absorbed.iter().chain([&product.id()]).for_each(|old| rewriter.replace(*old, fused));
+    Ok(())
+}

@@ -1,0 +1,99 @@
+//! The pointwise work that follows a product, done while its result is still in registers or in the cache.
+
+use std::ops::Range;
+
+use depute_ir::formula::Binary;
+
+use super::code::{Evaluate, Operation};
+use super::walk::{BLOCK, Grid, MOST_GRIDS};
+use super::{Code, Task, Value};
+
+/// Every value is a matrix of the result's shape.
+#[derive(Default)]
+pub struct Epilogue {
+    /// Added in registers. Its columns are dense.
+    pub(super) residual: Option<Value>,
+    /// The bounds that are then applied in registers.
+    pub(super) clamp: Option<(f32, f32)>,
+    /// Whatever does not fit that form, with the operands that follow the result itself.
+    general: Option<(Code, Vec<Value>)>,
+}
+
+impl Epilogue {
+    /// An epilogue that is applied to finished blocks only.
+    pub fn general(code: Code, extras: Vec<Value>) -> Epilogue {
+        Epilogue { general: Some((code, extras)), ..Epilogue::default() }
+    }
+
+    /// An epilogue that is applied in registers if it has the form `clamp(result + residual)`.
+    pub fn new(code: Code, extras: Vec<Value>) -> Epilogue {
+        Epilogue::in_registers(&code, &extras).unwrap_or_else(|| Epilogue::general(code, extras))
+    }
+
+    fn in_registers(code: &Code, extras: &[Value]) -> Option<Epilogue> {
+        let mut at = code.result;
+        let mut bound = |wanted: Binary| match code.operations[at] {
+            Operation::Binary(function, x, limit) if function == wanted => {
+                code.number(limit).filter(|limit| !limit.is_nan()).inspect(|_| at = x)
+            }
+            _ => None,
+        };
+        let (high, low) = (bound(Binary::Min), bound(Binary::Max));
+        let clamp = low.or(high).map(|_| (low.unwrap_or(f32::NEG_INFINITY), high.unwrap_or(f32::INFINITY)));
+        let residual = match code.operations[at] {
+            Operation::Load(0) => None,
+            Operation::Binary(Binary::Add, a, b) => match (code.operations[a], code.operations[b]) {
+                (Operation::Load(0), Operation::Load(other @ 1..))
+                | (Operation::Load(other @ 1..), Operation::Load(0)) => Some(
+                    extras
+                        .get(other - 1)
+                        .filter(|extra| extra.dtype == depute_ir::DType::F32 && extra.is_dense_along(1))?
+                        .clone(),
+                ),
+                _ => return None,
+            },
+            _ => return None,
+        };
+        Some(Epilogue { residual, clamp, general: None })
+    }
+
+    pub(super) fn scratch(&self) -> usize {
+        self.general.as_ref().map_or(0, |(code, _)| code.scratch())
+    }
+
+    /// Applies the general part to a finished block of the matrix `output`.
+    /// # Safety
+    /// The block lies in the matrix and is this task's alone, and the task has [`scratch`](Self::scratch) floats.
+    pub(super) unsafe fn finish(&self, task: Task<'_>, output: &Value, rows: Range<usize>, columns: Range<usize>) {
+        let Some((code, extras)) = &self.general else { return };
+        let (mut whole, mut grids) = ([Grid::UNUSED; MOST_GRIDS], [Grid::UNUSED; MOST_GRIDS]);
+        for (grid, value) in whole.iter_mut().zip([output].into_iter().chain(extras)) {
+            *grid = Grid {
+                first: task.memory.first(value),
+                dtype: value.dtype,
+                row_stride: value.strides()[0],
+                column_stride: value.strides()[1],
+            };
+        }
+        // Several rows go together if they are adjacent, or so short that gathering them costs less than starting anew.
+        let width = columns.len().clamp(1, BLOCK);
+        let height = if whole[0].is_run(2, width) || width < 64 { BLOCK / width } else { 1 };
+        for (row, column) in
+            rows.clone().step_by(height).flat_map(|row| columns.clone().step_by(width).map(move |column| (row, column)))
+        {
+            (0..=extras.len()).for_each(|index| grids[index] = whole[index].from(row, column));
+            let (rows, columns) = (height.min(rows.end - row), width.min(columns.end - column));
+            // SAFETY: every operand has the result's shape, so the piece lies in each.
+            unsafe {
+                task.instructions.run(&Evaluate {
+                    code,
+                    operands: &grids,
+                    output: grids[0],
+                    rows,
+                    columns,
+                    scratch: task.scratch,
+                })
+            }
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Selection by index.
+
+use depute_ir::{Error, Result, TensorRef};
+
+use super::copy::Move;
+use super::walk::Grid;
+use super::{Kernel, Machine, Memory, Value};
+use crate::fused::PANEL;
+
+/// A contiguous vector of integers, each of which must be below `count`.
+struct Indices {
+    value: Value,
+    count: usize,
+    checked: Vec<usize>,
+}
+
+impl Indices {
+    fn new(value: Value, count: usize) -> Indices {
+        Indices { checked: vec![0; value.layout.numel()], value, count }
+    }
+
+    unsafe fn check(&mut self, memory: Memory<'_>) -> Result<()> {
+        // SAFETY: the value is contiguous, and nothing writes to it meanwhile.
+        let bytes = unsafe {
+            std::slice::from_raw_parts(memory.first(&self.value), self.checked.len() * self.value.dtype.size())
+        };
+        let given = TensorRef { dtype: self.value.dtype, shape: &[], bytes };
+        for (at, checked) in self.checked.iter_mut().enumerate() {
+            let (index, count) = (given.get::<i64>(at), self.count);
+            let inside = usize::try_from(index).ok().filter(|index| *index < count);
+            *checked = inside
+                .ok_or_else(|| Error::Invalid(format!("index {index} is out of range for a dim of size {count}")))?;
+        }
+        Ok(())
+    }
+}
+
+/// `index_select` on a source that is `[outer, selected, inner]`, into a contiguous output.
+pub struct Gather {
+    source: Value,
+    indices: Indices,
+    output: Value,
+}
+
+impl Gather {
+    pub fn new(source: Value, indices: Value, output: Value) -> Gather {
+        Gather { indices: Indices::new(indices, source.shape()[1]), source, output }
+    }
+}
+
+impl Kernel for Gather {
+    unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
+        // SAFETY: the caller answers for the machine.
+        unsafe { self.indices.check(machine.memory)? };
+        let (picks, inner, dtype, strides) =
+            (&self.indices.checked, self.source.shape()[2], self.source.dtype, self.source.strides());
+        machine.for_ranges(self.source.shape()[0] * picks.len(), inner, |task, rows| {
+            let source =
+                Grid { first: task.memory.first(&self.source), dtype, row_stride: 1, column_stride: strides[2] };
+            let output = Grid { first: task.memory.first(&self.output), dtype, row_stride: inner, column_stride: 1 };
+            let (mut outer, mut pick) = (rows.start / picks.len(), rows.start % picks.len());
+            for row in rows {
+                let (from, to) = (source.from(outer * strides[0] + picks[pick] * strides[1], 0), output.from(row, 0));
+                // SAFETY: the index has been checked, and the output's row is this task's alone.
+                unsafe {
+                    match (inner, dtype.size()) {
+                        (1, 4) => *to.first.cast::<u32>() = *from.first.cast::<u32>(),
+                        _ => task.instructions.run(&Move { from, to, rows: 1, columns: inner }),
+                    }
+                }
+                (outer, pick) = if pick + 1 < picks.len() { (outer, pick + 1) } else { (outer + 1, 0) };
+            }
+        });
+        Ok(())
+    }
+}
+
+/// Columns of a packed matrix, as the rows of a contiguous output.
+pub struct Lookup {
+    packed: Value,
+    indices: Indices,
+    output: Value,
+}
+
+impl Lookup {
+    /// `packed` is contiguous and has at least `count` columns.
+    pub fn new(packed: Value, count: usize, indices: Value, output: Value) -> Lookup {
+        Lookup { packed, indices: Indices::new(indices, count), output }
+    }
+}
+
+impl Kernel for Lookup {
+    unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
+        // SAFETY: the caller answers for the machine.
+        unsafe { self.indices.check(machine.memory)? };
+        let (length, dtype) = (self.packed.shape()[2], self.packed.dtype);
+        machine.for_ranges(self.indices.checked.len(), length * PANEL, |task, rows| {
+            let source = Grid { first: task.memory.first(&self.packed), dtype, row_stride: 1, column_stride: PANEL };
+            let output = Grid { first: task.memory.first(&self.output), dtype, row_stride: length, column_stride: 1 };
+            for row in rows {
+                let column = self.indices.checked[row];
+                let from = source.from(column / PANEL * length * PANEL + column % PANEL, 0);
+                // SAFETY: the index has been checked, and the output's row is this task's alone.
+                unsafe { task.instructions.run(&Move { from, to: output.from(row, 0), rows: 1, columns: length }) }
+            }
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,104 @@
+//! The kernels. Each is made for fixed layouts, and touches only the elements of the [`Value`]s that it was made with.
+//!
+//! The planner checks that every value lies inside its buffer, and gives a kernel's result memory that none of its
+//! operands uses. Those two facts are what the `unsafe` blocks here rely on.
+
+mod attention;
+mod code;
+mod copy;
+mod epilogue;
+mod gather;
+mod memory;
+mod normalize;
+mod pack;
+mod pointwise;
+mod product;
+mod reduce;
+mod reference;
+mod tile;
+mod walk;
+mod window;
+
+pub use attention::Attention;
+pub use code::Code;
+pub use copy::Copy;
+pub use epilogue::Epilogue;
+pub use gather::{Gather, Lookup};
+pub use memory::{Span, Value};
+pub use normalize::{Normalize, Statistic};
+pub use pointwise::Pointwise;
+pub use product::{Left, Matmul, Weights};
+pub use reduce::{Fold, Reduce};
+pub use reference::{Journal, Reference};
+pub use window::{Combine, Windowed};
+
+use depute_ir::Result;
+use depute_runtime::Workers;
+
+use crate::simd::InstructionSet;
+
+/// Less work than this, in elements touched, is not worth handing to another thread.
+const GRAIN: usize = 1 << 13;
+
+pub trait Kernel: Send {
+    /// The number of floats that each thread needs for itself.
+    fn scratch(&self) -> usize {
+        0
+    }
+
+    /// # Safety
+    /// `machine` must hold the buffers that the kernel's values were checked against, and its scratch.
+    unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()>;
+
+    /// Puts back what the latest run overwrote in an input.
+    /// # Safety
+    /// As for [`run`](Self::run), but only the outputs' buffers need be there.
+    unsafe fn undo(&mut self, _memory: Memory<'_>) {}
+}
+
+/// The buffers of one run.
+#[derive(Clone, std::marker::Copy)]
+pub struct Memory<'a>(pub &'a [Span]);
+
+/// What a kernel runs on.
+pub struct Machine<'a> {
+    pub memory: Memory<'a>,
+    pub instructions: InstructionSet,
+    pub workers: &'a Workers,
+    /// The threads' scratch, one stretch of `scratch_stride` floats for each.
+    pub scratch: Span,
+    pub scratch_stride: usize,
+}
+
+/// What one task of a kernel runs on.
+#[derive(Clone, std::marker::Copy)]
+pub struct Task<'a> {
+    pub memory: Memory<'a>,
+    pub instructions: InstructionSet,
+    /// On a 64-byte boundary, and this task's alone.
+    pub scratch: *mut f32,
+}
+
+impl Machine<'_> {
+    /// Runs `job` for each index below `count`, on all the threads.
+    fn for_each(&self, count: usize, job: impl Fn(Task<'_>, usize) + Sync) {
+        let (memory, instructions, scratch, stride) =
+            (self.memory, self.instructions, &self.scratch, self.scratch_stride);
+        self.workers.for_each(count, &|index, worker| {
+            job(Task { memory, instructions, scratch: scratch.start::<f32>().wrapping_add(worker * stride) }, index);
+        });
+    }
+
+    /// Splits `count` items, each of `cost` elements, into ranges for the threads.
+    fn for_ranges(&self, count: usize, cost: usize, job: impl Fn(Task<'_>, std::ops::Range<usize>) + Sync) {
+        let most = if self.workers.count() == 1 { 1 } else { 4 * self.workers.count() };
+        let tasks = (count.saturating_mul(cost) / GRAIN).clamp(1, most).min(count);
+        self.for_each(tasks, |task, index| job(task, count * index / tasks..count * (index + 1) / tasks));
+    }
+}
+
+/// The `index`th of `parts` nearly equal pieces of `0..total`.
+#[inline]
+fn share(total: usize, parts: usize, index: usize) -> std::ops::Range<usize> {
+    total * index / parts..total * (index + 1) / parts
+}

@@ -1,0 +1,51 @@
+//! Brings a right-hand matrix into the form that a tile reads: panels of f32, each [`PANEL`] columns wide.
+
+use depute_ir::DType;
+
+use super::code::widen;
+use super::copy::Move;
+use super::walk::Grid;
+use crate::fused::PANEL;
+use crate::simd::{Routine, Vector};
+
+/// `from` holds `rows` by `columns` floats, and `to` has room for their panels, `panel_stride` apart.
+pub struct Pack {
+    pub from: Grid,
+    pub rows: usize,
+    pub columns: usize,
+    pub to: *mut f32,
+    pub panel_stride: usize,
+}
+
+impl Routine for Pack {
+    #[inline(always)]
+    unsafe fn run<V: Vector>(&self) {
+        for panel in 0..self.columns.div_ceil(PANEL) {
+            let (columns, first) =
+                (PANEL.min(self.columns - panel * PANEL), self.to.wrapping_add(panel * self.panel_stride));
+            let to = Grid { first: first.cast(), dtype: DType::F32, row_stride: PANEL, column_stride: 1 };
+            // SAFETY: the panel holds `rows` rows, and its columns lie in `from`.
+            unsafe {
+                if columns < PANEL {
+                    first.write_bytes(0, self.rows * PANEL);
+                }
+                Move { from: self.from.from(0, panel * PANEL), to, rows: self.rows, columns }.run::<V>();
+            }
+        }
+    }
+}
+
+/// `from` is a row of `count` 16-bit floats, at least one, and `to` has room for as many f32.
+pub struct Widen {
+    pub from: Grid,
+    pub to: *mut f32,
+    pub count: usize,
+}
+
+impl Routine for Widen {
+    #[inline(always)]
+    unsafe fn run<V: Vector>(&self) {
+        // SAFETY: as the type documents.
+        unsafe { widen::<V>(self.from, self.to, self.count) }
+    }
+}

@@ -1,0 +1,91 @@
+//! Runs an op's reference kernel inside a delegate, for the ops and dtypes that have no tuned one.
+
+use depute_ir::ops::{self, Written};
+use depute_ir::{Result, TensorMut, TensorRef};
+use depute_runtime::recycle;
+
+use super::{Kernel, Machine, Memory, Value};
+
+/// The elements that an update in place is about to overwrite.
+pub struct Journal {
+    written: Written,
+    saved: Vec<(usize, [u8; 8])>,
+}
+
+impl Journal {
+    pub fn new(written: Written) -> Journal {
+        Journal { written, saved: Vec::new() }
+    }
+}
+
+/// All its values are contiguous.
+pub struct Reference {
+    kernel: ops::Kernel,
+    operands: Vec<Value>,
+    results: Vec<Value>,
+    /// Present if the first result is the first operand, updated in place.
+    journal: Option<Journal>,
+    spare: (Vec<TensorRef<'static>>, Vec<TensorMut<'static>>),
+}
+
+impl Reference {
+    pub fn new(kernel: ops::Kernel, operands: Vec<Value>, results: Vec<Value>, journal: Option<Journal>) -> Reference {
+        Reference { kernel, operands, results, journal, spare: Default::default() }
+    }
+}
+
+fn byte_count(value: &Value) -> usize {
+    value.layout.numel() * value.dtype.size()
+}
+
+/// # Safety
+/// The value is contiguous, and nothing else refers to its memory meanwhile.
+unsafe fn writable<'a>(memory: Memory<'_>, value: &'a Value) -> TensorMut<'a> {
+    // SAFETY: as above.
+    let bytes = if byte_count(value) == 0 {
+        &mut []
+    } else {
+        unsafe { std::slice::from_raw_parts_mut(memory.first(value), byte_count(value)) }
+    };
+    TensorMut { dtype: value.dtype, shape: value.shape(), bytes }
+}
+
+impl Kernel for Reference {
+    unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
+        let (mut inputs, mut outputs) =
+            (recycle(std::mem::take(&mut self.spare.0)), recycle(std::mem::take(&mut self.spare.1)));
+        for (position, value) in self.operands.iter().enumerate() {
+            let has_bytes = byte_count(value) > 0 && (position > 0 || self.journal.is_none());
+            // SAFETY: the value is contiguous, and the only operand that shares memory with a result is left out.
+            let bytes = if has_bytes {
+                unsafe { std::slice::from_raw_parts(machine.memory.first(value), byte_count(value)) }
+            } else {
+                &[]
+            };
+            inputs.push(TensorRef { dtype: value.dtype, shape: value.shape(), bytes });
+        }
+        // SAFETY: each result has memory of its own.
+        outputs.extend(self.results.iter().map(|value| unsafe { writable(machine.memory, value) }));
+        if let (Some(Journal { written, saved }), [old]) = (&mut self.journal, &outputs[..]) {
+            let (old, width): (&TensorMut<'_>, usize) = (old, self.results[0].dtype.size());
+            saved.clear();
+            written(&inputs, &mut |position| {
+                let mut element = [0; 8];
+                element[..width].copy_from_slice(&old.bytes[position * width..][..width]);
+                saved.push((position, element));
+            })?;
+        }
+        let outcome = (self.kernel)(&inputs, &mut outputs);
+        self.spare = (recycle(inputs), recycle(outputs));
+        outcome
+    }
+
+    unsafe fn undo(&mut self, memory: Memory<'_>) {
+        let Some(journal) = &mut self.journal else { return };
+        // SAFETY: the result is an output of the delegate, which the caller lends again.
+        let (target, width) = (unsafe { writable(memory, &self.results[0]) }, self.results[0].dtype.size());
+        for (position, element) in journal.saved.drain(..).rev() {
+            target.bytes[position * width..][..width].copy_from_slice(&element[..width]);
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Covers tensors of one shape, whatever their strides, with small two-dimensional blocks.
+
+use depute_fusion::MOST_OPERANDS;
+use depute_ir::DType;
+
+use super::{Memory, Value};
+
+/// The most elements in a block. A block of each register fits the first-level cache.
+pub const BLOCK: usize = 512;
+
+/// A loop's operands and its result.
+pub const MOST_GRIDS: usize = MOST_OPERANDS + 1;
+
+/// Rows and columns of one tensor in memory. Strides count elements.
+#[derive(Clone, Copy)]
+pub struct Grid {
+    pub first: *mut u8,
+    pub dtype: DType,
+    pub row_stride: usize,
+    pub column_stride: usize,
+}
+
+impl Grid {
+    pub const UNUSED: Grid = Grid { first: std::ptr::null_mut(), dtype: DType::F32, row_stride: 0, column_stride: 0 };
+
+    /// The grid that starts at another row and column.
+    #[inline]
+    pub fn from(self, row: usize, column: usize) -> Grid {
+        let offset = row * self.row_stride + column * self.column_stride;
+        Grid { first: self.first.wrapping_add(offset * self.dtype.size()), ..self }
+    }
+
+    /// Whether a block of this size is one run of elements.
+    #[inline]
+    pub fn is_run(self, rows: usize, columns: usize) -> bool {
+        (columns == 1 || self.column_stride == 1) && (rows == 1 || self.row_stride == columns)
+    }
+}
+
+#[derive(Clone)]
+struct Axis {
+    size: usize,
+    strides: Vec<usize>,
+}
+
+pub struct Walk {
+    /// The last is the one that is written.
+    values: Vec<Value>,
+    outer: Vec<Axis>,
+    rows: Axis,
+    columns: Axis,
+    block_rows: usize,
+    block_columns: usize,
+}
+
+impl Walk {
+    /// Follows the memory order of the last value, and merges dims that all the values step through evenly.
+    pub fn new(values: Vec<Value>) -> Walk {
+        let mut axes: Vec<Axis> = Vec::new();
+        let written = &values[values.len() - 1];
+        for axis in written.order().into_iter().filter(|axis| written.shape()[*axis] != 1) {
+            let inner = Axis {
+                size: written.shape()[axis],
+                strides: values.iter().map(|value| value.strides()[axis]).collect(),
+            };
+            match axes.last_mut() {
+                Some(outer)
+                    if outer
+                        .strides
+                        .iter()
+                        .zip(&inner.strides)
+                        .all(|(outer, stride)| *outer == stride * inner.size) =>
+                {
+                    *outer = Axis { size: outer.size * inner.size, ..inner };
+                }
+                _ => axes.push(inner),
+            }
+        }
+        let single = Axis { size: 1, strides: vec![0; values.len()] };
+        let columns = axes.pop().unwrap_or(single.clone());
+        // For an operand that is transposed, the rows follow its own memory, so that whole cache lines are used.
+        let across =
+            |axis: &Axis| axis.strides.iter().zip(&columns.strides).any(|(row, column)| *row == 1 && *column > 1);
+        let transposed = axes.iter().position(across);
+        let rows = transposed.or(axes.len().checked_sub(1)).map_or(single, |axis| axes.remove(axis));
+        let block_columns =
+            columns.size.clamp(1, if transposed.is_some() { BLOCK / rows.size.clamp(1, 16) } else { BLOCK });
+        Walk { values, outer: axes, block_rows: BLOCK / block_columns, block_columns, rows, columns }
+    }
+
+    pub fn block_count(&self) -> usize {
+        let outer: usize = self.outer.iter().map(|axis| axis.size).product();
+        outer * self.rows.size.div_ceil(self.block_rows) * self.columns.size.div_ceil(self.block_columns)
+    }
+
+    /// Calls `visit(grids, rows, columns)` for some of the blocks. Different blocks are disjoint in the last value.
+    pub fn visit(
+        &self,
+        memory: Memory<'_>,
+        blocks: std::ops::Range<usize>,
+        mut visit: impl FnMut(&[Grid], usize, usize),
+    ) {
+        let (across, down) = (self.columns.size.div_ceil(self.block_columns), self.rows.size.div_ceil(self.block_rows));
+        let (mut planes, mut grids, mut current) = ([Grid::UNUSED; MOST_GRIDS], [Grid::UNUSED; MOST_GRIDS], usize::MAX);
+        for block in blocks {
+            let (plane, within) = (block / (across * down), block % (across * down));
+            if plane != std::mem::replace(&mut current, plane) {
+                (0..self.values.len()).for_each(|value| planes[value] = self.plane(memory, value, plane));
+            }
+            let (row, column) = (within / across * self.block_rows, within % across * self.block_columns);
+            (0..self.values.len()).for_each(|value| grids[value] = planes[value].from(row, column));
+            visit(
+                &grids[..self.values.len()],
+                self.block_rows.min(self.rows.size - row),
+                self.block_columns.min(self.columns.size - column),
+            );
+        }
+    }
+
+    fn plane(&self, memory: Memory<'_>, value: usize, mut plane: usize) -> Grid {
+        let (mut offset, dtype) = (0, self.values[value].dtype);
+        for axis in self.outer.iter().rev() {
+            offset += plane % axis.size * axis.strides[value];
+            plane /= axis.size;
+        }
+        let first = memory.first::<u8>(&self.values[value]).wrapping_add(offset * dtype.size());
+        Grid { first, dtype, row_stride: self.rows.strides[value], column_stride: self.columns.strides[value] }
+    }
+}

@@ -1,0 +1,141 @@
+//! Plans loops, views and the ops of the table.
+
+use depute_fusion::MOST_OPERANDS;
+use depute_ir::ops::{Args, Kind, Specialized};
+use depute_ir::{DType, NodeView, Result, Sizes};
+
+use super::planner::Planner;
+use super::{malformed, require};
+use crate::kernels::{Code, Fold, Gather, Journal, Pointwise, Reduce, Reference, Value};
+
+pub fn fused_loop(planner: &mut Planner<'_>, node: NodeView<'_>, dtype: DType, shape: &[usize]) -> Result<Value> {
+    let operands =
+        node.operands().iter().map(|id| planner.broadcast(planner.value(*id)?, shape)).collect::<Result<Vec<_>>>()?;
+    require(operands.len() <= MOST_OPERANDS, "a loop has too many operands")?;
+    // The result lies as its fullest operand does, so that a channels-last image stays so.
+    let moving = |value: &Value| {
+        value.shape().iter().zip(value.strides()).filter(|(size, stride)| **size > 1 && **stride > 0).count()
+    };
+    let leader = operands.iter().rev().max_by_key(|value| (moving(value), planner.is_temporary(value)));
+    let leader = leader.filter(|_| !planner.source.program.graph().outputs().contains(&node.id()));
+    let output = planner.allocate_in(dtype, shape, &leader.map_or_else(|| (0..shape.len()).collect(), Value::order))?;
+    let kernel = Pointwise::new(code(planner, operands.len())?, operands.clone(), output.clone());
+    planner.push(kernel, operands.iter().chain([&output])).map(|()| output)
+}
+
+/// The expression of the node being planned.
+pub fn code(planner: &Planner<'_>, operands: usize) -> Result<Code> {
+    Code::new(
+        planner.source.expressions.get(&planner.current).ok_or_else(|| malformed("a loop has no body"))?,
+        operands,
+        planner.sizes,
+    )
+}
+
+pub fn call(planner: &mut Planner<'_>, node: NodeView<'_>) -> Result<Vec<Value>> {
+    let call = node.specialize(planner.sizes)?;
+    let (args, shapes) = (call.args(), call.shapes());
+    let operands = node.operands().iter().map(|id| planner.value(*id)).collect::<Result<Vec<_>>>()?;
+    for (operand, declared) in operands.iter().zip(node.inputs().filter_map(NodeView::tensor)) {
+        require(
+            operand.dtype == declared.dtype && operand.shape() == planner.sizes.shape(&declared.shape)?,
+            "an operand's type",
+        )?;
+    }
+    let dtypes: Vec<DType> = node.val.tensors().iter().map(|tensor| tensor.dtype).collect();
+    let is_plain = operands.iter().all(|operand| operand.layout.numel() > 0)
+        && operands.first().is_some_and(|first| first.rank() > 0);
+    let is_single = is_plain && operands[0].dtype == DType::F32 && dtypes == [DType::F32];
+    let value = match args.op().name() {
+        _ if args.op().kind() == Kind::View => view(planner, &args, operands[0].clone())?,
+        "aten.cat.default" if is_plain && operands.iter().all(|part| part.dtype == dtypes[0]) => {
+            cat(planner, &args, operands, &shapes[0])?
+        }
+        "aten.index_select.default" if is_plain => index_select(planner, &args, &operands, &shapes[0])?,
+        "aten.sum.dim_IntList" if is_single => reduce(planner, &args, Fold::Sum, &operands[0], &shapes[0])?,
+        "aten.amax.default" if is_single => reduce(planner, &args, Fold::Max, &operands[0], &shapes[0])?,
+        "aten.amin.default" if is_single => reduce(planner, &args, Fold::Min, &operands[0], &shapes[0])?,
+        _ => return reference(planner, &call, operands, &dtypes),
+    };
+    Ok(vec![value])
+}
+
+fn view(planner: &mut Planner<'_>, args: &Args<'_>, mut operand: Value) -> Result<Value> {
+    let mut layout = args.view_of(&operand.layout.symbolic())?;
+    if layout.is_none() {
+        operand = planner.contiguous(operand)?;
+        layout = args.view_of(&operand.layout.symbolic())?;
+    }
+    Ok(operand.with_layout(layout.ok_or_else(|| malformed("a view"))?.eval(&Sizes::new())?))
+}
+
+fn cat(planner: &mut Planner<'_>, args: &Args<'_>, parts: Vec<Value>, shape: &[usize]) -> Result<Value> {
+    let stored = |part: &&Value| (planner.is_temporary(part), part.layout.end() - part.layout.offset);
+    let order = parts.iter().max_by_key(stored).map(Value::order).unwrap_or_default();
+    let (whole, axis, mut start) =
+        (planner.allocate_in(parts[0].dtype, shape, &order)?, args.axis("dim", shape.len())?, 0);
+    for part in parts {
+        let length = part.shape()[axis];
+        planner.copy(part, whole.narrowed(axis, start, length))?;
+        start += length;
+    }
+    Ok(whole)
+}
+
+fn index_select(planner: &mut Planner<'_>, args: &Args<'_>, operands: &[Value], shape: &[usize]) -> Result<Value> {
+    let (order, axis) = (operands[0].order(), args.axis("dim", shape.len())?);
+    let (source, position) = (operands[0].permuted(&order), order.iter().position(|own| *own == axis).unwrap_or(0));
+    let sizes = [&source.shape()[..position], &source.shape()[position..=position], &source.shape()[position + 1..]]
+        .map(|dims| dims.iter().product());
+    let (source, indices) = (planner.reshaped(source, &sizes)?, planner.contiguous(operands[1].clone())?);
+    let output = planner.allocate_in(source.dtype, shape, &order)?;
+    planner
+        .push(Gather::new(source.clone(), indices.clone(), output.clone()), [&source, &indices, &output])
+        .map(|()| output)
+}
+
+fn reduce(planner: &mut Planner<'_>, args: &Args<'_>, fold: Fold, input: &Value, shape: &[usize]) -> Result<Value> {
+    let (reduced, mut outer) = (args.reduced_axes("dim", input.rank())?, input.order());
+    let kept_shape: Vec<usize> =
+        (0..input.rank()).map(|axis| if reduced.contains(&axis) { 1 } else { input.shape()[axis] }).collect();
+    let output = planner.allocate_in(DType::F32, &kept_shape, &outer)?;
+    outer.retain(|axis| input.shape()[*axis] > 1);
+    // The run is as many innermost dims as are dense and are either all reduced or all kept.
+    let (folds_runs, mut run) = (outer.last().is_none_or(|axis| reduced.contains(axis)), 1);
+    while let Some(axis) = outer.pop_if(|axis| input.strides()[*axis] == run && reduced.contains(axis) == folds_runs) {
+        run *= input.shape()[axis];
+    }
+    let (terms, starts): (Vec<usize>, Vec<usize>) = outer.iter().partition(|axis| reduced.contains(axis));
+    let (starts, terms) = (input.offsets(starts), input.offsets(terms));
+    planner.push(
+        Reduce { fold, input: input.clone(), starts, terms, run, folds_runs, output: output.clone() },
+        [input, &output],
+    )?;
+    planner.reshaped(output, shape)
+}
+
+fn reference(
+    planner: &mut Planner<'_>,
+    call: &Specialized,
+    operands: Vec<Value>,
+    dtypes: &[DType],
+) -> Result<Vec<Value>> {
+    let operands = operands.into_iter().map(|operand| planner.contiguous(operand)).collect::<Result<Vec<_>>>()?;
+    let journal =
+        if planner.source.in_place.contains(&planner.current) { call.written()?.map(Journal::new) } else { None };
+    let results = match journal {
+        Some(_) => {
+            require(planner.is_output(&operands[0]), "an update in place").map(|()| vec![operands[0].clone()])?
+        }
+        None => dtypes
+            .iter()
+            .zip(call.shapes())
+            .map(|(dtype, shape)| planner.allocate(*dtype, &shape))
+            .collect::<Result<_>>()?,
+    };
+    planner.push(
+        Reference::new(call.kernel()?, operands.clone(), results.clone(), journal),
+        operands.iter().chain(&results),
+    )?;
+    Ok(results)
+}

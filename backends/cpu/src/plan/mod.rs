@@ -1,0 +1,110 @@
+//! From a compiled program and a set of sizes to a list of kernels.
+//!
+//! Every tensor is a [`Value`](crate::kernels::Value): strides over a buffer. A view makes a new one and no work.
+//! A kernel says which layouts it can read, and a copy is made only where the one at hand is not among them.
+
+mod general;
+mod planner;
+mod products;
+mod rows;
+mod schedule;
+
+use std::sync::Arc;
+
+use depute_fusion::{Expression, LOOP};
+use depute_ir::{Delegate, Error, NodeId, NodeKind, NodeView, Overwrite, Program, Result, Sizes, Tensor};
+use depute_runtime::{BackendError, artifact};
+use hashbrown::{HashMap, HashSet};
+
+use crate::InstructionSet;
+use planner::Planner;
+pub use schedule::Schedule;
+
+/// What all the plans of one delegate share.
+pub struct Source {
+    program: Program,
+    instructions: InstructionSet,
+    overwrites: Vec<Overwrite>,
+    /// The updates that lead from an overwritten input to its output.
+    in_place: HashSet<NodeId>,
+    constants: HashMap<NodeId, Tensor>,
+    expressions: HashMap<NodeId, Expression>,
+}
+
+fn malformed(what: &str) -> Error {
+    Error::Invalid(format!("the compiled code is malformed: {what}"))
+}
+
+fn require(holds: bool, what: &str) -> Result<()> {
+    if holds { Ok(()) } else { Err(malformed(what)) }
+}
+
+impl Source {
+    pub fn load(delegate: &Delegate, instructions: InstructionSet) -> Result<Source, BackendError> {
+        let program = artifact::extract(&delegate.compiled)?;
+        let (graph, overwrites) = (program.graph(), delegate.compiled.overwrites.clone());
+        require(
+            graph.inputs().count() == delegate.inputs.len() && graph.outputs().len() == delegate.outputs.len(),
+            "its signature",
+        )?;
+        let (mut in_place, mut constants, mut expressions) = (HashSet::new(), HashMap::new(), HashMap::new());
+        for pair in &overwrites {
+            let is_update = |node: &NodeView<'_>| node.op().is_some_and(|op| op.is_update());
+            let chain =
+                std::iter::successors(Some(graph.node(graph.outputs()[pair.output])), |node| node.inputs().next());
+            in_place.extend(chain.take_while(is_update).map(NodeView::id));
+        }
+        for node in graph.nodes() {
+            if let Some(tensor) = node.as_constant() {
+                let is_aligned = tensor.storage().bytes()?.as_ptr().addr().is_multiple_of(tensor.dtype().size());
+                constants.insert(node.id(), if is_aligned { tensor.clone() } else { tensor.contiguous()? });
+            }
+            if let Some(body) = node.bodies().next() {
+                expressions.insert(node.id(), Expression::of(body)?);
+            }
+        }
+        Ok(Source { program, instructions, overwrites, in_place, constants, expressions })
+    }
+}
+
+pub fn schedule(source: &Arc<Source>, sizes: &Sizes, threads: usize) -> Result<Schedule> {
+    let mut planner = Planner::new(source, sizes, threads);
+    let mut inputs = 0..;
+    for node in source.program.graph().nodes() {
+        planner.current = node.id();
+        let values = match &node.kind {
+            NodeKind::Input => vec![planner.input(node, inputs.next().unwrap_or_default())?],
+            NodeKind::Constant(_) => vec![planner.constant(&source.constants[&node.id()])],
+            NodeKind::GetItem { tuple, index } => {
+                planner.values[tuple.index()].get(*index).cloned().into_iter().collect()
+            }
+            _ => call(&mut planner, node)
+                .map_err(|error| if let Error::At { .. } = error { error } else { error.at(node) })?,
+        };
+        planner.values.push(values);
+    }
+    planner.finish(source.clone())
+}
+
+fn call(planner: &mut Planner<'_>, node: NodeView<'_>) -> Result<Vec<crate::kernels::Value>> {
+    let args = node.args().ok_or_else(|| malformed("a node is no call"))?;
+    if !args.op().is_opaque() {
+        return general::call(planner, node);
+    }
+    let result = node.tensor().ok_or_else(|| malformed("a fused op gives no tensor"))?;
+    let shape = planner.sizes.shape(&result.shape)?;
+    if shape.contains(&0) {
+        return Ok(vec![planner.allocate(result.dtype, &shape)?]);
+    }
+    let value = match args.op().name() {
+        LOOP => general::fused_loop(planner, node, result.dtype, &shape),
+        "cpu.matmul.default" => products::matmul(planner, &args, &shape),
+        "cpu.convolution.default" => products::convolution(planner, &args, &shape),
+        "cpu.depthwise.default" | "cpu.pool.default" => products::windowed(planner, &args, &shape),
+        "cpu.attention.default" => rows::attention(planner, &args, &shape),
+        "cpu.normalize.default" => rows::normalize(planner, &args, &shape),
+        "cpu.lookup.default" => rows::lookup(planner, &args, &shape),
+        _ => Err(Error::Unsupported("this op is from a later release of the CPU backend".into())),
+    };
+    Ok(vec![value?])
+}

@@ -1,0 +1,199 @@
+use std::sync::Arc;
+
+use depute_ir::ops::Args;
+use depute_ir::{DType, Error, NodeId, NodeView, Result, Sizes, Strided, Tensor};
+use depute_runtime::{Lifetime, Slots};
+
+use super::schedule::{Home, Schedule};
+use super::{Source, malformed, require};
+use crate::kernels::{self, Kernel, Value};
+
+/// Scratch is handed out in whole cache lines.
+const LINE: usize = 64;
+
+pub struct Planner<'a> {
+    pub source: &'a Source,
+    pub sizes: &'a Sizes,
+    pub threads: usize,
+    /// What each node so far gives.
+    pub values: Vec<Vec<Value>>,
+    /// The node being planned.
+    pub current: NodeId,
+    /// A buffer in scratch has no offset until the end.
+    homes: Vec<Home>,
+    lifetimes: Vec<Lifetime>,
+    kernels: Vec<(NodeId, Box<dyn Kernel>)>,
+}
+
+impl<'a> Planner<'a> {
+    pub fn new(source: &'a Source, sizes: &'a Sizes, threads: usize) -> Self {
+        let (values, homes, lifetimes, kernels) = Default::default();
+        Planner { source, sizes, threads, values, current: NodeId::new(0), homes, lifetimes, kernels }
+    }
+
+    pub fn input(&mut self, node: NodeView<'_>, position: usize) -> Result<Value> {
+        let tensor = node.tensor().ok_or_else(|| malformed("an input is no tensor"))?;
+        let overwritten = self.source.overwrites.iter().find(|pair| pair.input == position);
+        self.dense(
+            overwritten.map_or(Home::Input(position), |pair| Home::Output(pair.output)),
+            tensor.dtype,
+            &self.sizes.shape(&tensor.shape)?,
+        )
+    }
+
+    pub fn constant(&mut self, tensor: &Tensor) -> Value {
+        let buffer = self.buffer(Home::Constant(tensor.storage().clone()), tensor.storage().size());
+        Value { buffer, dtype: tensor.dtype(), layout: tensor.layout().clone() }
+    }
+
+    /// A new contiguous value.
+    pub fn allocate(&mut self, dtype: DType, shape: &[usize]) -> Result<Value> {
+        self.dense(Home::Scratch(0), dtype, shape)
+    }
+
+    /// A new value whose dims lie in memory in `order`, outermost first.
+    pub fn allocate_in(&mut self, dtype: DType, shape: &[usize], order: &[usize]) -> Result<Value> {
+        let dense = self.allocate(dtype, &order.iter().map(|axis| shape[*axis]).collect::<Vec<_>>())?;
+        let mut back: Vec<usize> = (0..order.len()).collect();
+        back.sort_by_key(|position| order[*position]);
+        Ok(dense.permuted(&back))
+    }
+
+    fn dense(&mut self, home: Home, dtype: DType, shape: &[usize]) -> Result<Value> {
+        let bytes = shape
+            .iter()
+            .try_fold(dtype.size(), |bytes, size| bytes.checked_mul(*size))
+            .filter(|bytes| *bytes < 1 << 40);
+        let bytes = bytes.ok_or_else(|| Error::Invalid(format!("a tensor of the shape {shape:?} is too large")))?;
+        Ok(Value { buffer: self.buffer(home, bytes), dtype, layout: Strided::contiguous(shape) })
+    }
+
+    fn buffer(&mut self, home: Home, bytes: usize) -> usize {
+        self.homes.push(home);
+        self.lifetimes.push(Lifetime { bytes, first: usize::MAX, last: 0 });
+        self.homes.len() - 1
+    }
+
+    pub fn is_temporary(&self, value: &Value) -> bool {
+        matches!(self.homes[value.buffer], Home::Scratch(_))
+    }
+
+    pub fn is_output(&self, value: &Value) -> bool {
+        matches!(self.homes[value.buffer], Home::Output(_))
+    }
+
+    pub fn value(&self, id: NodeId) -> Result<Value> {
+        self.values[id.index()].first().cloned().ok_or_else(|| malformed("an operand is no tensor"))
+    }
+
+    /// A tensor argument, which must be f32.
+    pub fn single(&self, args: &Args<'_>, name: &str) -> Result<Value> {
+        Some(self.value(args.operand(name)?)?).filter(|value| value.dtype == DType::F32).ok_or_else(|| malformed(name))
+    }
+
+    /// An optional f32 argument as a run of `length` values.
+    pub fn run_of(&mut self, args: &Args<'_>, name: &str, length: usize) -> Result<Option<Value>> {
+        let Some(value) = args.has(name).then(|| self.single(args, name)).transpose()? else { return Ok(None) };
+        require(value.layout.numel() == length, name)?;
+        self.contiguous(value).map(Some)
+    }
+
+    /// The value itself if it is contiguous, and otherwise a copy.
+    pub fn contiguous(&mut self, value: Value) -> Result<Value> {
+        if value.layout.is_contiguous() {
+            return Ok(value.with_layout(Strided { offset: value.layout.offset, ..Strided::contiguous(value.shape()) }));
+        }
+        let copy = self.allocate(value.dtype, value.shape())?;
+        self.copy(value, copy.clone()).map(|()| copy)
+    }
+
+    /// The value itself if its last dim is dense, and otherwise a contiguous copy.
+    pub fn with_dense_rows(&mut self, value: Value) -> Result<Value> {
+        if value.rank() == 0 || value.is_dense_along(value.rank() - 1) { Ok(value) } else { self.contiguous(value) }
+    }
+
+    /// The same elements under another shape, copied only if strides cannot express that.
+    pub fn reshaped(&mut self, value: Value, shape: &[usize]) -> Result<Value> {
+        require(value.layout.numel() == Strided::contiguous(shape).numel(), "a reshape")?;
+        if let Some(layout) = value.layout.reshaped(shape) {
+            return Ok(value.with_layout(layout));
+        }
+        Ok(self.contiguous(value)?.with_layout(Strided::contiguous(shape)))
+    }
+
+    /// The value repeated to fill `shape`. Sizes that were only assumed to fit are checked here.
+    pub fn broadcast(&self, value: Value, shape: &[usize]) -> Result<Value> {
+        let fits = value.rank() <= shape.len()
+            && value.shape().iter().rev().zip(shape.iter().rev()).all(|(own, size)| own == size || *own == 1);
+        if fits {
+            Ok(value.broadcast_to(shape))
+        } else {
+            Err(Error::Invalid(format!("the shape {:?} does not broadcast to {shape:?}", value.shape())))
+        }
+    }
+
+    pub fn copy(&mut self, from: Value, to: Value) -> Result<()> {
+        require((from.dtype, from.shape()) == (to.dtype, to.shape()), "a copy")?;
+        if to.layout.numel() == 0 {
+            return Ok(());
+        }
+        self.push(kernels::Copy::new(from.clone(), to.clone()), [&from, &to])
+    }
+
+    /// Adds a kernel. `touched` must hold every value that it reads or writes: they are checked against their buffers,
+    /// and kept apart in memory.
+    pub fn push<'v>(
+        &mut self,
+        kernel: impl Kernel + 'static,
+        touched: impl IntoIterator<Item = &'v Value>,
+    ) -> Result<()> {
+        for value in touched {
+            let lifetime = &mut self.lifetimes[value.buffer];
+            require(
+                value.layout.end().saturating_mul(value.dtype.size()) <= lifetime.bytes,
+                "a tensor reaches outside its buffer",
+            )?;
+            (lifetime.first, lifetime.last) = (lifetime.first.min(self.kernels.len()), self.kernels.len());
+        }
+        self.kernels.push((self.current, Box::new(kernel)));
+        Ok(())
+    }
+
+    /// Has each output made in the runtime's memory, or else copied there, and lays the rest out in scratch.
+    pub fn finish(mut self, source: Arc<Source>) -> Result<Schedule> {
+        for (position, id) in source.program.graph().outputs().iter().enumerate() {
+            let (value, declared) = (self.value(*id)?, source.program.graph().node(*id));
+            let bytes = value.layout.numel() * value.dtype.size();
+            let is_whole =
+                value.layout.is_contiguous() && value.layout.offset == 0 && self.lifetimes[value.buffer].bytes == bytes;
+            match self.homes[value.buffer] {
+                Home::Output(own) if own == position && is_whole => {}
+                Home::Scratch(_) if is_whole => self.homes[value.buffer] = Home::Output(position),
+                _ => {
+                    self.current = declared.id();
+                    let output = self.dense(Home::Output(position), value.dtype, value.shape())?;
+                    self.copy(value, output)?;
+                }
+            }
+        }
+        let in_scratch = |buffer: &usize| {
+            matches!(self.homes[*buffer], Home::Scratch(_)) && self.lifetimes[*buffer].first != usize::MAX
+        };
+        let buffers: Vec<usize> = (0..self.homes.len()).filter(in_scratch).collect();
+        let slots = Slots::plan(&buffers.iter().map(|buffer| self.lifetimes[*buffer]).collect::<Vec<_>>());
+        let mut starts = vec![0];
+        slots.bytes.iter().for_each(|bytes| starts.push(starts[starts.len() - 1] + bytes.next_multiple_of(LINE)));
+        buffers
+            .into_iter()
+            .zip(slots.of_value)
+            .for_each(|(buffer, slot)| self.homes[buffer] = Home::Scratch(starts[slot]));
+        let sizes = self.lifetimes.iter().map(|lifetime| lifetime.bytes);
+        Schedule::new(
+            source,
+            self.homes.into_iter().zip(sizes).collect(),
+            self.kernels,
+            starts[starts.len() - 1],
+            self.threads,
+        )
+    }
+}

@@ -1,0 +1,205 @@
+//! Plans matrix products, convolutions and pools. Images are channels-last inside a delegate.
+
+use depute_fusion::MOST_OPERANDS;
+use depute_ir::ops::{Args, Window};
+use depute_ir::{DType, Error, Result, Strided, Tensor};
+
+use super::general::code;
+use super::planner::Planner;
+use super::require;
+use crate::fused::PANEL;
+use crate::kernels::{Code, Combine, Epilogue, Left, Matmul, Value, Weights, Windowed};
+
+/// A product's result, as the rest of the graph sees it and as the matrix that the kernel fills.
+struct Output {
+    whole: Value,
+    matrix: Value,
+    /// The epilogue's code, and its extra operands as matrices of the same shape.
+    epilogue: Option<Code>,
+    extras: Vec<Value>,
+}
+
+impl Output {
+    /// The last dim of `order` makes the columns.
+    fn new(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize], order: &[usize]) -> Result<Output> {
+        let (whole, columns) =
+            (planner.allocate_in(DType::F32, shape, order)?, order.last().map_or(1, |axis| shape[*axis]));
+        let matrix = whole.with_layout(Strided::contiguous(&[whole.layout.numel() / columns, columns]));
+        let mut extras = Vec::new();
+        for extra in args.list("extras").iter().filter_map(|extra| extra.as_operand()) {
+            let spread = planner.broadcast(planner.value(extra)?, shape)?.permuted(order);
+            let extra = planner.reshaped(spread, matrix.shape())?;
+            extras.push(if extra.strides()[1] == 0 { extra } else { planner.with_dense_rows(extra)? });
+        }
+        require(extras.len() < MOST_OPERANDS, "an epilogue has too many operands")?;
+        let epilogue = args.has("epilogue").then(|| code(planner, extras.len() + 1)).transpose()?;
+        Ok(Output { whole, matrix, epilogue, extras })
+    }
+
+    fn epilogue(&mut self, make: fn(Code, Vec<Value>) -> Epilogue) -> Epilogue {
+        self.epilogue.take().map(|code| make(code, self.extras.clone())).unwrap_or_default()
+    }
+}
+
+fn mismatch(input: &Value, shape: &[usize]) -> Error {
+    Error::Invalid(format!("an operand of the shape {:?} cannot give a result of the shape {shape:?}", input.shape()))
+}
+
+/// Runs `left` times the weights, which must be `[batches, terms, columns]`.
+fn multiply(
+    planner: &mut Planner<'_>,
+    args: &Args<'_>,
+    left: Left,
+    mut output: Output,
+    side_by_side: bool,
+) -> Result<Value> {
+    let (batches, terms, width) = (left.batches.len(), left.segments.len() * left.length, output.matrix.shape()[1]);
+    let (columns, rows) =
+        if side_by_side { (width / batches, left.rows.len()) } else { (width, batches * left.rows.len()) };
+    let weight = planner.value(args.operand("weight")?)?;
+    let (weights, fits) = if args.flag("packed")? {
+        let is_narrow_float = weight.dtype.is_float() && weight.dtype.size() <= 4;
+        let fits =
+            weight.layout == Strided::contiguous(&[batches, columns.div_ceil(PANEL), terms, PANEL]) && is_narrow_float;
+        (Weights::Packed(weight.clone()), fits)
+    } else {
+        let fits = weight.dtype == DType::F32
+            && weight.shape().ends_with(&[terms, columns])
+            && weight.layout.numel() == batches * terms * columns;
+        (Weights::Plain(weight.broadcast_to(&[batches, terms, columns])), fits)
+    };
+    if !fits || rows != output.matrix.shape()[0] || side_by_side && columns * batches != width {
+        return Err(mismatch(&left.value, output.whole.shape()));
+    }
+    let (bias, input) = (planner.run_of(args, "bias", width)?, left.value.clone());
+    let kernel = Matmul::new(
+        left,
+        weights,
+        bias.clone(),
+        output.epilogue(Epilogue::new),
+        output.matrix.clone(),
+        side_by_side,
+        planner.threads,
+    );
+    planner
+        .push(kernel, [&input, &weight, &output.matrix].into_iter().chain(&bias).chain(&output.extras))
+        .map(|()| output.whole)
+}
+
+pub fn matmul(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> Result<Value> {
+    let value = planner.with_dense_rows(planner.single(args, "input")?)?;
+    let rank = value.rank();
+    require(matches!(rank, 2 | 3) && !shape.is_empty(), "a product's rank")?;
+    let (batches, rows, length) = (value.offsets(0..rank - 2), value.offsets([rank - 2]), value.shape()[rank - 1]);
+    let output = Output::new(planner, args, shape, &(0..shape.len()).collect::<Vec<_>>())?;
+    multiply(planner, args, Left { value, batches, rows, segments: vec![0], length }, output, false)
+}
+
+fn channels_last(rank: usize) -> Vec<usize> {
+    [0].into_iter().chain(2..rank).chain([1]).collect()
+}
+
+pub fn convolution(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> Result<Value> {
+    let (input, count) = (planner.single(args, "input")?, shape.len().saturating_sub(2));
+    require(input.rank() == shape.len() && count > 0, "a convolution's rank")?;
+    let (windows, groups) =
+        (Window::listed(args, count)?, planner.value(args.operand("weight")?)?.shape().first().copied().unwrap_or(0));
+    let fits = |axis: usize| {
+        let room = (input.shape()[axis + 2] + 2 * windows[axis].padding).checked_sub(windows[axis].span());
+        room.map(|room| room / windows[axis].stride + 1) == Some(shape[axis + 2])
+    };
+    if input.shape()[0] != shape[0] || !(0..count).all(fits) || input.shape()[1].checked_rem(groups) != Some(0) {
+        return Err(mismatch(&input, shape));
+    }
+    let image = padded(planner, input.permuted(&channels_last(shape.len())), &windows)?;
+    let (strides, channels) = (image.strides(), image.shape()[count + 1] / groups);
+    let spatial = |size: &dyn Fn(usize) -> usize, step: fn(&Window) -> usize| Strided {
+        shape: (0..count).map(size).collect(),
+        strides: (0..count).map(|axis| strides[axis + 1] * step(&windows[axis])).collect(),
+        offset: 0,
+    };
+    let (pixels, mut taps) =
+        (spatial(&|axis| shape[axis + 2], |w| w.stride), spatial(&|axis| windows[axis].kernel, |w| w.dilation));
+    let mut length = channels;
+    // Taps that lie back to back make one longer segment.
+    while taps.strides.pop_if(|stride| *stride == length || taps.shape.last() == Some(&1)).is_some() {
+        length *= taps.shape.pop().unwrap_or(1);
+    }
+    let rows =
+        (0..shape[0]).flat_map(|sample| pixels.positions().map(move |pixel| sample * strides[0] + pixel)).collect();
+    let batches = (0..groups).map(|group| group * channels).collect();
+    let left = Left { batches, rows, segments: taps.positions().collect(), length, value: image.clone() };
+    let output = Output::new(planner, args, shape, &channels_last(shape.len()))?;
+    multiply(planner, args, left, output, true)
+}
+
+/// A channels-last image with dense channels and its padding of zeros in place.
+fn padded(planner: &mut Planner<'_>, image: Value, windows: &[Window]) -> Result<Value> {
+    if windows.iter().all(|window| window.padding == 0) {
+        return planner.with_dense_rows(image);
+    }
+    let mut shape = image.shape().to_vec();
+    windows.iter().zip(&mut shape[1..]).for_each(|(window, size)| *size += 2 * window.padding);
+    let (whole, zero) =
+        (planner.allocate(DType::F32, &shape)?, planner.constant(&Tensor::from_values(DType::F32, &[], &[0.0])?));
+    let mut inside = whole.clone();
+    for (window, axis) in windows.iter().zip(1..) {
+        for start in [0, shape[axis] - window.padding] {
+            let margin = inside.narrowed(axis, start, window.padding);
+            planner.copy(zero.broadcast_to(margin.shape()), margin)?;
+        }
+        inside = inside.narrowed(axis, window.padding, image.shape()[axis]);
+    }
+    planner.copy(image, inside).map(|()| whole)
+}
+
+/// Depthwise convolutions and pools, all as batches of images.
+pub fn windowed(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> Result<Value> {
+    let (input, count) = (planner.single(args, "input")?, args.list("kernel_size").len());
+    let leading = shape.len().wrapping_sub(count);
+    require(input.rank() == shape.len() && matches!((leading, count), (1 | 2, 2) | (2, 1)), "a window's rank")?;
+    if input.shape()[..leading] != shape[..leading] {
+        return Err(mismatch(&input, shape));
+    }
+    let order: Vec<usize> = (0..leading - 1).chain(leading..shape.len()).chain([leading - 1]).collect();
+    let as_images = |shape: &[usize]| {
+        [
+            if leading == 2 { shape[0] } else { 1 },
+            if count == 2 { shape[leading] } else { 1 },
+            shape[shape.len() - 1],
+            shape[leading - 1],
+        ]
+    };
+    let images = planner.reshaped(input.permuted(&order), &as_images(input.shape()))?;
+    let (images, [_, height, width, channels]) = (planner.with_dense_rows(images)?, as_images(shape));
+    let listed = Window::listed(args, count)?;
+    let windows = [
+        if count == 2 { listed[0] } else { Window { kernel: 1, stride: 1, padding: 0, dilation: 1 } },
+        listed[count - 1],
+    ];
+
+    let (weight, bias) = (
+        planner.run_of(args, "weight", windows[0].kernel * windows[1].kernel * channels)?,
+        planner.run_of(args, "bias", channels)?,
+    );
+    let combine = match (weight.clone(), args.string("mode")) {
+        (Some(weight), _) => Combine::Weighted { weight, bias: bias.clone() },
+        (None, Some("max")) => Combine::Max,
+        _ => Combine::Mean {
+            counts_padding: args.flag("count_include_pad")?,
+            divisor: args.get("divisor_override").as_f64().map(|divisor| divisor as f32),
+        },
+    };
+    let mut output = Output::new(planner, args, shape, &order)?;
+    let kernel = Windowed::new(
+        combine,
+        images.clone(),
+        windows,
+        [height, width],
+        output.matrix.clone(),
+        output.epilogue(Epilogue::general),
+    );
+    planner
+        .push(kernel, [&images, &output.matrix].into_iter().chain(&weight).chain(&bias).chain(&output.extras))
+        .map(|()| output.whole)
+}

@@ -1,0 +1,98 @@
+//! Plans the fused ops that work on whole rows: attention, norms and lookups.
+
+use depute_ir::ops::Args;
+use depute_ir::{DType, Error, Result, Strided};
+
+use super::planner::Planner;
+use super::require;
+use crate::fused::PANEL;
+use crate::kernels::{Attention, Lookup, Normalize, Statistic, Value};
+
+pub fn attention(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> Result<Value> {
+    let query = planner.with_dense_rows(planner.single(args, "query")?)?;
+    let (key, value, rank) = (planner.single(args, "key")?, planner.single(args, "value")?, shape.len());
+    require([rank, query.rank(), key.rank(), value.rank()].iter().all(|rank| *rank >= 2), "attention's rank")?;
+    let size = |value: &Value, from_end: usize| value.shape()[value.rank() - from_end];
+    let (queries, keys, depth) = (shape[rank - 2], size(&key, 2), size(&query, 1));
+    if [size(&query, 2), size(&key, 1), size(&value, 2), size(&value, 1)] != [queries, depth, keys, shape[rank - 1]] {
+        return Err(Error::Invalid(format!(
+            "queries {:?}, keys {:?} and values {:?} do not fit",
+            query.shape(),
+            key.shape(),
+            value.shape()
+        )));
+    }
+    let heads = |planner: &Planner<'_>, value: Value, matrix: [usize; 2]| {
+        per_head(planner, value, &[&shape[..rank - 2], &matrix].concat())
+    };
+    let mut mask = None;
+    if args.has("mask") {
+        // The mask's own rows are made whole and dense, and it is only repeated from there on.
+        let given = planner.single(args, "mask")?;
+        let rows =
+            planner.broadcast(given.clone(), &[&given.shape()[..given.rank().saturating_sub(1)], &[keys]].concat())?;
+        let rows = planner.with_dense_rows(rows)?;
+        mask = Some(planner.broadcast(rows, &[&shape[..rank - 1], &[keys]].concat())?);
+    }
+    // The heads of one query lie side by side, so that joining them afterwards is a view.
+    let mut order: Vec<usize> = (0..rank).collect();
+    if rank > 3 {
+        order.swap(rank - 3, rank - 2);
+    }
+    let output = planner.allocate_in(DType::F32, shape, &order)?;
+    let values = [
+        heads(planner, query, [queries, depth])?,
+        heads(planner, key, [keys, depth])?,
+        heads(planner, value, [keys, shape[rank - 1]])?,
+        output.clone(),
+    ];
+    let scale = args.get("scale").as_f64().unwrap_or((depth as f64).sqrt().recip());
+    let kernel = Attention::new(values.clone(), mask.clone(), args.flag("is_causal")?, scale as f32, planner.threads);
+    planner.push(kernel, values.iter().chain(&mask)).map(|()| output)
+}
+
+/// One matrix for each head of `shape`. If there are fewer, each serves several heads in a row, on a dim of their own.
+fn per_head(planner: &Planner<'_>, value: Value, shape: &[usize]) -> Result<Value> {
+    let (rank, own) = (shape.len(), value.rank());
+    if own < 3 || rank < 3 || shape[rank - 3].checked_rem(value.shape()[own - 3]) != Some(0) {
+        return planner.broadcast(value, shape);
+    }
+    let distinct = value.shape()[own - 3];
+    let mut layout =
+        planner.broadcast(value.clone(), &[&shape[..rank - 3], &[distinct], &shape[rank - 2..]].concat())?.layout;
+    layout.shape.insert(rank - 2, shape[rank - 3] / distinct);
+    layout.strides.insert(rank - 2, 0);
+    Ok(value.with_layout(layout))
+}
+
+pub fn normalize(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> Result<Value> {
+    let (input, inner) = (planner.single(args, "input")?, args.reduced_axes("dim", shape.len())?);
+    require(input.shape() == shape, "a norm's shape")?;
+    let outer: Vec<usize> = input.order().into_iter().filter(|axis| !inner.contains(axis)).collect();
+    let (order, length) = ([&outer[..], &inner].concat(), inner.iter().map(|axis| shape[*axis]).product());
+    let rows = planner
+        .reshaped(input.permuted(&order), &outer.iter().map(|axis| shape[*axis]).chain([length]).collect::<Vec<_>>())?;
+    let (input, output) = (planner.with_dense_rows(rows)?, planner.allocate_in(DType::F32, shape, &order)?);
+    let (weight, bias) = (planner.run_of(args, "weight", length)?, planner.run_of(args, "bias", length)?);
+    let statistic = match args.string("mode") {
+        Some("layer") => Statistic::Layer,
+        Some("rms") => Statistic::Rms,
+        _ => Statistic::Softmax,
+    };
+    let touched: Vec<Value> = [&input, &output].into_iter().chain(&weight).chain(&bias).cloned().collect();
+    let (rows, epsilon) = (input.offsets(0..outer.len()), args.float("eps")? as f32);
+    planner
+        .push(Normalize { statistic, input, rows, length, weight, bias, epsilon, output: output.clone() }, &touched)
+        .map(|()| output)
+}
+
+pub fn lookup(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> Result<Value> {
+    let (packed, count) = (planner.value(args.operand("weight")?)?, planner.sizes.count(&args.size("count")?)?);
+    let indices = planner.contiguous(planner.value(args.operand("index")?)?)?;
+    let fits = matches!(*shape, [rows, length] if rows == indices.layout.numel() && packed.layout == Strided::contiguous(&[1, count.div_ceil(PANEL), length, PANEL]));
+    require(fits, "a lookup's shape")?;
+    let output = planner.allocate(packed.dtype, shape)?;
+    planner
+        .push(Lookup::new(packed.clone(), count, indices.clone(), output.clone()), [&packed, &indices, &output])
+        .map(|()| output)
+}

@@ -1,0 +1,180 @@
+//! Vectors of f32, and the choice of an instruction set at run time.
+//!
+//! The vector types are private to this module, and are instantiated only behind an [`InstructionSet`], which exists
+//! only if the processor has that set. That is what makes their arithmetic safe to call.
+
+pub mod math;
+mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::ops::{Add, Div, Mul, Sub};
+
+/// Everything here is `#[inline(always)]`, so that it is compiled with the instructions of the routine that uses it.
+pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
+    const LANES: usize;
+    /// How many panels of a packed matrix a tile of the matrix product spans.
+    const TILE_PANELS: usize;
+
+    fn splat(value: f32) -> Self;
+    /// # Safety
+    /// `LANES` values must be readable.
+    unsafe fn load(from: *const f32) -> Self;
+    /// # Safety
+    /// `LANES` values must be writable.
+    unsafe fn store(self, to: *mut f32);
+    /// The other lanes are zero.
+    /// # Safety
+    /// `count` values, fewer than `LANES`, must be readable.
+    unsafe fn load_first(from: *const f32, count: usize) -> Self;
+    /// # Safety
+    /// `count` values, fewer than `LANES`, must be writable.
+    unsafe fn store_first(self, to: *mut f32, count: usize);
+    /// # Safety
+    /// `LANES` values must be readable.
+    unsafe fn load_f16(from: *const u16) -> Self;
+    /// # Safety
+    /// `LANES` values must be readable.
+    unsafe fn load_bf16(from: *const u16) -> Self;
+
+    /// `self * factor + addend`.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// The larger, or `other` if either is NaN.
+    fn max(self, other: Self) -> Self;
+    /// The smaller, or `other` if either is NaN.
+    fn min(self, other: Self) -> Self;
+    fn sqrt(self) -> Self;
+    fn abs(self) -> Self;
+    fn floor(self) -> Self;
+    /// Two to the power of a whole number in `-127..=127`; zero for -127.
+    fn pow2(self) -> Self;
+    fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self;
+    fn if_less_equal(self, other: Self, then: Self, otherwise: Self) -> Self;
+    fn if_equal(self, other: Self, then: Self, otherwise: Self) -> Self;
+    fn sum(self) -> f32;
+    /// The largest lane. NaN may be passed over.
+    fn greatest(self) -> f32;
+
+    /// Transposes a block of 8 by 8 values.
+    /// # Safety
+    /// Eight rows of eight must be readable, and as many writable.
+    #[inline(always)]
+    unsafe fn transpose(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+        for at in 0..64 {
+            // SAFETY: both positions lie in the blocks.
+            unsafe { *to.add(at % 8 * to_stride + at / 8) = *from.add(at / 8 * from_stride + at % 8) };
+        }
+    }
+
+    /// Loads `count` values, or `LANES` if that is fewer.
+    /// # Safety
+    /// That many must be readable.
+    #[inline(always)]
+    unsafe fn load_up_to(from: *const f32, count: usize) -> Self {
+        // SAFETY: neither reads more than `count` values.
+        unsafe { if count >= Self::LANES { Self::load(from) } else { Self::load_first(from, count) } }
+    }
+
+    /// Stores `count` values, or `LANES` if that is fewer.
+    /// # Safety
+    /// That many must be writable.
+    #[inline(always)]
+    unsafe fn store_up_to(self, to: *mut f32, count: usize) {
+        // SAFETY: neither writes more than `count` values.
+        unsafe { if count >= Self::LANES { self.store(to) } else { self.store_first(to, count) } }
+    }
+}
+
+/// A piece of work that is written once for all vector types. `run` must be `#[inline(always)]`.
+pub trait Routine {
+    /// # Safety
+    /// The routine's pointers must be valid as its type documents.
+    unsafe fn run<V: Vector>(&self);
+}
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct InstructionSet(Set);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Set {
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    Portable,
+    #[cfg(feature = "wide-portable")]
+    WidePortable,
+}
+
+impl InstructionSet {
+    /// The sets that this processor has, the fastest first. The portable one is always among them.
+    pub fn available() -> Vec<InstructionSet> {
+        let mut sets = Vec::new();
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c") {
+            sets.extend(is_x86_feature_detected!("avx512f").then_some(Set::Avx512));
+            sets.push(Set::Avx2);
+        }
+        sets.push(Set::Portable);
+        #[cfg(feature = "wide-portable")]
+        sets.push(Set::WidePortable);
+        sets.into_iter().map(InstructionSet).collect()
+    }
+
+    /// The fastest set that this processor has.
+    pub fn best() -> InstructionSet {
+        InstructionSet::available()[0]
+    }
+
+    /// A name such as `avx2`.
+    pub fn name(self) -> &'static str {
+        self.traits().0
+    }
+
+    pub(crate) fn tile_panels(self) -> usize {
+        self.traits().1
+    }
+
+    fn traits(self) -> (&'static str, usize) {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512 => ("avx512", x86::Avx512::TILE_PANELS),
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx2 => ("avx2", x86::Avx2::TILE_PANELS),
+            Set::Portable => ("portable", portable::Lanes::<4>::TILE_PANELS),
+            #[cfg(feature = "wide-portable")]
+            Set::WidePortable => ("wide-portable", portable::Lanes::<16>::TILE_PANELS),
+        }
+    }
+
+    /// # Safety
+    /// As for [`Routine::run`].
+    #[inline]
+    pub(crate) unsafe fn run(self, routine: &impl Routine) {
+        // SAFETY: `self` shows that the processor has the set, and the caller answers for the routine.
+        unsafe {
+            match self.0 {
+                #[cfg(target_arch = "x86_64")]
+                Set::Avx512 => x86::with_avx512(routine),
+                #[cfg(target_arch = "x86_64")]
+                Set::Avx2 => x86::with_avx2(routine),
+                Set::Portable => portable::with_lanes::<4>(routine),
+                #[cfg(feature = "wide-portable")]
+                Set::WidePortable => portable::with_lanes::<16>(routine),
+            }
+        }
+    }
+}
+
+/// Asks for a line to be brought into the second-level cache. Any address will do.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast())
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

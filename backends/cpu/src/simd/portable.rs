@@ -1,0 +1,148 @@
+//! Vectors as arrays, which the compiler turns into whatever the target has, such as NEON.
+
+use super::{Routine, Vector};
+
+#[derive(Clone, Copy)]
+pub struct Lanes<const N: usize>([f32; N]);
+
+/// # Safety
+/// As for [`Routine::run`].
+#[inline(never)]
+pub unsafe fn with_lanes<const N: usize>(routine: &impl Routine) {
+    // SAFETY: the caller answers for the routine.
+    unsafe { routine.run::<Lanes<N>>() }
+}
+
+/// A vector whose every lane is the expression. A plain loop is what the compiler vectorizes best.
+macro_rules! each {
+    ($lane:ident => $value:expr) => {{
+        let mut lanes = [0.0; N];
+        for $lane in 0..N {
+            lanes[$lane] = $value;
+        }
+        Lanes(lanes)
+    }};
+}
+
+macro_rules! arithmetic {
+    ($($operator:ident $method:ident),*) => {$(
+        impl<const N: usize> std::ops::$operator for Lanes<N> {
+            type Output = Self;
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                each!(lane => self.0[lane].$method(other.0[lane]))
+            }
+        }
+    )*};
+}
+arithmetic!(Add add, Sub sub, Mul mul, Div div);
+
+macro_rules! selections {
+    ($($method:ident $holds:tt),*) => {$(
+        #[inline(always)]
+        fn $method(self, other: Self, then: Self, otherwise: Self) -> Self {
+            each!(lane => if self.0[lane] $holds other.0[lane] { then.0[lane] } else { otherwise.0[lane] })
+        }
+    )*};
+}
+
+impl<const N: usize> Vector for Lanes<N> {
+    const LANES: usize = N;
+    const TILE_PANELS: usize = if N == 16 { 4 } else { 1 };
+
+    #[inline(always)]
+    fn splat(value: f32) -> Self {
+        Lanes([value; N])
+    }
+
+    #[inline(always)]
+    unsafe fn load(from: *const f32) -> Self {
+        // SAFETY: the caller says that `N` values are there.
+        Lanes(unsafe { from.cast::<[f32; N]>().read() })
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        // SAFETY: the caller says that `N` values fit.
+        unsafe { to.cast::<[f32; N]>().write(self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_first(from: *const f32, count: usize) -> Self {
+        // SAFETY: the caller says that `count` values are there.
+        unsafe { each!(lane => if lane < count { *from.add(lane) } else { 0.0 }) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_first(self, to: *mut f32, count: usize) {
+        for lane in (0..N).filter(|lane| *lane < count) {
+            // SAFETY: the caller says that `count` values fit.
+            unsafe { *to.add(lane) = self.0[lane] };
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(from: *const u16) -> Self {
+        // SAFETY: the caller says that `N` values are there.
+        unsafe { each!(lane => half::f16::from_bits(*from.add(lane)).to_f32()) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16(from: *const u16) -> Self {
+        // SAFETY: the caller says that `N` values are there.
+        unsafe { each!(lane => f32::from_bits(u32::from(*from.add(lane)) << 16)) }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        // Without the instruction, a fused multiply-add is a slow library call.
+        if cfg!(any(target_arch = "aarch64", target_feature = "fma")) {
+            each!(lane => self.0[lane].mul_add(factor.0[lane], addend.0[lane]))
+        } else {
+            self * factor + addend
+        }
+    }
+
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        other.if_less(self, self, other)
+    }
+
+    #[inline(always)]
+    fn min(self, other: Self) -> Self {
+        self.if_less(other, self, other)
+    }
+
+    #[inline(always)]
+    fn sqrt(self) -> Self {
+        each!(lane => self.0[lane].sqrt())
+    }
+
+    #[inline(always)]
+    fn abs(self) -> Self {
+        each!(lane => self.0[lane].abs())
+    }
+
+    #[inline(always)]
+    fn floor(self) -> Self {
+        each!(lane => self.0[lane].floor())
+    }
+
+    #[inline(always)]
+    fn pow2(self) -> Self {
+        // Adding 2^23 moves a whole number into the low bits, from where it is shifted into the exponent.
+        each!(lane => f32::from_bits((self.0[lane] + (8_388_608.0 + 127.0)).to_bits() << 23))
+    }
+
+    selections!(if_less <, if_less_equal <=, if_equal ==);
+
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        self.0.iter().sum()
+    }
+
+    #[inline(always)]
+    fn greatest(self) -> f32 {
+        self.0.into_iter().fold(f32::NEG_INFINITY, f32::max)
+    }
+}

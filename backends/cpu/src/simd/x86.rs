@@ -1,0 +1,175 @@
+//! AVX2 and AVX-512. Values of these types exist only inside [`with_avx2`] and [`with_avx512`].
+
+use std::arch::x86_64::*;
+
+use super::{Routine, Vector};
+
+#[derive(Clone, Copy)]
+pub struct Avx2(__m256);
+
+#[derive(Clone, Copy)]
+pub struct Avx512(__m512);
+
+/// # Safety
+/// The processor must have these features, and the routine's pointers must be valid.
+#[target_feature(enable = "avx2,fma,f16c")]
+pub unsafe fn with_avx2(routine: &impl Routine) {
+    // SAFETY: the caller answers for both.
+    unsafe { routine.run::<Avx2>() }
+}
+
+/// # Safety
+/// The processor must have these features, and the routine's pointers must be valid.
+#[target_feature(enable = "avx512f,avx2,fma,f16c")]
+pub unsafe fn with_avx512(routine: &impl Routine) {
+    // SAFETY: the caller answers for both.
+    unsafe { routine.run::<Avx512>() }
+}
+
+/// Methods whose whole body is intrinsics.
+macro_rules! intrinsics {
+    ($($(unsafe$(@$marker:tt)?)? fn $name:ident($($parameter:tt)*) $(-> $result:ty)? $body:block)*) => {
+        intrinsics!(@each $([$(unsafe$($marker)?)? fn $name($($parameter)*) $(-> $result)?] $body)*);
+    };
+    (@each $([$($signature:tt)*] $body:block)*) => {$(
+        #[inline(always)]
+        $($signature)* {
+            // SAFETY: the processor has the instructions, as the module's comment says. The callers of the unsafe
+            // methods answer for the pointers.
+            unsafe { $body }
+        }
+    )*};
+}
+
+macro_rules! arithmetic {
+    ($type:ident: $($operator:ident $method:ident $intrinsic:ident),*) => {$(
+        impl std::ops::$operator for $type {
+            type Output = Self;
+            intrinsics! { fn $method(self, other: Self) -> Self { $type($intrinsic(self.0, other.0)) } }
+        }
+    )*};
+}
+arithmetic!(Avx2: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
+arithmetic!(Avx512: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
+
+/// Adding it moves a whole number, plus the exponent's bias, into the low bits.
+const BIASED: f32 = 8_388_608.0 + 127.0;
+
+impl Avx2 {
+    intrinsics! {
+        fn first_lanes(count: usize) -> __m256i {
+            _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
+        }
+        fn halves(self) -> (__m128, __m128) { (_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0)) }
+    }
+}
+
+impl Vector for Avx2 {
+    const LANES: usize = 8;
+    const TILE_PANELS: usize = 1;
+
+    intrinsics! {
+        fn splat(value: f32) -> Self { Avx2(_mm256_set1_ps(value)) }
+        unsafe fn load(from: *const f32) -> Self { Avx2(_mm256_loadu_ps(from)) }
+        unsafe fn store(self, to: *mut f32) { _mm256_storeu_ps(to, self.0) }
+        unsafe fn load_first(from: *const f32, count: usize) -> Self { Avx2(_mm256_maskload_ps(from, Avx2::first_lanes(count))) }
+        // A masked store is very slow on AMD's processors.
+        unsafe fn store_first(self, to: *mut f32, count: usize) {
+            let (mut rest, high) = self.halves();
+            if count & 4 != 0 {
+                _mm_storeu_ps(to, rest);
+                rest = high;
+            }
+            if count & 2 != 0 {
+                to.add(count & 4).cast::<f64>().write_unaligned(_mm_cvtsd_f64(_mm_castps_pd(rest)));
+                rest = _mm_movehl_ps(rest, rest);
+            }
+            if count & 1 != 0 {
+                _mm_store_ss(to.add(count & 6), rest);
+            }
+        }
+        unsafe fn load_f16(from: *const u16) -> Self { Avx2(_mm256_cvtph_ps(_mm_loadu_si128(from.cast()))) }
+        unsafe fn load_bf16(from: *const u16) -> Self {
+            Avx2(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())))))
+        }
+        fn mul_add(self, factor: Self, addend: Self) -> Self { Avx2(_mm256_fmadd_ps(self.0, factor.0, addend.0)) }
+        fn max(self, other: Self) -> Self { Avx2(_mm256_max_ps(self.0, other.0)) }
+        fn min(self, other: Self) -> Self { Avx2(_mm256_min_ps(self.0, other.0)) }
+        fn sqrt(self) -> Self { Avx2(_mm256_sqrt_ps(self.0)) }
+        fn abs(self) -> Self { Avx2(_mm256_andnot_ps(_mm256_set1_ps(-0.0), self.0)) }
+        fn floor(self) -> Self { Avx2(_mm256_floor_ps(self.0)) }
+        fn pow2(self) -> Self { Avx2(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256((self + Self::splat(BIASED)).0)))) }
+        fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
+            Avx2(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0)))
+        }
+        fn if_less_equal(self, other: Self, then: Self, otherwise: Self) -> Self {
+            Avx2(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LE_OQ>(self.0, other.0)))
+        }
+        fn if_equal(self, other: Self, then: Self, otherwise: Self) -> Self {
+            Avx2(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_EQ_OQ>(self.0, other.0)))
+        }
+        fn sum(self) -> f32 {
+            let four = _mm_add_ps(self.halves().0, self.halves().1);
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+        fn greatest(self) -> f32 {
+            let four = _mm_max_ps(self.halves().0, self.halves().1);
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+        unsafe fn transpose(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+            for half in [0, 4] {
+                // Each vector holds four columns of a row and of the row four below it.
+                let mut rows = [_mm256_setzero_ps(); 4];
+                for (index, row) in rows.iter_mut().enumerate() {
+                    *row = _mm256_loadu2_m128(from.add((index + 4) * from_stride + half), from.add(index * from_stride + half));
+                }
+                let (low_ab, low_cd) = (_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3]));
+                let (high_ab, high_cd) = (_mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3]));
+                _mm256_storeu_ps(to.add(half * to_stride), _mm256_shuffle_ps::<0x44>(low_ab, low_cd));
+                _mm256_storeu_ps(to.add((half + 1) * to_stride), _mm256_shuffle_ps::<0xEE>(low_ab, low_cd));
+                _mm256_storeu_ps(to.add((half + 2) * to_stride), _mm256_shuffle_ps::<0x44>(high_ab, high_cd));
+                _mm256_storeu_ps(to.add((half + 3) * to_stride), _mm256_shuffle_ps::<0xEE>(high_ab, high_cd));
+            }
+        }
+    }
+}
+
+impl Vector for Avx512 {
+    const LANES: usize = 16;
+    const TILE_PANELS: usize = 4;
+
+    intrinsics! {
+        fn splat(value: f32) -> Self { Avx512(_mm512_set1_ps(value)) }
+        unsafe fn load(from: *const f32) -> Self { Avx512(_mm512_loadu_ps(from)) }
+        unsafe fn store(self, to: *mut f32) { _mm512_storeu_ps(to, self.0) }
+        unsafe fn load_first(from: *const f32, count: usize) -> Self { Avx512(_mm512_maskz_loadu_ps((1u16 << count) - 1, from)) }
+        unsafe fn store_first(self, to: *mut f32, count: usize) { _mm512_mask_storeu_ps(to, (1u16 << count) - 1, self.0) }
+        unsafe fn load_f16(from: *const u16) -> Self { Avx512(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))) }
+        unsafe fn load_bf16(from: *const u16) -> Self {
+            Avx512(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())))))
+        }
+        fn mul_add(self, factor: Self, addend: Self) -> Self { Avx512(_mm512_fmadd_ps(self.0, factor.0, addend.0)) }
+        fn max(self, other: Self) -> Self { Avx512(_mm512_max_ps(self.0, other.0)) }
+        fn min(self, other: Self) -> Self { Avx512(_mm512_min_ps(self.0, other.0)) }
+        fn sqrt(self) -> Self { Avx512(_mm512_sqrt_ps(self.0)) }
+        fn abs(self) -> Self { Avx512(_mm512_abs_ps(self.0)) }
+        fn floor(self) -> Self { Avx512(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(self.0)) }
+        fn pow2(self) -> Self { Avx512(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512((self + Self::splat(BIASED)).0)))) }
+        fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
+            Avx512(_mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0), otherwise.0, then.0))
+        }
+        fn if_less_equal(self, other: Self, then: Self, otherwise: Self) -> Self {
+            Avx512(_mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LE_OQ>(self.0, other.0), otherwise.0, then.0))
+        }
+        fn if_equal(self, other: Self, then: Self, otherwise: Self) -> Self {
+            Avx512(_mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_EQ_OQ>(self.0, other.0), otherwise.0, then.0))
+        }
+        fn sum(self) -> f32 { _mm512_reduce_add_ps(self.0) }
+        fn greatest(self) -> f32 { _mm512_reduce_max_ps(self.0) }
+        unsafe fn transpose(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+            Avx2::transpose(from, from_stride, to, to_stride)
+        }
+    }
+}

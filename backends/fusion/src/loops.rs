@@ -1,0 +1,102 @@
+use std::sync::Arc;
+
+use depute_ir::{Arg, Graph, NodeId, NodeView, Op, Result, Rewriter, rewrite};
+
+use crate::Expression;
+
+/// The op that [`fuse_loops`] makes. Its `body` maps one element of each of its `operands`, broadcast, to one result.
+pub const LOOP: &str = "fused.loop.default";
+
+/// A loop reads at most this many tensors.
+pub const MOST_OPERANDS: usize = 10;
+const MOST_CALLS: usize = 16;
+
+#[derive(Clone, Default)]
+struct Group {
+    /// The last call comes first.
+    calls: Vec<NodeId>,
+    operands: Vec<NodeId>,
+}
+
+/// Who reads a value, as far as the graph has been seen from its end.
+#[derive(Clone, Copy, PartialEq)]
+enum Readers {
+    Nobody,
+    Group(usize),
+    Several,
+}
+
+/// Makes a [`LOOP`] of every pointwise call that an [`Expression`] can hold. A call moves into the loop that reads it
+/// if nothing else reads it and it has that loop's shape, so nothing is computed twice.
+pub fn fuse_loops(graph: &Graph) -> Result<Graph> {
+    let mut readers = vec![Readers::Nobody; graph.node_count()];
+    graph.results().for_each(|id| readers[id.index()] = Readers::Several);
+    let (mut groups, mut group_of) = (Vec::<Group>::new(), vec![None; graph.node_count()]);
+    for node in graph.nodes().rev() {
+        let own = Expression::admits(node).then(|| match readers[node.id().index()] {
+            Readers::Group(reader) if groups[reader].join(node) => reader,
+            _ => {
+                groups.push(Group::default());
+                groups.last_mut().map(|group| group.join(node));
+                groups.len() - 1
+            }
+        });
+        group_of[node.id().index()] = own;
+        for operand in node.operands() {
+            let reader = own.map_or(Readers::Several, Readers::Group);
+            let seen = &mut readers[operand.index()];
+            *seen = if *seen == Readers::Nobody || *seen == reader { reader } else { Readers::Several };
+        }
+    }
+    let op = Op::opaque(LOOP, ["body", "operands"], None);
+    rewrite(graph, |rewriter, node| match group_of[node.id().index()].map(|group| &groups[group]) {
+        None => rewriter.keep(node).map(drop),
+        Some(group) if group.calls[0] != node.id() => Ok(()),
+        Some(group) => {
+            let args = vec![Arg::Graph(Arc::new(group.body(graph)?)), rewriter.arg(&group.operands[..].into())?];
+            let fused = rewriter.builder().call_as(&op, args, node.val.clone(), Vec::new());
+            rewriter.builder().rename(fused, node.name.clone());
+            rewriter.replace(node.id(), fused);
+            Ok(())
+        }
+    })
+}
+
+/// A constant with one value throughout, which an expression holds as a number.
+fn is_number(node: NodeView<'_>) -> bool {
+    node.as_constant().is_some_and(|tensor| tensor.layout().numel() == 1 && !tensor.storage().is_absent())
+}
+
+impl Group {
+    fn join(&mut self, node: NodeView<'_>) -> bool {
+        let mut operands: Vec<NodeId> = self.operands.iter().copied().filter(|id| *id != node.id()).collect();
+        for input in node.inputs().filter(|input| !is_number(*input)) {
+            operands.extend((!operands.contains(&input.id())).then_some(input.id()));
+        }
+        let shape_of = |node: NodeView<'_>| node.tensor().map(|tensor| tensor.shape.clone());
+        let same_shape = self.calls.first().is_none_or(|last| shape_of(node.sibling(*last)) == shape_of(node));
+        let fits = same_shape && operands.len() <= MOST_OPERANDS && self.calls.len() < MOST_CALLS;
+        if fits {
+            self.calls.push(node.id());
+            self.operands = operands;
+        }
+        fits
+    }
+
+    fn body(&self, graph: &Graph) -> Result<Graph> {
+        let mut rewriter = Rewriter::new();
+        for operand in self.operands.iter().map(|id| graph.node(*id)) {
+            let input = rewriter.builder().input(&operand.name, operand.val.clone());
+            rewriter.replace(operand.id(), input);
+        }
+        for call in self.calls.iter().rev().map(|id| graph.node(*id)) {
+            for number in call.inputs() {
+                if !rewriter.has(number.id()) {
+                    rewriter.keep(number)?;
+                }
+            }
+            rewriter.keep(call)?;
+        }
+        rewriter.finish_with(&self.calls[..1])
+    }
+}
