@@ -44,7 +44,7 @@ mod view;
 pub use arg::Arg;
 pub use builder::{Builder, Values};
 pub use delegate::{Compiled, Delegate, DelegatedOp, Overwrite};
-pub use dim::{Dim, Sizes, Symbol};
+pub use dim::{Dim, Form, Sizes, Symbol};
 pub use draft::Draft;
 pub use dtype::DType;
 pub use error::{Error, Result};

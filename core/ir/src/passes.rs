@@ -3,11 +3,17 @@
 use std::sync::Arc;
 
 use crate::ops::{Args, KeepWhole};
-use crate::{Arg, Graph, Node, NodeId, NodeKind, Result, rewrite};
+use crate::{Arg, Graph, Node, NodeId, NodeKind, Program, Result, rewrite};
 
 /// Expands every composite op that `keep_whole` refuses, to any depth. The parts inherit their op's origin.
 pub fn decompose(graph: &Graph, keep_whole: impl Fn(&Args<'_>) -> bool + Send + Sync + 'static) -> Result<Graph> {
     decompose_with(graph, &(Arc::new(keep_whole) as KeepWhole))
+}
+
+/// Decomposes to Core ATen. An op outside it stays if it is opaque or has no expansion. Doing it twice changes nothing.
+pub fn to_core_aten(program: &Program) -> Result<Program> {
+    // Only the first result of an embedding bag is modelled, so that op cannot stand for PyTorch's.
+    program.with_graph(decompose(program.graph(), |args| args.op().is_core() && !args.op().is("aten._embedding_bag"))?)
 }
 
 fn decompose_with(graph: &Graph, keep_whole: &KeepWhole) -> Result<Graph> {

@@ -124,12 +124,25 @@ impl Rewriter {
     }
 
     /// Ends the new graph with the counterparts of the outputs and write-backs of `old`.
-    pub fn finish(mut self, old: &Graph) -> Result<Graph> {
-        for write in old.write_backs() {
-            let (target, value) = (self.get(write.target)?, self.get(write.value)?);
-            self.builder.write_back(target, value);
+    pub fn finish(self, old: &Graph) -> Result<Graph> {
+        self.finish_mapping(old, |_, _, new| Ok(new))
+    }
+
+    /// Like [`finish`](Self::finish), with each result passed through `map(builder, old, counterpart)`.
+    pub fn finish_mapping(
+        mut self,
+        old: &Graph,
+        mut map: impl FnMut(&mut Builder, NodeId, NodeId) -> Result<NodeId>,
+    ) -> Result<Graph> {
+        let mut results = Vec::new();
+        for id in old.results() {
+            let counterpart = self.get(id)?;
+            results.push(map(&mut self.builder, id, counterpart)?);
         }
-        self.finish_with(old.outputs())
+        for (write, value) in old.write_backs().iter().zip(results.split_off(old.outputs().len())) {
+            self.builder.write_back(self.get(write.target)?, value);
+        }
+        Ok(self.builder.finish(results))
     }
 
     /// Ends the new graph with the counterparts of some old nodes as its outputs.

@@ -35,15 +35,12 @@ pub(crate) fn outline(graph: &Graph, edges: &Edges, regions: &[Region], replacer
         let operands = region.nodes.iter().flat_map(|id| graph.node(*id).operands());
         operands.for_each(|operand| needed_outside[operand.index()] -= 1);
     }
-    let mut moved = vec![false; graph.node_count()];
-    regions
-        .iter()
-        .flat_map(|region| &region.constants)
-        .for_each(|id| moved[id.index()] = needed_outside[id.index()] == 0);
+    // A constant that nothing ever read goes too, or the unused name of a tied weight would keep a second copy of it.
+    let has_moved = |leaf: &NodeView<'_>| leaf.as_constant().is_some() && needed_outside[leaf.id().index()] == 0;
 
     let mut rewriter = Rewriter::new();
     // Leaves come first and keep their order, since that of the inputs is the graph's signature.
-    for leaf in graph.nodes().filter(|node| node.is_leaf() && !moved[node.id().index()]) {
+    for leaf in graph.nodes().filter(|node| node.is_leaf() && !has_moved(node)) {
         rewriter.keep(leaf)?;
     }
     let order = Components::new(&edges.with_rings(regions.iter().map(|region| &region.nodes[..])));

@@ -13,6 +13,9 @@ pub enum Error {
     /// The archive is sound, but holds something that cannot be represented.
     #[error("{0}")]
     Unsupported(String),
+    /// Writing failed.
+    #[error(transparent)]
+    Io(std::io::Error),
     /// The program is not a valid one.
     #[error(transparent)]
     Program(#[from] depute_ir::Error),

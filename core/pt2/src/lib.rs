@@ -8,6 +8,7 @@ mod archive;
 mod error;
 mod read;
 mod schema;
+mod write;
 
 use depute_ir::{Program, Storage};
 
@@ -22,4 +23,9 @@ pub fn is_archive(bytes: &[u8]) -> bool {
 /// Reads the program in an archive. Its weights are views of `file`, which [`Storage::map_file`] gives.
 pub fn read(file: &Storage) -> Result<Program> {
     read::program(&mut archive::Archive::open(file)?)
+}
+
+/// Writes a program with no delegates as an archive that `torch.export.load` opens.
+pub fn write(program: &Program, sink: &mut dyn std::io::Write) -> Result<()> {
+    write::program(program, sink)
 }

@@ -66,7 +66,7 @@ pub(crate) struct GraphModule {
     pub module_call_graph: Vec<ModuleCallEntry>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Graph {
     pub inputs: Vec<Argument>,
     pub outputs: Vec<Argument>,
@@ -80,7 +80,7 @@ pub(crate) struct Graph {
     pub is_single_tensor_return: bool,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Node {
     pub target: String,
     pub inputs: Vec<NamedArgument>,
@@ -92,7 +92,7 @@ pub(crate) struct Node {
     pub name: Option<String>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Metadata {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stack_trace: Option<String>,
@@ -104,7 +104,7 @@ pub(crate) struct Metadata {
     pub torch_fn: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct NamedArgument {
     pub name: String,
     pub arg: Argument,
@@ -117,7 +117,7 @@ pub(crate) struct Named {
     pub name: String,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[allow(clippy::enum_variant_names, reason = "PyTorch's own names")]
 pub(crate) enum Argument {
@@ -164,7 +164,7 @@ pub(crate) enum Float {
     Named(String),
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct GraphArgument {
     pub name: String,
     pub graph: Graph,

@@ -12,20 +12,27 @@ use crate::{Error, Result};
 
 /// Reads a `.pt2` archive or an artifact, told apart by content. The weights are mapped, not copied.
 pub fn load(path: impl AsRef<Path>) -> Result<Program> {
-    about(path.as_ref(), || {
-        let file = Storage::map_file(path.as_ref())?;
-        match file.bytes()? {
-            bytes if artifact::is_artifact(bytes) => Ok(artifact::read(&file)?),
-            bytes if depute_pt2::is_archive(bytes) => Ok(depute_pt2::read(&file)?),
-            bytes => Err(Error::Format(foreign(bytes))),
-        }
-    })
+    about(path.as_ref(), || from_storage(&Storage::map_file(path.as_ref())?))
+}
+
+/// Like [`load`], from bytes that are in memory already.
+pub fn from_storage(file: &Storage) -> Result<Program> {
+    match file.bytes()? {
+        bytes if artifact::is_artifact(bytes) => Ok(artifact::read(file)?),
+        bytes if depute_pt2::is_archive(bytes) => Ok(depute_pt2::read(file)?),
+        bytes => Err(Error::Format(foreign(bytes))),
+    }
 }
 
 /// Writes an artifact. If that fails, a file that was at `path` stays whole.
 pub fn save(program: &Program, path: impl AsRef<Path>) -> Result<()> {
     let artifact = Artifact::new(program)?;
     PendingFile::write(path.as_ref(), |sink| Ok(artifact.write(sink)?))?.commit()
+}
+
+/// Writes a program with no delegates as a `.pt2` archive. If that fails, a file that was at `path` stays whole.
+pub fn save_pt2(program: &Program, path: impl AsRef<Path>) -> Result<()> {
+    PendingFile::write(path.as_ref(), |sink| Ok(depute_pt2::write(program, sink)?))?.commit()
 }
 
 fn foreign(bytes: &[u8]) -> String {

@@ -26,21 +26,23 @@ const DTYPES: [(Dtype, DType); 10] = [
 
 /// Reads every tensor of a file, sorted by name.
 pub fn read(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
-    about(path.as_ref(), || {
-        let file = Storage::map_file(path.as_ref())?;
-        let parsed = SafeTensors::deserialize(file.bytes()?)
-            .map_err(|error| Error::Format(format!("not a safetensors file: {error}")))?;
-        let mut tensors = Vec::new();
-        for (name, view) in parsed.tensors() {
-            let known = DTYPES.iter().find(|(own, _)| *own == view.dtype());
-            let (_, dtype) =
-                known.ok_or_else(|| Error::Format(format!("`{name}` has the unsupported dtype {:?}", view.dtype())))?;
-            let values = Storage::new(depute_ir::Buffer::copy_of(view.data())?);
-            tensors.push((name, Tensor::new(*dtype, Strided::contiguous(view.shape()), values)?));
-        }
-        tensors.sort_by(|a, b| a.0.cmp(&b.0));
-        Ok(tensors)
-    })
+    about(path.as_ref(), || decode(Storage::map_file(path.as_ref())?.bytes()?))
+}
+
+/// Like [`read`], from a file's bytes.
+pub fn decode(bytes: &[u8]) -> Result<Vec<(String, Tensor)>> {
+    let parsed =
+        SafeTensors::deserialize(bytes).map_err(|error| Error::Format(format!("not a safetensors file: {error}")))?;
+    let mut tensors = Vec::new();
+    for (name, view) in parsed.tensors() {
+        let known = DTYPES.iter().find(|(own, _)| *own == view.dtype());
+        let (_, dtype) =
+            known.ok_or_else(|| Error::Format(format!("`{name}` has the unsupported dtype {:?}", view.dtype())))?;
+        let values = Storage::new(depute_ir::Buffer::copy_of(view.data())?);
+        tensors.push((name, Tensor::new(*dtype, Strided::contiguous(view.shape()), values)?));
+    }
+    tensors.sort_by(|a, b| a.0.cmp(&b.0));
+    Ok(tensors)
 }
 
 /// Borrows what [`read`] gave, as [`Session::arrange`](depute_runtime::Session::arrange) takes it.

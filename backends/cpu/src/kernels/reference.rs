@@ -38,15 +38,16 @@ fn byte_count(value: &Value) -> usize {
     value.layout.numel() * value.dtype.size()
 }
 
+/// An empty value's offset may lead anywhere, and even an empty slice needs a valid address.
+fn start(memory: Memory<'_>, value: &Value) -> *mut u8 {
+    if byte_count(value) == 0 { std::ptr::dangling_mut() } else { memory.first(value) }
+}
+
 /// # Safety
 /// The value is contiguous, and nothing else refers to its memory meanwhile.
 unsafe fn writable<'a>(memory: Memory<'_>, value: &'a Value) -> TensorMut<'a> {
     // SAFETY: as above.
-    let bytes = if byte_count(value) == 0 {
-        &mut []
-    } else {
-        unsafe { std::slice::from_raw_parts_mut(memory.first(value), byte_count(value)) }
-    };
+    let bytes = unsafe { std::slice::from_raw_parts_mut(start(memory, value), byte_count(value)) };
     TensorMut { dtype: value.dtype, shape: value.shape(), bytes }
 }
 
@@ -55,13 +56,9 @@ impl Kernel for Reference {
         let (mut inputs, mut outputs) =
             (recycle(std::mem::take(&mut self.spare.0)), recycle(std::mem::take(&mut self.spare.1)));
         for (position, value) in self.operands.iter().enumerate() {
-            let has_bytes = byte_count(value) > 0 && (position > 0 || self.journal.is_none());
+            let length = if position == 0 && self.journal.is_some() { 0 } else { byte_count(value) };
             // SAFETY: the value is contiguous, and the only operand that shares memory with a result is left out.
-            let bytes = if has_bytes {
-                unsafe { std::slice::from_raw_parts(machine.memory.first(value), byte_count(value)) }
-            } else {
-                &[]
-            };
+            let bytes = unsafe { std::slice::from_raw_parts(start(machine.memory, value), length) };
             inputs.push(TensorRef { dtype: value.dtype, shape: value.shape(), bytes });
         }
         // SAFETY: each result has memory of its own.

@@ -5,11 +5,13 @@
 mod bounds;
 mod display;
 mod division;
+mod form;
 mod symbol;
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
+pub use form::Form;
 pub use symbol::{Sizes, Symbol};
 
 /// An integer that may depend on [`Symbol`]s. Equal polynomials compare equal.

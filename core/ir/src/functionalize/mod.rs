@@ -48,14 +48,14 @@ pub struct Invocation<'a> {
     pub defines: Vec<Symbol>,
     /// Whether an op that may or may not give a view, such as `reshape`, copied.
     pub copied: bool,
-    /// Whether autocast was on, so that PyTorch cast the operands to the recorded dtype.
-    pub autocast: bool,
+    /// Whether the dtypes in `recorded` are checked as well as its shapes.
+    pub trusts_dtypes: bool,
 }
 
 impl<'a> Invocation<'a> {
     /// A call of which nothing was recorded.
     pub fn new(target: &'a str, args: Vec<(&'a str, Arg)>) -> Self {
-        Invocation { target, args, recorded: None, defines: Vec::new(), copied: false, autocast: false }
+        Invocation { target, args, recorded: None, defines: Vec::new(), copied: false, trusts_dtypes: true }
     }
 }
 
@@ -167,15 +167,13 @@ impl Functionalizer {
         passes::remove_dead_calls(self.builder.finish(outputs))
     }
 
-    fn call_or_carry(&mut self, op: &Op, mut args: Vec<Arg>, call: &Invocation<'_>, in_place: bool) -> Result<NodeId> {
+    fn call_or_carry(&mut self, op: &Op, args: Vec<Arg>, call: &Invocation<'_>, in_place: bool) -> Result<NodeId> {
         self.builder.offer_symbols(&call.defines);
         let Some(recorded) = &call.recorded else { return self.builder.call_op(op, args) };
         if op.is_opaque() {
             return Ok(self.builder.call_as(op, args, recorded.clone(), call.defines.clone()));
         }
-        if call.autocast && !in_place {
-            args = self.autocast(op, args, recorded)?;
-        }
+
         let node = match self.builder.call_op(op, args.clone()) {
             Err(Error::Unsupported(why)) => {
                 return Ok(self.builder.call_as(&op.as_opaque(why), args, recorded.clone(), call.defines.clone()));
@@ -191,28 +189,14 @@ impl Functionalizer {
         let mut known = recorded.tensors().iter();
         let refined = inferred.map_tensors(|own| {
             Ok::<_, Error>(match known.next() {
-                Some(known) if in_place => known.with_dtype(own.dtype).with_grad(known.requires_grad),
+                Some(known) if in_place || !call.trusts_dtypes => {
+                    known.with_dtype(own.dtype).with_grad(known.requires_grad)
+                }
                 known => known.unwrap_or(own).clone(),
             })
         })?;
         self.builder.refine(node, refined)?;
         Ok(node)
-    }
-
-    /// The export leaves autocast's casts out, but its recorded result shows which ops they apply to.
-    fn autocast(&mut self, op: &Op, args: Vec<Arg>, recorded: &Val) -> Result<Vec<Arg>> {
-        let Some(dtype) = recorded.tensors().first().map(|first| first.dtype).filter(|dtype| dtype.is_float()) else {
-            return Ok(args);
-        };
-        let inferred = crate::ops::Args::new(op, &args, &self.builder.nodes).infer(&mut Default::default());
-        if inferred.is_ok_and(|val| val.tensors().first().is_some_and(|first| first.dtype == dtype)) {
-            return Ok(args);
-        }
-        let mut cast = |leaf: &Arg| match leaf {
-            Arg::Value(id) if self.dtype(*id)?.is_float() => self.cast(*id, dtype).map(Arg::Value),
-            other => Ok(other.clone()),
-        };
-        args.iter().map(|arg| arg.try_map_leaves(&mut cast)).collect()
     }
 
     fn take_view(&mut self, variable: NodeId, parent_value: NodeId) -> Result<NodeId> {
@@ -251,7 +235,8 @@ impl Functionalizer {
         self.builder.node(id).tensor().map(|tensor| tensor.dtype).ok_or_else(|| invalid!("expected a tensor"))
     }
 
-    fn cast(&mut self, value: NodeId, dtype: DType) -> Result<NodeId> {
+    /// The node `value` in another dtype; itself if it has that one.
+    pub fn cast(&mut self, value: NodeId, dtype: DType) -> Result<NodeId> {
         if self.dtype(value)? == dtype { Ok(value) } else { self.builder.call("aten._to_copy", args![value, dtype]) }
     }
 }

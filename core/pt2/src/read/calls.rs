@@ -1,6 +1,6 @@
 //! Calls of tensor ops.
 
-use depute_ir::{Arg, Dim, Invocation, NodeId, NodeKind, Op, Symbol, Val, args};
+use depute_ir::{Arg, DType, Dim, Invocation, NodeId, NodeKind, Op, Symbol, Val, args};
 
 use super::scope::{Binding, Reader, Scope};
 use crate::error::unsupported;
@@ -62,7 +62,8 @@ impl Reader<'_> {
         }
         let mut invocation = Invocation::new(target, args);
         (invocation.recorded, invocation.defines) = self.recorded(scope, node)?;
-        (invocation.copied, invocation.autocast) = (self.copied(scope, node, target), self.autocast);
+        self.autocast(scope, node, &mut invocation)?;
+        (invocation.copied, invocation.trusts_dtypes) = (self.copied(scope, node, target), !self.dtypes_are_stale);
         let first_new = self.graph.builder().node_count();
         let variables = self.graph.call(invocation)?;
         for (variable, name) in variables.iter().zip(node.result_names()) {
@@ -70,6 +71,27 @@ impl Reader<'_> {
             self.name(value, name, node, first_new);
         }
         Ok(variables.into_iter().map(Binding::Tensor).collect())
+    }
+
+    /// Casts the operands as the open autocast block of the result's device would.
+    fn autocast(&mut self, scope: &Scope<'_>, node: &Node, invocation: &mut Invocation<'_>) -> Result<()> {
+        let Some(result) = node.outputs.first().and_then(Argument::name).and_then(|name| scope.meta(name).ok()) else {
+            return Ok(());
+        };
+        let block = self.autocasts.iter().find(|block| block.device == result.device.kind);
+        let Some(wanted) = block.and_then(|block| block.dtype_for(invocation.target)) else { return Ok(()) };
+        let mut cast = |leaf: &Arg| match leaf {
+            Arg::Value(variable) if matches!(self.dtype_of(*variable)?, DType::F32 | DType::F16 | DType::BF16) => {
+                self.dtypes_are_stale |= super::symbols::dtype(result.dtype)? != wanted;
+                let value = self.graph.read(*variable)?;
+                Ok::<_, Error>(Arg::Value(self.graph.cast(value, wanted)?))
+            }
+            other => Ok(other.clone()),
+        };
+        for (_, arg) in &mut invocation.args {
+            *arg = arg.try_map_leaves(&mut cast)?;
+        }
+        Ok(())
     }
 
     /// Gives a new node, and the tuple that it is part of, their names in the archive.
@@ -109,6 +131,10 @@ impl Reader<'_> {
 
     /// Takes each symbol that first appears in a result's recorded shape to mean the size that was inferred there.
     fn learn_sizes(&mut self, variable: NodeId, meta: &TensorMeta) {
+        // Where a view starts in memory is ours to choose, and is only ever compared with itself or with its bounds.
+        if let Some(offset) = self.symbols.new_in(&meta.storage_offset) {
+            self.symbols.define(&offset, 0.into());
+        }
         for (axis, size) in meta.sizes.iter().enumerate() {
             if let Some(symbol) = self.symbols.new_in(size)
                 && let Some(inferred) = self.graph.node(variable).tensor().and_then(|tensor| tensor.shape.get(axis))

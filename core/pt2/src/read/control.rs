@@ -2,6 +2,7 @@
 
 use depute_ir::{DType, Functionalizer, Graph, NodeId, TensorType, args};
 
+use super::autocast::Autocast;
 use super::scope::{Binding, Reader, Scope};
 use crate::Result;
 use crate::error::{damaged, unsupported};
@@ -101,12 +102,19 @@ impl Reader<'_> {
         for (placeholder, operand) in inner.json.inputs.iter().zip(operands) {
             placeholder.name().into_iter().for_each(|name| inner.bind(name, operand.clone()));
         }
-        let outer_autocast = self.autocast;
-        if name == "wrap_with_autocast" {
-            self.autocast |= matches!(settings.get(2), Some(Argument::AsBool(true)));
+        let outer_autocasts = self.autocasts.clone();
+        if let ("wrap_with_autocast", [Argument::AsString(device), dtype, enabled, ..]) = (name, settings) {
+            self.autocasts.retain(|open| open.device != *device);
+            let dtype = match self.arg(scope, dtype)? {
+                depute_ir::Arg::DType(dtype) => dtype,
+                _ if device == "cpu" => DType::BF16,
+                _ => DType::F16,
+            };
+            let block = Autocast { device: device.clone(), dtype };
+            self.autocasts.extend(matches!(enabled, Argument::AsBool(true)).then_some(block));
         }
         self.nodes(&mut inner)?;
-        self.autocast = outer_autocast;
+        self.autocasts = outer_autocasts;
         let result = |output: &Argument| match output.name() {
             Some(name) => inner.get(name).cloned(),
             None => self.arg(&inner, output).map(Binding::from),

@@ -1,5 +1,6 @@
 //! From the archive's JSON to a [`Program`]. This file handles the signature.
 
+mod autocast;
 mod calls;
 mod control;
 mod expression;
@@ -35,8 +36,13 @@ pub(crate) fn program(archive: &mut Archive<'_>) -> Result<Program> {
     for spec in &module.signature.input_specs {
         match weight_of(spec) {
             Some((placeholder, name, kind)) => {
-                let tensor = weights.tensor(name)?;
-                let id = reader.weight(&mut scope, placeholder, Weight { name: name.to_owned(), kind, tensor })?;
+                let (tensor, requires_grad) = weights.tensor(name)?;
+                let id = reader.weight(
+                    &mut scope,
+                    placeholder,
+                    Weight { name: name.to_owned(), kind, tensor },
+                    requires_grad,
+                )?;
                 owned.insert(name, id);
             }
             None => interface.inputs.extend(reader.user_input(&mut scope, spec)?),
@@ -92,12 +98,21 @@ fn weight_of(spec: &InputSpec) -> Option<(&str, &str, WeightKind)> {
 }
 
 impl Reader<'_> {
-    fn weight<'g>(&mut self, scope: &mut Scope<'g>, placeholder: &'g str, weight: Weight) -> Result<NodeId> {
+    fn weight<'g>(
+        &mut self,
+        scope: &mut Scope<'g>,
+        placeholder: &'g str,
+        weight: Weight,
+        requires_grad: bool,
+    ) -> Result<NodeId> {
         let recorded = self.symbols.tensor_type(scope.meta(placeholder)?)?;
         let builder = self.graph.builder();
         let id = builder.weight(placeholder, weight);
         if let Some(recorded) = recorded {
-            builder.refine(id, recorded.into()).map_err(|error| damaged!("the weight `{placeholder}`: {error}"))?;
+            // The placeholder's own flag shows the state that tracing left a written buffer in.
+            builder
+                .refine(id, recorded.with_grad(requires_grad).into())
+                .map_err(|error| damaged!("the weight `{placeholder}`: {error}"))?;
         }
         scope.bind(placeholder, Binding::Tensor(id));
         Ok(id)

@@ -112,6 +112,7 @@ fn binary(name: &str, a: &Number, b: &Number) -> Option<Number> {
             (0..exponent).try_fold(scaled(1.into(), 1)?, |power, _| Number::apply("mul", &[power, a.clone()]))
         }
         ("eq", ..) => holds(left.equals(right)),
+        ("ne", ..) if right == 0 && Dim::from(0).surely_at_most(&left) => holds(left.at_most(1)),
         ("ne", ..) => holds(left.equals(right) * -1 + 1),
         ("lt", ..) => holds(left.less_than(right)),
         ("gt", ..) => holds(right.less_than(left)),

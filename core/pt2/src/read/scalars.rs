@@ -34,7 +34,7 @@ impl Reader<'_> {
             }
             "aten._assert_scalar.default" => {
                 let Ok(Binding::Exact(Number::Bool(condition))) = scope.get(operand) else { return Ok(None) };
-                if *condition != 1 {
+                if !Dim::from(1).surely_at_most(condition) {
                     let message = node.inputs.get(1).map_or(Ok("".into()), |input| self.arg(scope, &input.arg))?;
                     self.graph.builder().call(target, args![condition, message])?;
                 }
@@ -71,8 +71,14 @@ impl Reader<'_> {
         let symbol = recorded.and_then(|size| self.symbols.new_in(size));
         let builder = self.graph.builder();
         if dtype.is_float() {
-            let single = builder.call("aten.view", args![value, Arg::List(Vec::new())])?;
-            return Ok(Binding::Other(Arg::Number(builder.call("aten._to_copy", args![single, DType::F64])?)));
+            let mut number = value;
+            if builder.node(value).tensor().is_some_and(|tensor| tensor.rank() > 0) {
+                number = builder.call("aten.view", args![number, Arg::List(Vec::new())])?;
+            }
+            if dtype != DType::F64 {
+                number = builder.call("aten._to_copy", args![number, DType::F64])?;
+            }
+            return Ok(Binding::Other(Arg::Number(number)));
         }
         builder.offer_symbols(symbol.as_slice());
         let id = builder.call("aten._local_scalar_dense", args![value])?;

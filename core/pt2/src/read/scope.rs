@@ -15,7 +15,10 @@ pub(super) struct Reader<'a> {
     pub graph: Functionalizer,
     pub symbols: Symbols<'a>,
     pub provenance: Provenance,
-    pub autocast: bool,
+    /// The autocast blocks that are open and enabled, one for each device.
+    pub autocasts: Vec<super::autocast::Autocast>,
+    /// Whether recorded dtypes have turned out to ignore autocast, as a strict export's do.
+    pub dtypes_are_stale: bool,
     pub scopes_opened: usize,
 }
 
@@ -71,7 +74,14 @@ impl From<Arg> for Binding {
 
 impl<'a> Reader<'a> {
     pub fn new(builder: Builder, symbols: Symbols<'a>, provenance: Provenance) -> Self {
-        Reader { graph: Functionalizer::new(builder), symbols, provenance, autocast: false, scopes_opened: 0 }
+        Reader {
+            graph: Functionalizer::new(builder),
+            symbols,
+            provenance,
+            autocasts: Vec::new(),
+            dtypes_are_stale: false,
+            scopes_opened: 0,
+        }
     }
 
     pub fn open_scope<'g>(&mut self, json: &'g schema::Graph) -> Scope<'g> {

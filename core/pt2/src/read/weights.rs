@@ -22,7 +22,8 @@ impl<'a, 'f> Weights<'a, 'f> {
         Ok(Weights { archive, folders })
     }
 
-    pub fn tensor(&mut self, name: &str) -> Result<Tensor> {
+    /// The values, and whether they require a gradient.
+    pub fn tensor(&mut self, name: &str) -> Result<(Tensor, bool)> {
         if self.folders.is_empty() {
             return Err(unsupported!(
                 "the weights are pickled, as torch 2.8 saved them; export with torch 2.9 or newer"
@@ -49,6 +50,7 @@ impl<'a, 'f> Weights<'a, 'f> {
         let path = format!("data/{folder}/{}", payload.path_name);
         let stored = self.archive.entry(&path)?.ok_or_else(|| damaged!("{path} is missing"))?;
         let storage = if stored.size() == 0 && layout.numel() > 0 { Storage::absent() } else { stored };
-        Tensor::new(dtype(meta.dtype)?, layout, storage).map_err(|error| damaged!("the weight `{name}`: {error}"))
+        let tensor = Tensor::new(dtype(meta.dtype)?, layout, storage);
+        Ok((tensor.map_err(|error| damaged!("the weight `{name}`: {error}"))?, meta.requires_grad))
     }
 }

@@ -1,6 +1,7 @@
 //! The command line, which a plugin's own `main` can run with its backends added.
 
 mod bench;
+mod decompose;
 mod lower;
 mod progress;
 mod run;
@@ -35,6 +36,8 @@ enum Command {
     Bench(bench::Bench),
     /// Print a model's graph
     Show(show::Show),
+    /// Write a model as a functional .pt2 archive in Core ATen
+    Decompose(decompose::Decompose),
 }
 
 #[derive(clap::Args)]
@@ -83,6 +86,7 @@ impl Command {
             Command::Run(command) => command.run(backends, out)?,
             Command::Bench(command) => command.run(backends, out)?,
             Command::Show(command) => command.run(out)?,
+            Command::Decompose(command) => command.run(out)?,
         }
         Ok(out.flush()?)
     }

@@ -27,7 +27,10 @@ pub(super) fn register(table: &mut Table) {
 /// Amounts come in pairs, starting from the last dim. A negative one cuts.
 fn each_axis<'c>(c: Call<'c>, name: &str, pad: impl Fn(Term<'c>, i64, &Dim, &Dim) -> Term<'c>) -> Term<'c> {
     let amounts = c.sizes(name);
-    c.require(amounts.len() % 2 == 0 && amounts.len() <= 2 * c.input().rank(), "the padding does not fit the tensor");
+    c.require(
+        amounts.len().is_multiple_of(2) && amounts.len() <= 2 * c.input().rank(),
+        "the padding does not fit the tensor",
+    );
     let padded = amounts.chunks_exact(2).zip(1..).filter(|(pair, _)| pair.iter().any(|amount| *amount != 0));
     padded.fold(c.input(), |x, (pair, from_end)| pad(x, -from_end, &pair[0], &pair[1]))
 }

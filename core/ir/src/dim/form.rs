@@ -1,0 +1,34 @@
+use super::{Atom, Binary, Dim, Symbol, Term};
+
+/// The outermost operation of a [`Dim`], for code that writes sizes in another language.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the names say it all")]
+pub enum Form {
+    Const(i64),
+    Symbol(Symbol),
+    Sum(Dim, Dim),
+    Product(Dim, Dim),
+    FloorDiv(Dim, Dim),
+    Min(Dim, Dim),
+    Max(Dim, Dim),
+}
+
+impl Dim {
+    /// Takes the dim apart by one level.
+    pub fn form(&self) -> Form {
+        match self.polynomial() {
+            [] => Form::Const(self.as_const().unwrap_or_default()),
+            [Term { factors, coefficient }] => match (&factors[0], &factors[1..], *coefficient) {
+                (Atom::Symbol(symbol), [], 1) => Form::Symbol(symbol.clone()),
+                (Atom::Binary(Binary::FloorDiv, a, b), [], 1) => Form::FloorDiv(a.clone(), b.clone()),
+                (Atom::Binary(Binary::Min, a, b), [], 1) => Form::Min(a.clone(), b.clone()),
+                (Atom::Binary(Binary::Max, a, b), [], 1) => Form::Max(a.clone(), b.clone()),
+                (first, rest, coefficient) => Form::Product(
+                    Dim::atom(first.clone()),
+                    Dim::from_terms(vec![Term { factors: rest.to_vec(), coefficient }]),
+                ),
+            },
+            [first, rest @ ..] => Form::Sum(Dim::from_terms(rest.to_vec()), Dim::from_terms(vec![first.clone()])),
+        }
+    }
+}

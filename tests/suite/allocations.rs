@@ -1,0 +1,47 @@
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use depute_tests::{cases, lower, session};
+
+struct Counting;
+
+thread_local! {
+    static ALLOCATED: Cell<usize> = const { Cell::new(0) };
+}
+
+// SAFETY: it only counts, and leaves the work to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATED.set(ALLOCATED.get() + layout.size());
+        // SAFETY: the caller's promises are passed on.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promises are passed on.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// Also gives the bytes that this thread allocated meanwhile.
+pub fn counting<T>(work: impl FnOnce() -> T) -> (T, usize) {
+    let before = ALLOCATED.get();
+    (work(), ALLOCATED.get() - before)
+}
+
+#[test]
+fn a_repeated_call_allocates_nothing() {
+    for (case, targets) in
+        cases().iter().flat_map(|case| [&[][..], &["cpu"], &["cpu:except_op=aten.sin"]].map(|targets| (case, targets)))
+    {
+        let program = lower(&case.program(), targets);
+        let (mut session, calls) = (session(&program), case.inputs(&program));
+        let inputs: Vec<_> = calls[0].iter().map(|input| input.as_ref().unwrap()).collect();
+        let mut call = || counting(|| session.run(&inputs).unwrap().iter().len()).1;
+        call();
+        assert_eq!(call(), 0, "{} with {targets:?}", case.name);
+    }
+}

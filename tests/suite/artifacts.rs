@@ -1,0 +1,78 @@
+use depute::ir::{Buffer, NodeKind, Storage};
+use depute::runtime::artifact;
+use depute_tests::{case, cases, fixture, lower, reloaded, saved};
+
+fn read(bytes: &[u8]) -> Result<depute::Program, depute::Error> {
+    depute::from_storage(&Storage::new(Buffer::copy_of(bytes).unwrap()))
+}
+
+#[test]
+fn saving_loses_nothing_and_gives_the_same_bytes_every_time() {
+    for case in cases() {
+        let [program, again] = [(); 2].map(|()| lower(&case.program(), &["cpu:except_op=aten.sin"]));
+        assert_eq!(format!("{:#}", reloaded(&program)), format!("{program:#}"), "{}", case.name);
+        assert!(saved(&program) == saved(&again) && saved(&program) == saved(&reloaded(&program)), "{}", case.name);
+    }
+}
+
+#[test]
+fn weights_are_views_of_the_file() {
+    let case = case("weights-that-are-views");
+    let file = case.files["model.pt2"].bytes().unwrap().as_ptr_range();
+    let program = case.program();
+    let weights: Vec<_> = program.graph().nodes().filter_map(|node| node.node().as_constant()).collect();
+    assert!(
+        weights.len() == 2 && weights.iter().all(|weight| file.contains(&weight.storage().bytes().unwrap().as_ptr()))
+    );
+}
+
+#[test]
+fn tied_weights_are_stored_once() {
+    let program = lower(&case("tied-weights").program(), &["cpu"]);
+    assert_eq!(program.graph().delegates()[0].compiled.constants.len(), 1);
+    assert!(!program.graph().nodes().any(|node| matches!(node.kind, NodeKind::Constant(_))));
+}
+
+#[test]
+fn every_truncation_and_changed_byte_is_noticed() {
+    let bytes = saved(&lower(&case("linear-sin-linear").program(), &["cpu"]));
+    for at in 0..bytes.len() {
+        assert!(read(&bytes[..at]).is_err(), "cut at {at}");
+        let mut changed = bytes.clone();
+        changed[at] ^= 0x10;
+        assert!(read(&changed).is_err() || artifact::check_weights(&Storage::new(changed)).is_err(), "changed at {at}");
+    }
+}
+
+#[test]
+fn a_damaged_archive_is_an_error_or_a_program_but_no_panic() {
+    for name in ["dynamic-image", "cond", "write-through-views", "lstm-and-gru", "convolutions"] {
+        let bytes = case(name).files["model.pt2"].bytes().unwrap();
+        assert!(read(&bytes[..bytes.len() / 2]).unwrap_err().to_string().contains("truncated"));
+        let digits = (0..bytes.len()).filter(|at| bytes[*at].is_ascii_digit() && b" [".contains(&bytes[at - 1]));
+        let outcomes: Vec<bool> = digits
+            .step_by(3)
+            .map(|at| {
+                let mut changed = bytes.to_vec();
+                changed[at] = b"0179"[at % 4];
+                read(&changed).is_ok()
+            })
+            .collect();
+        assert!(outcomes.contains(&false), "{name}");
+    }
+}
+
+#[test]
+fn a_later_format_asks_for_an_upgrade() {
+    let mut bytes = saved(&case("identity").program());
+    bytes[8] += 1;
+    assert!(read(&bytes).unwrap_err().to_string().contains("upgrade depute"));
+}
+
+/// These files were written by the first format version, and must never be written again.
+#[test]
+fn format_version_1_still_runs() {
+    for name in ["convolution-stack", "attention-forms", "dynamic-batch", "key-value-cache", "cond", "tied-weights"] {
+        case(name).check(&depute::load(fixture(&format!("format-1/{name}.dpt"))).unwrap());
+    }
+}

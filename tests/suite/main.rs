@@ -1,0 +1,24 @@
+//! The end-to-end tests, as one program so that they link once.
+
+mod allocations;
+mod answers;
+mod artifacts;
+mod decomposition;
+mod delegation;
+mod operators;
+mod random_programs;
+mod sessions;
+mod text_form;
+
+/// Compares text with its file in the top-level `snapshots` folder.
+fn snapshot(name: &str, text: impl ToString) {
+    insta::with_settings!({snapshot_path => "../../snapshots", prepend_module_to_snapshot => false, omit_expression => true}, {
+        insta::assert_snapshot!(name, text.to_string());
+    });
+}
+
+/// The same cases on every run.
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}

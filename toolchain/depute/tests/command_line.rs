@@ -1,0 +1,119 @@
+//! The built command, as a user or an outside check calls it.
+
+use std::fs;
+use std::process::Command;
+
+use depute_tests::{assert_close, case, fixture, saved};
+use serde_json::{Value, json};
+
+/// A folder with one case's files in it.
+struct Folder(tempfile::TempDir);
+
+impl Folder {
+    fn with(name: &str) -> Folder {
+        let folder = Folder(tempfile::tempdir().unwrap());
+        case(name).files.iter().for_each(|(file, contents)| folder.put(file, contents.bytes().unwrap()));
+        folder
+    }
+
+    fn put(&self, name: &str, contents: &[u8]) {
+        fs::write(self.0.path().join(name), contents).unwrap();
+    }
+
+    /// The exit status, and stdout if that is zero or else stderr.
+    fn depute(&self, words: &str) -> (i32, String) {
+        let done =
+            Command::new(env!("CARGO_BIN_EXE_depute")).args(words.split(' ')).current_dir(&self.0).output().unwrap();
+        (
+            done.status.code().unwrap(),
+            String::from_utf8(if done.status.success() { done.stdout } else { done.stderr }).unwrap(),
+        )
+    }
+
+    fn ok(&self, words: &str) -> String {
+        let (status, text) = self.depute(words);
+        assert_eq!(status, 0, "{words}: {text}");
+        text
+    }
+}
+
+#[test]
+fn the_readme_model_reads_digits() {
+    let folder = Folder(tempfile::tempdir().unwrap());
+    ["model.pt2", "input-0.safetensors"]
+        .iter()
+        .for_each(|file| folder.put(file, &fs::read(fixture("digits").join(file)).unwrap()));
+    let expected = depute::tensor_file::read(fixture("digits/expected-0.safetensors")).unwrap();
+    let digits: Vec<String> = expected[0].1.to_vec::<i64>().unwrap().iter().map(i64::to_string).collect();
+    assert!(folder.ok("lower model.pt2 -o digits.dpt").starts_with("1 delegate\n"));
+    assert!(
+        folder.ok("run digits.dpt -i input-0.safetensors").starts_with(&format!("0: i64[10] {}\n", digits.join(" ")))
+    );
+}
+
+#[test]
+fn calls_share_a_session_and_an_artifact_can_be_lowered_onto_itself() {
+    let folder = Folder::with("buffer-read-before-and-after-write");
+    let summary = folder.ok("lower model.pt2 -o lowered --to cpu:source_fn=torch.nn.Linear");
+    assert!(summary.contains("1 x aten.sin.default: not selected") && summary.contains("% of FLOPs"), "{summary}");
+    folder.ok("lower lowered -o lowered");
+    folder.ok("run lowered -i input-0.safetensors -o 0 -i input-1.safetensors -o 1 --threads 2");
+    let [made, expected] = ["1", "expected-1.safetensors"]
+        .map(|file| depute::tensor_file::read(folder.0.path().join(file)).unwrap().remove(0));
+    assert_eq!(made.0, "0");
+    assert_close(made.1.as_ref().unwrap(), expected.1.as_ref().unwrap(), "the second call");
+    let timing: Value = serde_json::from_str(&folder.ok("bench lowered -i input-0.safetensors --json")).unwrap();
+    assert!(timing["median_ms"].is_f64());
+}
+
+#[test]
+fn show_gives_json() {
+    let folder = Folder::with("cond");
+    folder.ok("decompose model.pt2 -o core.pt2");
+    folder.ok("lower core.pt2 -o lowered --to cpu:source_fn=torch.nn.Linear");
+    let shown: Value = serde_json::from_str(&folder.ok("show lowered --json")).unwrap();
+    assert_eq!(
+        shown["delegates"][0],
+        json!({"name": "lowered_module_0", "backend": "cpu", "ops": ["aten.permute.default", "aten.addmm.default"]})
+    );
+    assert_eq!(shown["subgraphs"]["true_graph_0"]["nodes"][1]["kind"], "call_delegate");
+    let nodes = shown["nodes"].as_array().unwrap();
+    let (getitem, output) = (&nodes[nodes.len() - 2], &nodes[nodes.len() - 1]);
+    assert_eq!(getitem["val"], json!({"dtype": "float32", "shape": [3, 8], "requires_grad": false}));
+    assert!(
+        ["source_fn", "module", "stack_trace"].iter().all(|key| getitem.get(key) == Some(&Value::Null))
+            && output["kind"] == "output"
+    );
+}
+
+#[test]
+fn a_refusal_names_its_cause_and_leaves_no_file() {
+    let folder = Folder::with("linear-sin-linear");
+    let archive = case("identity").files["model.pt2"].bytes().unwrap();
+    folder.put("cut.pt2", &archive[..archive.len() / 2]);
+    folder.put("cut.dpt", &saved(&case("identity").program())[..60]);
+    folder.put(
+        "unknown.dpt",
+        &saved(&r#"%x = input : f32[1] %y = opaque "my.op.default"("x" = %x) : f32[1] return (%y)"#.parse().unwrap()),
+    );
+    folder.put("narrow", case("float16").files["input-0.safetensors"].bytes().unwrap());
+    let before = fs::read_dir(&folder.0).unwrap().count();
+    for (words, status, cause) in [
+        ("lower absent.pt2 -o out", 1, "absent.pt2: "),
+        ("lower cut.pt2 -o out", 1, "truncated"),
+        ("lower cut.dpt -o out", 1, "truncated"),
+        ("lower narrow -o out", 1, "safetensors file, which holds no graph"),
+        ("lower unknown.dpt -o out", 1, "my.op.default"),
+        ("lower model.pt2 -o absent/out", 1, "absent/out: "),
+        ("run model.pt2 -i expected-0.safetensors -o out", 1, "input `args_0` is missing, `0` is not an input"),
+        ("run model.pt2 -i input-0.safetensors -o out -i narrow -o second", 1, "has the dtype float16"),
+        ("run model.pt2 -i model.pt2 -o out", 1, "not a safetensors file"),
+        ("lower model.pt2 -o out --to tpu", 2, "unknown backend `tpu`"),
+        ("lower model.pt2 -o out --to cpu:colour=red", 2, "unknown key `colour`"),
+        ("run model.pt2 -i narrow -i narrow -o out", 2, "each -i needs its -o"),
+    ] {
+        let outcome = folder.depute(words);
+        assert!(outcome.0 == status && outcome.1.contains(cause), "{words}: {outcome:?}");
+    }
+    assert_eq!(fs::read_dir(&folder.0).unwrap().count(), before);
+}
