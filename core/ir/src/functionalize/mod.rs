@@ -168,7 +168,8 @@ impl Functionalizer {
     }
 
     fn call_or_carry(&mut self, op: &Op, args: Vec<Arg>, call: &Invocation<'_>, in_place: bool) -> Result<NodeId> {
-        self.builder.offer_symbols(&call.defines);
+        // The sizes that an expansion reads from data need not be those of its result.
+        self.builder.offer_symbols(if op.is_composite() { &[] } else { &call.defines });
         let Some(recorded) = &call.recorded else { return self.builder.call_op(op, args) };
         if op.is_opaque() {
             return Ok(self.builder.call_as(op, args, recorded.clone(), call.defines.clone()));

@@ -235,6 +235,13 @@ fn splits(table: &mut Table) {
         ],
         |c| tensor_split(c, c.int("dim")),
     );
+    table.composite_many("aten.tensor_split.tensor_indices_or_sections(Tensor(a -> *) self, Tensor tensor_indices_or_sections, int dim=0) -> Tensor(a)[]", |c| match c.tensor("tensor_indices_or_sections") {
+        cuts if cuts.rank() == 1 => {
+            let count = c.count(&cuts.size(0), "a number of results");
+            split_at(c, c.int("dim"), (0..count).map(|position| c.item(cuts.select(0, position))))
+        }
+        _ => vec![c.unsupported("a number of results that depends on data")],
+    });
     table.composites_many(
         &[
             "aten.vsplit.int(Tensor(a -> *) self, int sections) -> Tensor(a)[]",
