@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use depute::ir::{Buffer, DType, Storage, TensorRef};
+use depute::ir::{Buffer, Storage, TensorRef};
 use depute::runtime::artifact::{self, Artifact};
 use depute::runtime::{Runtime, Session};
 use depute::{Backends, Program, Target, Tensor, tensor_file};
@@ -123,24 +123,7 @@ impl Case {
     }
 }
 
-/// The comparison of `corpus/check.py`: a float may differ by a tolerance relative to itself plus the median size.
+/// Panics unless the two are equal to within the tolerance of `corpus/check.py`.
 pub fn assert_close(actual: TensorRef<'_>, expected: TensorRef<'_>, context: &str) {
-    assert_eq!((actual.dtype, actual.shape), (expected.dtype, expected.shape), "{context}");
-    let tolerance = match expected.dtype {
-        DType::F64 => 1e-6,
-        DType::F32 => 2e-4,
-        DType::F16 => 1e-2,
-        DType::BF16 => 5e-2,
-        _ => return assert_eq!(actual.to_vec::<i64>(), expected.to_vec::<i64>(), "{context}"),
-    };
-    let mut sizes: Vec<f64> = expected.to_vec().into_iter().map(f64::abs).filter(|size| size.is_finite()).collect();
-    sizes.sort_by(f64::total_cmp);
-    let typical = sizes.get(sizes.len().saturating_sub(1) / 2).map_or(1.0, |median| median.max(1.0));
-    for (at, (got, want)) in actual.to_vec::<f64>().into_iter().zip(expected.to_vec::<f64>()).enumerate() {
-        let is_close = want.is_finite() && (got - want).abs() <= tolerance * (typical + want.abs());
-        assert!(
-            is_close || got == want || got.is_nan() && want.is_nan(),
-            "{context}: element {at} is {got}, not {want}"
-        );
-    }
+    assert_eq!(depute::verify::difference(actual, expected), None, "{context}");
 }

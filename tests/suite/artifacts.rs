@@ -76,3 +76,10 @@ fn format_version_1_still_runs() {
         case(name).check(&depute::load(fixture(&format!("format-1/{name}.dpt"))).unwrap());
     }
 }
+
+#[test]
+fn a_weight_in_two_delegates_is_stored_once() {
+    let program = reloaded(&lower(&case("module-called-twice").program(), &["cpu:except_op=aten.sin"]));
+    let [first, second] = program.graph().delegates()[..] else { panic!("expected two delegates") };
+    assert_eq!(first.compiled.constants[0].identity(), second.compiled.constants[0].identity());
+}

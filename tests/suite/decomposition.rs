@@ -76,3 +76,12 @@ fn the_conditions_on_sizes_survive() {
         [false, false, true, false]
     );
 }
+
+#[test]
+fn a_module_can_still_be_selected_after_decomposing_and_saving() {
+    let program = depute_tests::reloaded(&through_archive(&case("linear-sin-linear").program()));
+    let lowered = lower(&program, &["cpu:module=b:source_fn=torch.nn.Linear"]);
+    let ops: Vec<&str> =
+        lowered.graph().delegates().into_iter().flat_map(|delegate| &delegate.ops).map(|op| &*op.target).collect();
+    assert_eq!(ops, ["aten.permute.default", "aten.addmm.default"]);
+}

@@ -89,7 +89,7 @@ impl Backend for Greedy {
         Ok(())
     }
 
-    fn compile(&self, region: &Program) -> Result<Compiled, PluginError> {
+    fn compile(&self, region: &Program, _: &depute::ir::Options) -> Result<Compiled, PluginError> {
         assert!(region.graph().delegates().is_empty());
         Ok(Compiled::default())
     }
@@ -195,4 +195,18 @@ fn restrictions_narrow_and_a_slip_gets_a_near_name() {
 fn a_panicking_plugin_is_an_error() {
     let error = to_backend(&case("identity").program(), &tagging(|_, _| panic!("out of ideas"))).unwrap_err();
     assert_eq!(error.to_string(), "the partitioner for `cpu` failed: it panicked: out of ideas");
+}
+
+/// A step that was quadratic or recursive would not get through this.
+#[test]
+fn a_long_chain_with_one_op_in_ten_left() {
+    let mut builder = depute::ir::Builder::new();
+    let mut value = builder.input("x", depute::ir::TensorType::new(depute::ir::DType::F32, [2]));
+    for position in 0..100_000 {
+        value = builder.call(if position % 10 == 9 { "aten.sin" } else { "aten.neg" }, vec![value.into()]).unwrap();
+    }
+    let program = Program::new(builder.finish(vec![value])).unwrap();
+    let (_, reports) =
+        depute::lower::to_backends(&program, &[&target("cpu:except_op=sin")], depute::lower::Mode::DRY_RUN).unwrap();
+    assert_eq!((reports[0].regions.len(), reports[0].blockers[0].regions_saved), (10_000, 9_999));
 }

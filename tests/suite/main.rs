@@ -6,7 +6,9 @@ mod artifacts;
 mod decomposition;
 mod delegation;
 mod operators;
+mod plugins;
 mod random_programs;
+mod random_regions;
 mod sessions;
 mod text_form;
 

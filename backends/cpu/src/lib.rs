@@ -13,7 +13,7 @@ mod simd;
 
 use std::sync::Arc;
 
-use depute_ir::{Compiled, Delegate, NodeView, Program, Sizes};
+use depute_ir::{Compiled, Delegate, NodeView, Options, Program, Sizes};
 use depute_lower::{Backend, Declined, PluginError};
 use depute_runtime::{BackendError, Executable, Loader, Prepared};
 
@@ -41,7 +41,10 @@ impl Backend for CpuBackend {
         }
     }
 
-    fn compile(&self, region: &Program) -> Result<Compiled, PluginError> {
+    fn compile(&self, region: &Program, options: &Options) -> Result<Compiled, PluginError> {
+        if let Some(name) = options.keys().next() {
+            return Err(format!("there is no option `{name}`").into());
+        }
         compile::region(region)
     }
 }

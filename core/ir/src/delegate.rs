@@ -2,6 +2,9 @@ use std::sync::Arc;
 
 use crate::{Origin, Storage, Symbol, TensorType};
 
+/// Settings for a backend's compiler, by name.
+pub type Options = std::collections::BTreeMap<String, String>;
+
 /// What a backend makes of a region: everything that its runtime needs to run it.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -57,6 +60,8 @@ pub struct Delegate {
     pub outputs: Vec<TensorType>,
     /// The symbols whose values it needs. They are handed over directly, so none is lost at a boundary.
     pub symbols: Vec<Symbol>,
+    /// The options that it was compiled with.
+    pub options: Options,
     /// The backend's work.
     pub compiled: Compiled,
     /// The ops that it replaced, in order.
@@ -68,7 +73,7 @@ pub struct Delegate {
 impl Delegate {
     /// A delegate with a signature, and no symbols, code or ops yet.
     pub fn new(name: String, backend: String, inputs: Vec<TensorType>, outputs: Vec<TensorType>) -> Self {
-        let compiled = Compiled::default();
-        Delegate { name, backend, inputs, outputs, symbols: Vec::new(), compiled, ops: Vec::new(), flops: 0 }
+        let (options, compiled) = Default::default();
+        Delegate { name, backend, inputs, outputs, symbols: Vec::new(), options, compiled, ops: Vec::new(), flops: 0 }
     }
 }

@@ -32,7 +32,7 @@ impl Draft {
             .results()
             .map(|id| source.node(id).node())
             .zip(self.graph.results())
-            .all(|(old, new)| old.val == self.graph.node(new).val)
+            .all(|(old, new)| old.val.may_equal(&self.graph.node(new).val))
         {
             return Err(invalid!("the export pass did not reproduce the types of the program's results"));
         }

@@ -43,7 +43,7 @@ mod view;
 
 pub use arg::Arg;
 pub use builder::{Builder, Values};
-pub use delegate::{Compiled, Delegate, DelegatedOp, Overwrite};
+pub use delegate::{Compiled, Delegate, DelegatedOp, Options, Overwrite};
 pub use dim::{Dim, Form, Sizes, Symbol};
 pub use draft::Draft;
 pub use dtype::DType;

@@ -29,7 +29,7 @@ pub enum Error {
     Compile {
         /// Its name.
         backend: String,
-        /// The region's name and first node.
+        /// The op that fails on its own, with its source line, or else the region.
         region: String,
         /// Its own error.
         cause: PluginError,

@@ -7,8 +7,11 @@
 //! A delegate call and its getitems have no source_fn, module stack or stack trace. They are also never offered to a
 //! partitioner, and tagging one is an error. So no later call can take an earlier delegate, whatever it claims.
 
+mod blockers;
 mod components;
 mod error;
+mod late;
+mod limits;
 mod outline;
 mod partition;
 mod plugin;
@@ -20,8 +23,9 @@ mod view;
 
 pub use error::Error;
 use error::Result;
-pub use plugin::{Backend, Declined, Partitioner, PluginError};
-pub use report::{LeftNode, Reason, Report};
+pub use outline::isolate;
+pub use plugin::{Backend, Declined, Partitioner, PluginError, Settings};
+pub use report::{Blocker, LeftNode, Reason, RegionReport, Report};
 pub use tags::Tags;
-pub use to_backend::{Lowered, draft, to_backend};
+pub use to_backend::{Lowered, Mode, draft, to_backend, to_backends};
 pub use view::{GraphView, RegionView};

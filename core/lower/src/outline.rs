@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use depute_ir::{Delegate, Graph, NodeId, NodeView, Rewriter, Val};
+use depute_ir::{Delegate, Graph, NodeId, NodeView, Program, Rewriter, Val};
 
 use crate::Result;
 use crate::components::{Components, Edges};
@@ -19,6 +19,17 @@ pub(crate) fn extract(graph: &Graph, region: &Region) -> Result<Graph> {
         rewriter.keep(graph.node(*id))?;
     }
     Ok(rewriter.finish_with(&region.outputs)?)
+}
+
+/// Some calls of a program's top graph as a program of their own, with the nodes that its inputs and outputs stand for.
+///
+/// No path between two of the calls may lead through a node that is not among them.
+pub fn isolate(program: &Program, calls: &[NodeId]) -> Result<(Program, Vec<NodeId>, Vec<NodeId>)> {
+    let (graph, mut chosen) = (program.graph(), vec![None; program.graph().node_count()]);
+    calls.iter().for_each(|id| chosen[id.index()] = Some(0));
+    let assignment = graph.nodes().map(|node| chosen[node.producer().id().index()]).collect();
+    let region = crate::regions::regions_of(graph, &assignment).pop().unwrap_or_default();
+    Ok((Program::new(extract(graph, &region)?)?, region.inputs, region.outputs))
 }
 
 /// What stands in the new graph for the parts of the old one.

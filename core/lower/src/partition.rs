@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use depute_ir::{Graph, NodeId, NodeKind};
+use hashbrown::HashMap;
 
 use crate::components::{Components, Edges};
 use crate::plugin::guarded;
 use crate::regions::{self, Fate};
 use crate::tags::Group;
 use crate::view::{Region, holds_delegate};
-use crate::{Error, GraphView, Partitioner, Reason, RegionView, Result, Tags};
+use crate::{Error, GraphView, Partitioner, PluginError, Reason, RegionView, Result, Settings, Tags, limits};
 
 pub(crate) struct Partition {
     pub regions: Vec<Region>,
@@ -25,36 +26,48 @@ struct Claims<'a> {
     reasons: Vec<Option<Reason>>,
 }
 
-pub(crate) fn partition(view: GraphView<'_>, partitioner: &dyn Partitioner) -> Result<Partition> {
-    let (graph, backend) = (view.graph, partitioner.backend());
-    let failed = |cause| Error::Partitioner { backend: backend.name().to_owned(), cause };
-    let mut tags = Tags::default();
-    guarded(|| partitioner.partition(view, &mut tags)).map_err(failed)?;
-    check_tags(graph, &mut tags, backend.name())?;
+/// One partitioner's turn.
+pub(crate) struct Request<'a> {
+    pub partitioner: &'a dyn Partitioner,
+    pub later: &'a [&'a dyn Partitioner],
+    pub settings: Settings,
+    /// The paths of the nodes that an earlier attempt could not compile, with the backend's words.
+    pub uncompilable: HashMap<String, String>,
+}
 
-    let mut claims = Claims { graph, tags, reasons: vec![None; graph.node_count()] };
-    for (node, reason) in std::mem::take(&mut claims.tags.refusals) {
-        claims.reasons[node.index()].get_or_insert(reason);
-    }
-    guarded(|| {
-        claims.ask(backend);
-        Ok(())
-    })
-    .map_err(failed)?;
-    claims.drop_broken_groups();
-
-    let edges = Edges::of(graph);
+/// At most `allowed` regions are kept.
+pub(crate) fn partition(view: GraphView<'_>, request: &Request<'_>, allowed: Option<usize>) -> Result<Partition> {
+    let (graph, partitioner) = (view.graph, request.partitioner);
+    let (mut claims, edges) = (Claims::of(view, partitioner, &request.uncompilable)?, Edges::of(graph));
     let (components, fates) = claims.contract(&edges);
-    let mut regions = Vec::new();
-    for region in regions::form(graph, &edges, &components, &fates) {
-        match guarded(|| Ok(partitioner.review(RegionView { graph, region: &region }))).map_err(failed)? {
-            Ok(()) => regions.push(region),
-            Err(why) => {
-                region.nodes.iter().for_each(|id| claims.reasons[id.index()] = Some(Reason::Vetoed(why.to_string())))
-            }
+    let formed = regions::form(graph, &edges, &components, &fates);
+    let (mut regions, mut refused) = (Vec::new(), Vec::new());
+    for region in limits::split(graph, &components, formed, &request.settings) {
+        let view = RegionView { graph, region: &region };
+        let veto = || guarded(|| Ok(partitioner.review(view).err().map(|why| Reason::Vetoed(why.to_string()))));
+        match limits::objection(view, &request.settings).map_or_else(veto, |reason| Ok(Some(reason))) {
+            Ok(None) => regions.push(region),
+            Ok(Some(reason)) => refused.push((region, reason)),
+            Err(cause) => return Err(failure(partitioner, cause)),
         }
     }
+    let surplus = allowed.map(|allowed| limits::surplus(graph, &mut regions, allowed)).unwrap_or_default();
+    refused.extend(surplus.into_iter().map(|region| (region, Reason::Vetoed("larger ones fill max_regions".into()))));
+    for (region, reason) in refused {
+        region.nodes.iter().for_each(|id| claims.reasons[id.index()] = Some(reason.clone()));
+    }
+    // A node can be refused with one group, and still be taken with another.
+    regions.iter().flat_map(|region| &region.nodes).for_each(|id| claims.reasons[id.index()] = None);
     Ok(Partition { regions, edges, reasons: claims.reasons })
+}
+
+/// The nodes that a partitioner claims and its backend supports as they are.
+pub(crate) fn takes_whole(view: GraphView<'_>, partitioner: &dyn Partitioner) -> Result<Vec<NodeId>> {
+    Ok(Claims::of(view, partitioner, &HashMap::new())?.tags.claimed().collect())
+}
+
+fn failure(partitioner: &dyn Partitioner, cause: PluginError) -> Error {
+    Error::Partitioner { backend: partitioner.backend().name().to_owned(), cause }
 }
 
 /// Refuses tags on delegates, moves those on getitems to their producers, and drops those on leaves.
@@ -76,7 +89,27 @@ fn check_tags(graph: &Graph, tags: &mut Tags, backend: &str) -> Result<()> {
     Ok(())
 }
 
-impl Claims<'_> {
+impl<'a> Claims<'a> {
+    fn of(view: GraphView<'a>, partitioner: &dyn Partitioner, uncompilable: &HashMap<String, String>) -> Result<Self> {
+        let (graph, backend, mut tags) = (view.graph, partitioner.backend(), Tags::default());
+        guarded(|| partitioner.partition(view, &mut tags)).map_err(|cause| failure(partitioner, cause))?;
+        check_tags(graph, &mut tags, backend.name())?;
+        let mut claims = Claims { graph, tags, reasons: vec![None; graph.node_count()] };
+        for (node, reason) in std::mem::take(&mut claims.tags.refusals) {
+            claims.reasons[node.index()].get_or_insert(reason);
+        }
+        for node in view.candidates().filter(|_| !uncompilable.is_empty()) {
+            let failure = uncompilable.get(&view.path_of(node)).map(|why| Reason::Uncompilable(why.clone()));
+            claims.reasons[node.id().index()] = failure.or(claims.reasons[node.id().index()].take());
+        }
+        let asked = guarded(|| {
+            claims.ask(backend);
+            Ok(())
+        });
+        asked.map_err(|cause| failure(partitioner, cause))?;
+        claims.drop_broken_groups();
+        Ok(claims)
+    }
     fn ask(&mut self, backend: &dyn crate::Backend) {
         for node in self.tags.claimed().map(|id| self.graph.node(id)) {
             let reason = &mut self.reasons[node.id().index()];
@@ -122,7 +155,7 @@ impl Claims<'_> {
             );
             let components = Components::new(&rings);
 
-            let mut cycles = hashbrown::HashMap::new();
+            let mut cycles = HashMap::new();
             let (graph, reasons, before) = (self.graph, &mut self.reasons, self.tags.groups.len());
             let members: Vec<&[NodeId]> = components.iter().collect();
             self.tags.groups.retain(|Group { nodes, .. }| {

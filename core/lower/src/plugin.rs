@@ -3,7 +3,7 @@
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use depute_ir::{Compiled, NodeView, Program};
+use depute_ir::{Compiled, NodeView, Options, Program};
 
 use crate::{GraphView, RegionView, Tags};
 
@@ -36,7 +36,25 @@ pub trait Backend: Send + Sync {
     fn supports(&self, node: NodeView<'_>) -> Result<(), Declined>;
 
     /// Compiles a region. Its weights are constants of `region`; its inputs and outputs must keep their order.
-    fn compile(&self, region: &Program) -> Result<Compiled, PluginError>;
+    ///
+    /// `options` are the partitioner's [compile options](Settings::options).
+    fn compile(&self, region: &Program, options: &Options) -> Result<Compiled, PluginError>;
+}
+
+/// How a partitioner's claims become delegates. The default fuses as much as it can.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Regions with fewer calls stay undelegated.
+    pub min_nodes: usize,
+    /// Only this many regions are delegated: in each graph those with the most arithmetic, outer graphs first.
+    pub max_regions: Option<usize>,
+    /// Regions are split so that none holds more bytes of weights.
+    pub max_weight_bytes: Option<u64>,
+    /// Nodes share a region only if data flows between them or they were claimed together.
+    pub connected: bool,
+    /// Passed to the backend, and kept with each delegate in the artifact.
+    pub options: Options,
 }
 
 /// Chooses the nodes that go to a backend.
@@ -46,6 +64,11 @@ pub trait Partitioner {
 
     /// Tags nodes. It is called for each graph, control-flow bodies included, and may be called again for one.
     fn partition(&self, graph: GraphView<'_>, tags: &mut Tags) -> Result<(), PluginError>;
+
+    /// Limits on its regions, and options for its backend.
+    fn settings(&self) -> Settings {
+        Settings::default()
+    }
 
     /// A last look at each region that the claims have formed. One that is declined stays as it was.
     fn review(&self, _region: RegionView<'_>) -> Result<(), Declined> {
@@ -65,6 +88,10 @@ impl<P: Partitioner + ?Sized> Partitioner for Box<P> {
 
     fn partition(&self, graph: GraphView<'_>, tags: &mut Tags) -> Result<(), PluginError> {
         (**self).partition(graph, tags)
+    }
+
+    fn settings(&self) -> Settings {
+        (**self).settings()
     }
 
     fn review(&self, region: RegionView<'_>) -> Result<(), Declined> {

@@ -19,7 +19,7 @@ pub(crate) enum Fate {
 }
 
 /// The region of each node, if it has one.
-type Assignment = Vec<Option<u32>>;
+pub(crate) type Assignment = Vec<Option<u32>>;
 
 pub(crate) fn form(graph: &Graph, edges: &Edges, components: &Components, fates: &[Fate]) -> Vec<Region> {
     let leaves = |from: usize, to: usize| u32::from(fates[from] == Fate::Fused && fates[to] != Fate::Fused);
@@ -36,9 +36,8 @@ pub(crate) fn form(graph: &Graph, edges: &Edges, components: &Components, fates:
         .rev()
         .for_each(|&(source, user)| latest[source] = latest[source].max(latest[user] + leaves(user, source)));
     let candidates = [latest, earliest].map(|levels| regions_of(graph, &assign(graph, components, fates, &levels)));
-    let bytes = |id: &NodeId| graph.node(*id).tensor().map_or(0, |tensor| u128::from(tensor.bytes().typical()));
     let traffic = |regions: &Vec<Region>| {
-        regions.iter().flat_map(|region| region.inputs.iter().chain(&region.outputs)).map(bytes).sum::<u128>()
+        regions.iter().map(|region| u128::from(crate::RegionView { graph, region }.boundary_bytes())).sum::<u128>()
     };
     candidates.into_iter().min_by_key(traffic).unwrap_or_default()
 }
@@ -62,7 +61,7 @@ fn assign(graph: &Graph, components: &Components, fates: &[Fate], levels: &[u32]
 }
 
 /// Finds each region's boundary.
-fn regions_of(graph: &Graph, assignment: &Assignment) -> Vec<Region> {
+pub(crate) fn regions_of(graph: &Graph, assignment: &Assignment) -> Vec<Region> {
     let mut regions = vec![Region::default(); assignment.iter().flatten().max().map_or(0, |last| *last as usize + 1)];
     let mut escapes = vec![false; graph.node_count()];
     graph.results().for_each(|id| escapes[id.index()] = true);

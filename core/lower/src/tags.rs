@@ -32,6 +32,12 @@ impl Tags {
         self.groups.push(Group { nodes: nodes.into_iter().collect(), alone: true });
     }
 
+    /// Turns every claim so far into one that is [alone](Self::claim_alone).
+    pub fn keep_apart(&mut self) {
+        self.groups.iter_mut().for_each(|group| group.alone = true);
+        self.groups.extend(self.singles.drain(..).map(|node| Group { nodes: vec![node], alone: true }));
+    }
+
     /// Refuses a node that the backend cannot run as it is.
     pub fn decline(&mut self, node: NodeId, why: Declined) {
         self.refusals.push((node, Reason::Declined(why.to_string())));

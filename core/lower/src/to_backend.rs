@@ -1,13 +1,16 @@
 use std::sync::Arc;
 
-use depute_ir::{Delegate, DelegatedOp, Draft, Graph, NodeId, NodeView, Program, Rewriter};
-use hashbrown::HashSet;
+use depute_ir::{Compiled, Delegate, DelegatedOp, Draft, Graph, NodeId, NodeView, Program, Rewriter};
+use hashbrown::{HashMap, HashSet};
 
+use crate::late::{self, Settled};
 use crate::outline::{Replacer, extract, outline};
-use crate::partition::partition;
+use crate::partition::Request;
 use crate::plugin::guarded;
 use crate::view::Region;
-use crate::{Error, GraphView, LeftNode, Partitioner, Reason, Report, Result};
+use crate::{
+    Error, GraphView, LeftNode, Partitioner, PluginError, Reason, RegionReport, RegionView, Report, Result, blockers,
+};
 
 /// What [`to_backend`] gives.
 #[derive(Clone, Debug)]
@@ -19,69 +22,158 @@ pub struct Lowered {
     pub report: Report,
 }
 
+/// How [`to_backends`] goes about its work.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Mode {
+    /// Compiles nothing, so it needs no weights, and gives delegates that cannot run. It also ranks the blockers.
+    pub dry_run: bool,
+    /// Goes on without an op that its backend claimed but cannot compile, where that would be an error.
+    pub skip_uncompilable: bool,
+}
+
+impl Mode {
+    /// The default with [`dry_run`](Self::dry_run) set.
+    pub const DRY_RUN: Mode = Mode { dry_run: true, skip_uncompilable: false };
+}
+
 /// Delegates what `partitioner` claims, in control-flow bodies too, and leaves earlier delegates as they are.
+///
+/// If the backend declines a composite op, it is offered that op's parts. The op stays whole unless one is taken.
 pub fn to_backend(program: &Program, partitioner: &dyn Partitioner) -> Result<Lowered> {
     let (draft, report) = draft(program, partitioner)?;
     Ok(Lowered { program: draft.export()?, report })
 }
 
+/// [`to_backend`] for each partitioner in turn, with a report for each. An op that a later one takes whole is not
+/// taken apart for an earlier one.
+pub fn to_backends(program: &Program, partitioners: &[&dyn Partitioner], mode: Mode) -> Result<(Program, Vec<Report>)> {
+    let (mut program, mut reports) = (program.clone(), Vec::new());
+    for (position, partitioner) in partitioners.iter().enumerate() {
+        let (draft, report) = attempt(&program, *partitioner, &partitioners[position + 1..], mode)?;
+        program = draft.export()?;
+        reports.push(report);
+    }
+    Ok((program, reports))
+}
+
 /// [`to_backend`] without its last step, the export pass. It shows the new nodes as outlining leaves them.
 pub fn draft(program: &Program, partitioner: &dyn Partitioner) -> Result<(Draft, Report)> {
+    attempt(program, partitioner, &[], Mode::default())
+}
+
+fn attempt(
+    program: &Program,
+    partitioner: &dyn Partitioner,
+    later: &[&dyn Partitioner],
+    mode: Mode,
+) -> Result<(Draft, Report)> {
     let backend = partitioner.backend().name().to_owned();
-    let warnings = guarded(|| Ok(partitioner.warnings(program)))
-        .map_err(|cause| Error::Partitioner { backend: backend.clone(), cause })?;
-    let names = program.graph().delegates().into_iter().map(|delegate| delegate.name.clone()).collect();
-    let mut lowering = Lowering { partitioner, names, report: Report { backend, warnings, ..Report::default() } };
-    let graph = lowering.graph(GraphView { graph: program.graph(), enclosing: &[] })?;
-    Ok((Draft::new(graph, program), lowering.report))
+    let asked = guarded(|| Ok((partitioner.warnings(program), partitioner.settings())));
+    let (warnings, settings) = asked.map_err(|cause| Error::Partitioner { backend: backend.clone(), cause })?;
+    let mut request = Request { partitioner, later, settings, uncompilable: HashMap::new() };
+    loop {
+        let names = program.graph().delegates().into_iter().map(|delegate| delegate.name.clone()).collect();
+        let (backend, warnings, options) = (backend.clone(), warnings.clone(), request.settings.options.clone());
+        let report = Report { backend, warnings, options, ..Report::default() };
+        let mut lowering = Lowering { request: &request, mode, names, report, planned: 0, culprits: Vec::new() };
+        let graph = lowering.graph(GraphView { graph: program.graph(), enclosing: &[], path: "" })?;
+        let Lowering { mut report, culprits, .. } = lowering;
+        if culprits.is_empty() {
+            blockers::merge(&mut report);
+            return Ok((Draft::new(graph, program), report));
+        }
+        request.uncompilable.extend(culprits);
+    }
 }
 
 struct Lowering<'a> {
-    partitioner: &'a dyn Partitioner,
+    request: &'a Request<'a>,
+    mode: Mode,
     names: HashSet<String>,
     report: Report,
+    /// The regions of the graphs that have been partitioned so far.
+    planned: usize,
+    /// The paths of the nodes that did not compile, with the backend's words.
+    culprits: Vec<(String, String)>,
 }
 
 /// The lowering of one graph, once its regions are known.
 struct Outlining<'a, 'l> {
     lowering: &'a mut Lowering<'l>,
-    enclosing: &'a [NodeView<'a>],
+    view: GraphView<'a>,
     reasons: Vec<Option<Reason>>,
 }
 
 impl Lowering<'_> {
-    fn graph(&mut self, view: GraphView<'_>) -> Result<Graph> {
-        let found = partition(view, self.partitioner)?;
+    fn graph(&mut self, original: GraphView<'_>) -> Result<Graph> {
+        let allowed = self.request.settings.max_regions.map(|most| most.saturating_sub(self.planned));
+        let Settled { graph, partition, expanded } = late::settle(original, self.request, allowed)?;
+        let view = GraphView { graph: graph.as_ref().unwrap_or(original.graph), ..original };
         log::debug!(
             "{}: {} regions in a graph of {} nodes",
             self.report.backend,
-            found.regions.len(),
+            partition.regions.len(),
             view.graph.node_count()
         );
-        let mut outlining = Outlining { lowering: self, enclosing: view.enclosing, reasons: found.reasons };
-        outline(view.graph, &found.edges, &found.regions, &mut outlining)
+        self.planned += partition.regions.len();
+        self.report.expanded.extend(expanded);
+        if self.mode.dry_run {
+            self.report.blockers.extend(blockers::of(view.graph, &partition));
+        }
+        let mut outlining = Outlining { lowering: self, view, reasons: partition.reasons };
+        outline(view.graph, &partition.edges, &partition.regions, &mut outlining)
     }
 
     fn new_name(&mut self) -> String {
         let mut candidates = (self.names.len()..).map(|number| format!("lowered_module_{number}"));
         let name = candidates.find(|name| !self.names.contains(name)).unwrap_or_default();
         self.names.insert(name.clone());
-        self.report.delegates.push(name.clone());
         name
+    }
+
+    fn compile(&self, region: &Program) -> Result<Compiled, PluginError> {
+        guarded(|| self.request.partitioner.backend().compile(region, &self.request.settings.options))
+    }
+}
+
+impl Outlining<'_, '_> {
+    /// Narrows a failure to the ops that fail on their own. It is an error unless they are to be skipped.
+    fn blame(&mut self, region: &Program, name: &str, cause: PluginError) -> Result<Compiled> {
+        let (lowering, view) = (&mut *self.lowering, self.view);
+        let calls = region.graph().nodes().filter(|node| node.as_call().is_some());
+        let mut failing = calls
+            .filter_map(|node| Some((node, lowering.compile(&crate::isolate(region, &[node.id()]).ok()?.0).err()?)));
+        let found: Vec<_> =
+            if lowering.mode.skip_uncompilable { failing.collect() } else { failing.next().into_iter().collect() };
+        let backend = lowering.report.backend.clone();
+        if lowering.mode.skip_uncompilable && !found.is_empty() {
+            lowering.culprits.extend(found.into_iter().map(|(node, cause)| (view.path_of(node), cause.to_string())));
+            return Ok(Compiled::default());
+        }
+        Err(match found.into_iter().next() {
+            Some((node, cause)) => Error::Compile { backend, region: format!("{} in {name}", node.describe()), cause },
+            None => Error::Compile {
+                backend,
+                region: format!("{name}, although each of its ops compiles on its own"),
+                cause,
+            },
+        })
     }
 }
 
 impl Replacer for Outlining<'_, '_> {
     fn delegate(&mut self, graph: &Graph, region: &Region) -> Result<Delegate> {
-        let (backend, program) = (self.lowering.partitioner.backend(), Program::new(extract(graph, region)?)?);
+        let (program, name) = (Program::new(extract(graph, region)?)?, self.lowering.new_name());
         let types = |ids: &[NodeId]| ids.iter().filter_map(|id| graph.node(*id).tensor().cloned()).collect();
         let mut delegate = Delegate::new(
-            self.lowering.new_name(),
-            backend.name().to_owned(),
+            name.clone(),
+            self.lowering.report.backend.clone(),
             types(&region.inputs),
             types(&region.outputs),
         );
         delegate.symbols = program.graph().free_symbols().to_vec();
+        delegate.options = self.lowering.request.settings.options.clone();
         program.graph().walk(&mut |node| {
             let op = node.op().map(|op| DelegatedOp {
                 name: node.name.clone(),
@@ -91,19 +183,38 @@ impl Replacer for Outlining<'_, '_> {
             delegate.ops.extend(op);
         });
         delegate.flops = program.graph().nodes().map(NodeView::flops).fold(0, u64::saturating_add);
-        delegate.compiled = guarded(|| backend.compile(&program)).map_err(|cause| {
-            let region = format!("{}, which starts with {}", delegate.name, graph.node(region.nodes[0]).describe());
-            Error::Compile { backend: delegate.backend.clone(), region, cause }
-        })?;
+        if !self.lowering.mode.dry_run {
+            delegate.compiled = self.lowering.compile(&program).or_else(|cause| self.blame(&program, &name, cause))?;
+        }
+        let view = RegionView { graph, region };
+        let nodes = view.calls().map(|node| self.view.path_of(node)).collect();
+        let (boundary_bytes, weight_bytes) = (view.boundary_bytes(), view.weight_bytes());
+        self.lowering.report.regions.push(RegionReport {
+            name,
+            nodes,
+            flops: delegate.flops,
+            boundary_bytes,
+            weight_bytes,
+            program,
+        });
         Ok(delegate)
     }
 
     fn keep(&mut self, rewriter: &mut Rewriter, node: NodeView<'_>) -> Result<()> {
-        let reason = self.reasons[node.id().index()].take().unwrap_or(Reason::NotSelected(String::new()));
-        self.lowering.report.left.extend(LeftNode::new(node, reason));
+        if let Some(op) = node.op() {
+            let reason = self.reasons[node.id().index()].take().unwrap_or(Reason::NotSelected(String::new()));
+            self.lowering.report.left.push(LeftNode {
+                name: self.view.path_of(node),
+                op: op.clone(),
+                origin: node.origin.clone(),
+                reason,
+            });
+        }
+        let mut positions = 0..;
         rewriter.keep_with_bodies(node, |body| {
-            let enclosing = [self.enclosing, &[node]].concat();
-            self.lowering.graph(GraphView { graph: body, enclosing: &enclosing }).map(Arc::new)
+            let (enclosing, path) =
+                ([self.view.enclosing, &[node]].concat(), self.view.path_of_body(node, positions.next().unwrap_or(0)));
+            self.lowering.graph(GraphView { graph: body, enclosing: &enclosing, path: &path }).map(Arc::new)
         })?;
         Ok(())
     }

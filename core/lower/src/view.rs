@@ -7,6 +7,8 @@ use depute_ir::{Graph, NodeId, NodeKind, NodeView};
 pub struct GraphView<'a> {
     pub(crate) graph: &'a Graph,
     pub(crate) enclosing: &'a [NodeView<'a>],
+    /// Empty, or the body's path with a slash after it.
+    pub(crate) path: &'a str,
 }
 
 impl<'a> GraphView<'a> {
@@ -19,6 +21,15 @@ impl<'a> GraphView<'a> {
     /// The whole graph, to look at.
     pub fn graph(self) -> &'a Graph {
         self.graph
+    }
+
+    /// A node's name in reports and plans. In a body it is prefixed by the op and the body's position: `cond/0/linear`.
+    pub fn path_of(self, node: NodeView<'_>) -> String {
+        format!("{}{}", self.path, node.name)
+    }
+
+    pub(crate) fn path_of_body(self, node: NodeView<'_>, position: usize) -> String {
+        format!("{}/{position}/", self.path_of(node))
     }
 
     /// For a control-flow body, the ops that run it, outermost first.
@@ -73,7 +84,21 @@ impl<'a> RegionView<'a> {
         self.nodes(&self.region.outputs)
     }
 
+    /// The bytes that cross its boundary in one call, for [typical](depute_ir::Dim::typical) sizes.
+    pub fn boundary_bytes(self) -> u64 {
+        self.inputs().chain(self.outputs()).map(bytes).fold(0, u64::saturating_add)
+    }
+
+    /// The bytes of its weights.
+    pub fn weight_bytes(self) -> u64 {
+        self.constants().map(bytes).fold(0, u64::saturating_add)
+    }
+
     fn nodes(self, ids: &'a [NodeId]) -> impl Iterator<Item = NodeView<'a>> {
         ids.iter().map(move |id| self.graph.node(*id))
     }
+}
+
+pub(crate) fn bytes(node: NodeView<'_>) -> u64 {
+    node.tensor().map_or(0, |tensor| tensor.bytes().typical())
 }

@@ -2,7 +2,7 @@
 
 use depute_ir::{Delegate, Sizes, TensorMut, TensorRef};
 
-use crate::Workers;
+use crate::{Profile, Workers};
 
 /// Any error of a backend's own.
 pub type BackendError = Box<dyn std::error::Error + Send + Sync>;
@@ -53,4 +53,6 @@ pub struct Context<'a> {
     pub scratch: &'a mut [u8],
     /// The session's threads.
     pub workers: &'a Workers,
+    /// Where to record the delegate's own parts, while the session is being profiled.
+    pub profile: Option<&'a mut Profile>,
 }

@@ -133,3 +133,16 @@ fn sources(graph: &Graph, dim: &Dim, sizes: &Sizes, lead: &str) -> String {
     });
     if facts.is_empty() { String::new() } else { format!("{lead}{}", facts.join(" and ")) }
 }
+
+/// Puts inputs that are given by placeholder name into the order that [`Session::run`](crate::Session::run) takes.
+pub fn arrange<'a>(program: &Program, named: &[(&str, TensorRef<'a>)]) -> Result<Vec<TensorRef<'a>>> {
+    let expected: Vec<&str> = program.graph().inputs().map(|node| &*node.node().name).collect();
+    let find = |name: &str| named.iter().find(|(given, _)| *given == name).map(|(_, tensor)| *tensor);
+    let missing = expected.iter().filter(|name| find(name).is_none()).map(|name| format!("input `{name}` is missing"));
+    let extra =
+        named.iter().filter(|(name, _)| !expected.contains(name)).map(|(name, _)| format!("`{name}` is not an input"));
+    match missing.chain(extra).collect::<Vec<_>>() {
+        problems if problems.is_empty() => Ok(expected.into_iter().filter_map(find).collect()),
+        problems => Err(Error::Input(format!("{}; the model takes {expected:?}", problems.join(", ")))),
+    }
+}

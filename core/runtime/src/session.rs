@@ -3,7 +3,7 @@ use depute_ir::{Buffer, NodeId, NodeKind, Sizes, Tensor, TensorRef};
 use crate::frame::Frame;
 use crate::plan::Place;
 use crate::step::{Resources, mismatch};
-use crate::{Error, Module, Result, Workers, inputs};
+use crate::{Module, Result, Workers, inputs};
 
 /// The memory, state and threads with which one caller runs a [`Module`].
 ///
@@ -25,7 +25,12 @@ pub struct Outputs<'a> {
 impl Session {
     pub(crate) fn new(module: Module, threads: usize) -> Result<Session> {
         let input_nodes = module.program.graph().inputs().map(|node| node.id()).collect();
-        let resources = Resources { sizes: Sizes::new(), scratch: Buffer::default(), workers: Workers::new(threads) };
+        let resources = Resources {
+            sizes: Sizes::new(),
+            scratch: Buffer::default(),
+            workers: Workers::new(threads),
+            profile: None,
+        };
         let mut session = Session { frame: Frame::new(module.plan.clone()), module, input_nodes, resources };
         session.reset()?;
         Ok(session)
@@ -34,6 +39,16 @@ impl Session {
     /// The module that this session runs.
     pub fn module(&self) -> &Module {
         &self.module
+    }
+
+    /// Starts timing every step of the calls that follow.
+    pub fn start_profile(&mut self) {
+        self.resources.profile = Some(crate::Profile::new());
+    }
+
+    /// Stops timing, and gives what was timed in the order in which it ended.
+    pub fn finish_profile(&mut self) -> Vec<crate::Event> {
+        self.resources.profile.take().map(|profile| profile.events).unwrap_or_default()
     }
 
     /// Puts the model's state back to what was exported.
@@ -79,22 +94,6 @@ impl Session {
             memory.buffers[buffer] = state;
         }
         Ok(Outputs { frame: &self.frame, inputs })
-    }
-
-    /// Puts inputs that are given by placeholder name into the order that [`run`](Self::run) takes.
-    pub fn arrange<'a>(&self, named: &[(&str, TensorRef<'a>)]) -> Result<Vec<TensorRef<'a>>> {
-        let expected: Vec<&str> = self.module.program.graph().inputs().map(|node| &*node.node().name).collect();
-        let find = |name: &str| named.iter().find(|(given, _)| *given == name).map(|(_, tensor)| *tensor);
-        let missing =
-            expected.iter().filter(|name| find(name).is_none()).map(|name| format!("input `{name}` is missing"));
-        let extra = named
-            .iter()
-            .filter(|(name, _)| !expected.contains(name))
-            .map(|(name, _)| format!("`{name}` is not an input"));
-        match missing.chain(extra).collect::<Vec<_>>() {
-            problems if problems.is_empty() => Ok(expected.into_iter().filter_map(find).collect()),
-            problems => Err(Error::Input(format!("{}; the model takes {expected:?}", problems.join(", ")))),
-        }
     }
 
     fn check_write_backs(&self) -> Result<()> {

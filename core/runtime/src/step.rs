@@ -4,7 +4,7 @@ use depute_ir::ops::{Kernel, Specialized};
 use depute_ir::{Buffer, Dim, NodeView, Sizes, Symbol, TensorMut, TensorRef};
 
 use crate::plan::{Action, Plan, Step, failure};
-use crate::{Context, Error, Prepared, Result, Workers};
+use crate::{Context, Error, Prepared, Profile, Result, Workers};
 
 /// How many sets of sizes a step stays ready for.
 const KEPT: usize = 16;
@@ -14,6 +14,7 @@ pub(crate) struct Resources {
     pub sizes: Sizes,
     pub scratch: Buffer,
     pub workers: Workers,
+    pub profile: Option<Profile>,
 }
 
 impl Resources {
@@ -131,17 +132,24 @@ impl Ready {
         outputs: &mut [TensorMut<'_>],
         resources: &mut Resources,
     ) -> Result<()> {
-        match (&mut self.runner, &step.action) {
+        let start = resources.profile.as_ref().map(|_| std::time::Instant::now());
+        let outcome = match (&mut self.runner, &step.action) {
             (Runner::Kernel(kernel), _) => Ok(kernel(inputs, outputs).map_err(|error| error.at(node))?),
             (Runner::Custom(call), Action::Custom(kernel)) => {
                 kernel(&call.args(), inputs, outputs).map_err(|cause| Error::Plugin { what: node.describe(), cause })
             }
             (Runner::Delegate(prepared), Action::Delegate(delegate, _)) => {
-                let context = Context { scratch: &mut resources.scratch, workers: &resources.workers };
+                let context = Context {
+                    scratch: &mut resources.scratch,
+                    workers: &resources.workers,
+                    profile: resources.profile.as_mut(),
+                };
                 prepared.run(inputs, outputs, context).map_err(|cause| failure(delegate, cause))
             }
             _ => unreachable!("a runner is made from its step's action"),
-        }
+        };
+        resources.profile.as_mut().zip(start).into_iter().for_each(|(profile, start)| profile.record_step(node, start));
+        outcome
     }
 
     pub fn scratch_bytes(&self) -> usize {

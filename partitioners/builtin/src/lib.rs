@@ -2,14 +2,17 @@
 //!
 //! - [`CapabilityPartitioner`] claims whatever its backend supports.
 //! - [`SourceFnPartitioner`] claims whole calls of modules or functions, such as every `torch.nn.Linear`.
-//! - [`Restricted`] narrows any partitioner by op, module and region size.
+//! - [`PatternPartitioner`] claims each match of some small graphs.
+//! - [`Restricted`] narrows any partitioner by op, by module and by limits on its regions.
 
 mod capability;
 mod near;
+mod pattern;
 mod restricted;
 mod selector;
 mod source_fn;
 
 pub use capability::CapabilityPartitioner;
+pub use pattern::{Pattern, PatternPartitioner};
 pub use restricted::Restricted;
 pub use source_fn::{SourceCall, SourceFnPartitioner, source_calls};

@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 
 use depute_ir::{NodeView, Origin, Program};
-use depute_lower::{Backend, Declined, GraphView, Partitioner, PluginError, RegionView, Tags};
+use depute_lower::{Backend, Declined, GraphView, Partitioner, PluginError, RegionView, Settings, Tags};
 
 use crate::selector::{ModulePath, OpName, Origins, unmatched};
 
@@ -15,14 +15,23 @@ pub struct Restricted<P> {
     except_ops: Vec<OpName>,
     modules: Vec<ModulePath>,
     except_modules: Vec<ModulePath>,
-    min_nodes: usize,
+    settings: Settings,
+    one_region_per_match: bool,
 }
 
 impl<P: Partitioner> Restricted<P> {
     /// `inner`, with no restriction yet.
     pub fn new(inner: P) -> Self {
         let (ops, except_ops, modules, except_modules) = Default::default();
-        Restricted { inner, ops, except_ops, modules, except_modules, min_nodes: 0 }
+        Restricted {
+            settings: inner.settings(),
+            inner,
+            ops,
+            except_ops,
+            modules,
+            except_modules,
+            one_region_per_match: false,
+        }
     }
 
     /// Takes only this op and those named by other calls of this method.
@@ -50,8 +59,38 @@ impl<P: Partitioner> Restricted<P> {
     }
 
     /// Leaves regions of fewer calls than this.
-    pub fn min_nodes(self, min_nodes: usize) -> Self {
-        Restricted { min_nodes, ..self }
+    pub fn min_nodes(mut self, least: usize) -> Self {
+        self.settings.min_nodes = least;
+        self
+    }
+
+    /// Delegates only this many regions, those with the most arithmetic.
+    pub fn max_regions(mut self, most: usize) -> Self {
+        self.settings.max_regions = Some(most);
+        self
+    }
+
+    /// Splits regions so that none holds more bytes of weights than this.
+    pub fn max_weight_bytes(mut self, most: u64) -> Self {
+        self.settings.max_weight_bytes = Some(most);
+        self
+    }
+
+    /// Puts nodes in one region only if data flows between them.
+    pub fn connected(mut self) -> Self {
+        self.settings.connected = true;
+        self
+    }
+
+    /// Gives each matched call, pattern or single node a region of its own.
+    pub fn one_region_per_match(self) -> Self {
+        Restricted { one_region_per_match: true, ..self }
+    }
+
+    /// Passes an option to the backend's compiler. It is kept in the artifact.
+    pub fn option(mut self, name: &str, value: &str) -> Self {
+        self.settings.options.insert(name.to_owned(), value.to_owned());
+        self
     }
 
     /// Why a node is kept out. In a control-flow body, it is also in the modules of the `enclosing` ops.
@@ -82,6 +121,9 @@ impl<P: Partitioner> Partitioner for Restricted<P> {
 
     fn partition(&self, graph: GraphView<'_>, tags: &mut Tags) -> Result<(), PluginError> {
         self.inner.partition(graph, tags)?;
+        if self.one_region_per_match {
+            tags.keep_apart();
+        }
         for node in graph.candidates() {
             self.exclusion(node, graph.enclosing()).into_iter().for_each(|why| tags.exclude(node.id(), why));
         }
@@ -89,12 +131,11 @@ impl<P: Partitioner> Partitioner for Restricted<P> {
     }
 
     fn review(&self, region: RegionView<'_>) -> Result<(), Declined> {
-        match region.calls().take(self.min_nodes).count() {
-            count if count < self.min_nodes => {
-                Err(Declined::because(format!("it is smaller than min_nodes={}", self.min_nodes)))
-            }
-            _ => self.inner.review(region),
-        }
+        self.inner.review(region)
+    }
+
+    fn settings(&self) -> Settings {
+        self.settings.clone()
     }
 
     fn warnings(&self, program: &Program) -> Vec<String> {

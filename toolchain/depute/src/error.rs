@@ -9,6 +9,9 @@ pub enum Error {
     /// A target or an option that makes no sense, whatever the model.
     #[error("{0}")]
     Usage(String),
+    /// A check that was asked for did not hold.
+    #[error("{0}")]
+    Check(String),
     /// A file is not of a kind that is read.
     #[error("{0}")]
     Format(String),

@@ -10,7 +10,7 @@
 //!
 //! let mut session = depute::Backends::default().runtime().load(&lowered.program)?.session()?;
 //! let named = depute::tensor_file::read("input.safetensors")?;
-//! let inputs = session.arrange(&depute::tensor_file::borrow(&named)?)?;
+//! let inputs = depute::runtime::arrange(&program, &depute::tensor_file::borrow(&named)?)?;
 //! let outputs = session.run(&inputs)?.to_tensors()?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
@@ -18,9 +18,12 @@
 mod backends;
 pub mod cli;
 mod error;
+pub mod explain;
 mod files;
+mod plan;
 mod target;
 pub mod tensor_file;
+pub mod verify;
 
 pub use backends::Backends;
 pub use depute_cpu as cpu;
@@ -32,4 +35,5 @@ pub use depute_runtime as runtime;
 pub use error::Error;
 use error::Result;
 pub use files::{from_storage, load, save, save_pt2};
+pub use plan::Plan;
 pub use target::Target;

@@ -3,11 +3,33 @@ use depute_partitioners::{CapabilityPartitioner, Restricted, SourceFnPartitioner
 
 use crate::{Backends, Error, Result};
 
-const KEYS: [&str; 6] = ["source_fn", "op", "module", "except_op", "except_module", "min_nodes"];
+const KEYS: [&str; 10] = [
+    "source_fn",
+    "op",
+    "module",
+    "except_op",
+    "except_module",
+    "min_nodes",
+    "max_regions",
+    "max_weight_mb",
+    "regions",
+    "option",
+];
+
+fn is_valid(key: &str, value: &str) -> bool {
+    match key {
+        "min_nodes" | "max_regions" => value.parse::<usize>().is_ok(),
+        "max_weight_mb" => value.parse::<f64>().is_ok_and(|megabytes| megabytes >= 0.0),
+        "regions" => ["connected", "per_match"].contains(&value),
+        "option" => value.contains('='),
+        _ => !value.is_empty(),
+    }
+}
 
 /// A backend and a choice of nodes for it, written `BACKEND[:KEY=VALUE[,VALUE]...]...`.
 ///
-/// The keys are `source_fn`, `op`, `module`, `except_op`, `except_module` and `min_nodes`.
+/// The keys are `source_fn`, `op`, `module`, `except_op`, `except_module`, `min_nodes`, `max_regions`, `max_weight_mb`,
+/// `regions` (`connected` or `per_match`) and `option` (`NAME=VALUE`, for the backend).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
     backend: String,
@@ -28,7 +50,7 @@ impl Target {
             let key = known
                 .ok_or_else(|| wrong(format!("unknown key `{}`; the keys are: {}", key.trim(), KEYS.join(", "))))?;
             for value in values.split(',').map(str::trim) {
-                if value.is_empty() || key == "min_nodes" && value.parse::<usize>().is_err() {
+                if !is_valid(key, value) {
                     return Err(wrong(format!("`{key}` cannot be `{value}`")));
                 }
                 target.settings.push((key, value.to_owned()));
@@ -46,13 +68,23 @@ impl Target {
             true => Box::new(CapabilityPartitioner::new(backend)),
             false => Box::new(SourceFnPartitioner::new(backend, sources)),
         };
-        Ok(Box::new(self.settings.iter().fold(Restricted::new(chooser), |restricted, (key, value)| match *key {
-            "op" => restricted.op(value),
-            "except_op" => restricted.except_op(value),
-            "module" => restricted.module(value),
-            "except_module" => restricted.except_module(value),
-            "min_nodes" => restricted.min_nodes(value.parse().unwrap_or_default()),
-            _ => restricted,
+        Ok(Box::new(self.settings.iter().fold(Restricted::new(chooser), |restricted, (key, value)| {
+            match *key {
+                "op" => restricted.op(value),
+                "except_op" => restricted.except_op(value),
+                "module" => restricted.module(value),
+                "except_module" => restricted.except_module(value),
+                "min_nodes" => restricted.min_nodes(value.parse().unwrap_or_default()),
+                "max_regions" => restricted.max_regions(value.parse().unwrap_or_default()),
+                "max_weight_mb" => restricted.max_weight_bytes((value.parse::<f64>().unwrap_or_default() * 1e6) as u64),
+                "regions" if value == "connected" => restricted.connected(),
+                "regions" => restricted.one_region_per_match(),
+                "option" => value
+                    .split_once('=')
+                    .into_iter()
+                    .fold(restricted, |restricted, (name, value)| restricted.option(name.trim(), value.trim())),
+                _ => restricted,
+            }
         })))
     }
 }

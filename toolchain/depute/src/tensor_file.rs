@@ -45,7 +45,7 @@ pub fn decode(bytes: &[u8]) -> Result<Vec<(String, Tensor)>> {
     Ok(tensors)
 }
 
-/// Borrows what [`read`] gave, as [`Session::arrange`](depute_runtime::Session::arrange) takes it.
+/// Borrows what [`read`] gave, as [`arrange`](depute_runtime::arrange) takes it.
 pub fn borrow(tensors: &[(String, Tensor)]) -> Result<Vec<(&str, TensorRef<'_>)>> {
     tensors.iter().map(|(name, tensor)| Ok((name.as_str(), tensor.as_ref()?))).collect()
 }

@@ -117,3 +117,59 @@ fn a_refusal_names_its_cause_and_leaves_no_file() {
     }
     assert_eq!(fs::read_dir(&folder.0).unwrap().count(), before);
 }
+
+#[test]
+fn a_plan_is_saved_edited_replayed_and_checked() {
+    let folder = Folder::with("linear-sin-linear");
+    folder.ok("explain model.pt2 --to cpu:except_op=sin --save-plan plan --html page");
+    folder.ok("explain model.pt2 --to cpu:except_op=sin --check-plan plan");
+    let (status, message) = folder.depute("explain model.pt2 --check-plan plan");
+    assert!(status == 1 && message.contains("`sin` is not in the plan"), "{message}");
+
+    let plan = |regions| {
+        format!("\u{feff}{:#}", json!({"version": 1, "steps": [{"backend": "cpu", "regions": regions}]}))
+            .replace('\n', "\r\n")
+    };
+    folder.put("plan", plan(json!([["linear"], ["sin", "linear_1"], ["add"]])).as_bytes());
+    assert!(folder.ok("lower model.pt2 -o out --plan plan --require-full").starts_with("3 delegates"));
+    for (regions, cause) in
+        [(json!([["linear", "linear_1"]]), "would close a cycle"), (json!([["cos"]]), "is not in the model")]
+    {
+        folder.put("plan", plan(regions).as_bytes());
+        let (status, message) = folder.depute("lower model.pt2 -o out --plan plan");
+        assert!(status == 1 && message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn explain_verify_and_profile() {
+    let folder = Folder::with("linear-sin-linear");
+    let report: Value = serde_json::from_str(&folder.ok("explain model.pt2 --to cpu:except_op=sin --json")).unwrap();
+    assert_eq!(
+        (&report["nodes"][1]["reasons"][0]["kind"], &report["blockers"][0]["delegates_after"]),
+        (&json!("not_selected"), &json!(1))
+    );
+    let (status, message) = folder.depute("lower model.pt2 -o out --to cpu:except_op=sin --require-full");
+    assert!(status == 1 && message.contains("supporting aten.sin would merge 2 delegates into 1"), "{message}");
+    assert!(folder.ok("verify model.pt2 --to cpu:except_op=sin").starts_with("2 delegates compared"));
+
+    folder.ok("lower model.pt2 -o out");
+    let timing: Value =
+        serde_json::from_str(&folder.ok("bench out -i input-0.safetensors --profile --trace trace --json")).unwrap();
+    assert!(
+        ["a", "b"].iter().all(|name| timing["profile"]["modules"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|row| row["name"] == *name))
+    );
+    let trace: Value = serde_json::from_slice(&fs::read(folder.0.path().join("trace")).unwrap()).unwrap();
+    assert_eq!(trace["traceEvents"].as_array().unwrap().last().unwrap()["name"], "lowered_module_0");
+
+    folder.ok("verify out -i input-0.safetensors");
+    let mut damaged = fs::read(folder.0.path().join("out")).unwrap();
+    let last_weight = damaged.len() - 9;
+    damaged[last_weight] ^= 1;
+    folder.put("out", &damaged);
+    assert!(folder.depute("verify out").1.contains("the weights do not match their checksum"));
+}

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::time::Instant;
 
 use depute_ir::{NodeId, Result, Storage, TensorMut, TensorRef};
 use depute_runtime::{BackendError, Context, Prepared};
@@ -76,7 +77,7 @@ impl Prepared for Schedule {
         &mut self,
         inputs: &[TensorRef<'_>],
         outputs: &mut [TensorMut<'_>],
-        context: Context<'_>,
+        mut context: Context<'_>,
     ) -> Result<(), BackendError> {
         self.begun = 0;
         let mut fits = self.bind_outputs(outputs)
@@ -103,8 +104,11 @@ impl Prepared for Schedule {
         };
         for (node, kernel) in &mut self.kernels {
             self.begun += 1;
+            let (node, start) =
+                (self.source.program.graph().node(*node), context.profile.as_ref().map(|_| Instant::now()));
             // SAFETY: every buffer has just been checked to be as large as planned, and so has the scratch.
-            unsafe { kernel.run(&machine) }.map_err(|error| error.at(self.source.program.graph().node(*node)))?;
+            unsafe { kernel.run(&machine) }.map_err(|error| error.at(node))?;
+            context.profile.as_mut().zip(start).into_iter().for_each(|(profile, start)| profile.record(node, start));
         }
         Ok(())
     }

@@ -60,6 +60,13 @@ impl<'a> Rule<'a> {
         values
     }
 
+    /// Fails if the operands so far are all bools, on which PyTorch does not define the op.
+    pub fn refuse_bools(&self) {
+        if self.dtype() == DType::Bool {
+            self.check::<()>(Err(invalid!("is not defined on bools")));
+        }
+    }
+
     /// An argument that takes no part in promotion.
     pub fn arg(&'a self, name: &str) -> Expr<'a> {
         self.push(match self.args.get(name) {

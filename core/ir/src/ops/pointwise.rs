@@ -81,6 +81,9 @@ fn arithmetic(table: &mut Table) {
     for (name, function) in [("add", Binary::Add), ("sub", Binary::Sub)] {
         binary(table, name, [", *, Scalar alpha=1", ", Scalar alpha=1"], move |f| {
             let [a, b] = f.common(["self", "other"]);
+            if function == Binary::Sub {
+                f.refuse_bools();
+            }
             a.binary(function, b * f.arg("alpha"))
         });
     }
@@ -162,6 +165,7 @@ fn logic(table: &mut Table) {
                 &format!("aten.bitwise_{name}_shift.{overload}(Tensor self, {kind} other) -> Tensor"),
                 move |f| {
                     let [a, b] = f.integers(["self", "other"]);
+                    f.refuse_bools();
                     a.binary(function, b)
                 },
             );
@@ -186,7 +190,9 @@ fn logic(table: &mut Table) {
 fn activations(table: &mut Table) {
     unary(table, "relu", |f| input(f).binary(Binary::Max, 0.0));
     table.pointwise("aten.hardtanh.default(Tensor self, Scalar min_val=-1, Scalar max_val=1) -> Tensor", |f| {
-        input(f).binary(Binary::Max, f.arg("min_val")).binary(Binary::Min, f.arg("max_val"))
+        let x = input(f);
+        f.refuse_bools();
+        x.binary(Binary::Max, f.arg("min_val")).binary(Binary::Min, f.arg("max_val"))
     });
     table.pointwise("aten.leaky_relu.default(Tensor self, Scalar negative_slope=0.01) -> Tensor", |f| {
         let x = float_input(f);

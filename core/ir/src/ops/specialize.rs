@@ -76,7 +76,16 @@ impl Specialized {
     /// For an [update](Op::is_update), how to find the elements that it replaces.
     pub fn written(&self) -> Result<Option<super::Written>> {
         let Meaning::Primitive(primitive) = &self.op.0.meaning else { return Ok(None) };
-        primitive.written.as_ref().map(|written| written(&self.args())).transpose()
+        match &primitive.written {
+            Some(_) if self.is_empty() => Ok(Some(Box::new(|_, _| Ok(())))),
+            written => written.as_ref().map(|written| written(&self.args())).transpose(),
+        }
+    }
+
+    /// Whether there are results, but no element in any.
+    fn is_empty(&self) -> bool {
+        let results = self.val.tensors();
+        !results.is_empty() && results.iter().all(|result| result.numel() == 0)
     }
 
     /// The reference kernel. A composite op has none until it is expanded.
@@ -95,8 +104,7 @@ impl Specialized {
             _ => return Err(unsupported!("{} has no reference kernel", self.op.name())),
         };
         // Kernels may take it that there is something to compute.
-        let results = self.val.tensors();
-        if !results.is_empty() && results.iter().all(|result| result.numel() == 0) {
+        if self.is_empty() {
             kernel = Box::new(|_, _| Ok(()));
         }
         Ok(kernel)

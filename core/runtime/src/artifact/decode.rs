@@ -199,6 +199,7 @@ impl Decoder<'_> {
         delegate.ops = all(wire.ops, |(name, target, origin)| {
             Ok(DelegatedOp { name: self.text(name)?, target: self.text(target)?, origin: self.origin(origin)? })
         })?;
+        delegate.options.extend(all(wire.options, |(name, value)| Ok((self.string(name)?, self.string(value)?)))?);
         delegate.flops = wire.flops;
         Ok(delegate)
     }

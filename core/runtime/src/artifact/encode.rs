@@ -173,6 +173,7 @@ impl Encoder {
             backend: self.text(&delegate.backend),
             inputs: delegate.inputs.iter().map(|tensor| self.tensor_type(tensor)).collect(),
             symbols: delegate.symbols.iter().map(|symbol| self.symbol(symbol)).collect(),
+            options: delegate.options.iter().map(|(name, value)| (self.text(name), self.text(value))).collect(),
             blob: compiled.blob.clone(),
             constants: compiled.constants.iter().map(|storage| self.segment(storage)).collect(),
             overwrites: compiled.overwrites.iter().map(|pair| (pair.input as u32, pair.output as u32)).collect(),

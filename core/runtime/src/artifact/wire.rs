@@ -110,6 +110,8 @@ pub struct Delegate {
     pub backend: Text,
     pub inputs: Vec<TensorType>,
     pub symbols: Vec<u32>,
+    /// Name and value.
+    pub options: Vec<(Text, Text)>,
     pub blob: Vec<u8>,
     pub constants: Vec<u32>,
     /// Input and output.

@@ -2,9 +2,9 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use super::Threads;
 use super::progress::Progress;
 use super::summary::counted;
+use super::{Threads, profile};
 use crate::{Backends, Result, tensor_file};
 
 const WARM_UP: Duration = Duration::from_millis(150);
@@ -21,6 +21,12 @@ pub(super) struct Bench {
     input: PathBuf,
     #[command(flatten)]
     threads: Threads,
+    /// Also give the time of each delegate and of each module of the model
+    #[arg(long)]
+    profile: bool,
+    /// Write one profiled call as a Chrome trace
+    #[arg(long, value_name = "OUT")]
+    trace: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -33,6 +39,8 @@ struct Timing {
     max_ms: f64,
     runs: usize,
     threads: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    profile: Option<profile::Summary>,
 }
 
 impl Bench {
@@ -41,7 +49,7 @@ impl Bench {
         progress.stage(format!("timing {}", self.file.display()));
         let mut session = backends.runtime().load(&crate::load(&self.file)?)?.session_with_threads(threads)?;
         let named = tensor_file::read(&self.input)?;
-        let inputs = session.arrange(&tensor_file::borrow(&named)?)?;
+        let inputs = depute_runtime::arrange(session.module().program(), &tensor_file::borrow(&named)?)?;
         let mut repeat = |duration: Duration, fewest: usize| {
             let (begin, mut times) = (Instant::now(), Vec::new());
             while times.len() < fewest || begin.elapsed() < duration && times.len() < MOST_RUNS {
@@ -55,19 +63,29 @@ impl Bench {
         };
         repeat(WARM_UP, 2)?;
         let mut times = repeat(MEASURING, FEWEST_RUNS)?;
+        let mut events = Vec::new();
+        if self.profile || self.trace.is_some() {
+            session.reset()?;
+            session.start_profile();
+            session.run(&inputs)?;
+            events = session.finish_profile();
+        }
+        self.trace.iter().try_for_each(|path| profile::write_trace(path, &events))?;
         drop(progress);
 
         times.sort_by(f64::total_cmp);
-        let runs = times.len();
-        let timing = Timing { median_ms: times[runs / 2], min_ms: times[0], max_ms: times[runs - 1], runs, threads };
+        let (runs, profile) = (times.len(), self.profile.then(|| profile::Summary::of(&events)));
+        let timing =
+            Timing { median_ms: times[runs / 2], min_ms: times[0], max_ms: times[runs - 1], runs, threads, profile };
         if self.json {
-            return super::show::print_json(out, &timing);
+            return super::print_json(out, &timing);
         }
         let Timing { median_ms, min_ms, max_ms, .. } = timing;
-        Ok(writeln!(
+        writeln!(
             out,
             "{median_ms:.3} ms median ({min_ms:.3} to {max_ms:.3}) over {runs} runs on {}",
             counted(threads, "thread")
-        )?)
+        )?;
+        Ok(timing.profile.iter().try_for_each(|summary| summary.print(out))?)
     }
 }

@@ -6,9 +6,12 @@ use depute_runtime::artifact::Artifact;
 use indicatif::DecimalBytes;
 
 use super::progress::Progress;
+use super::routing::Routing;
 use super::summary;
+use crate::explain::Explanation;
 use crate::files::PendingFile;
-use crate::{Backends, Result, Target};
+use crate::lower::Mode;
+use crate::{Backends, Result};
 
 #[derive(clap::Args)]
 pub(super) struct Lower {
@@ -17,10 +20,14 @@ pub(super) struct Lower {
     /// Where the artifact goes
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
-    /// BACKEND[:KEY=VALUE[,VALUE]...]..., one delegation for each, in order. Keys: source_fn, op, module, except_op,
-    /// except_module, min_nodes
-    #[arg(long = "to", value_name = "TARGET", default_value = "cpu")]
-    targets: Vec<String>,
+    #[command(flatten)]
+    routing: Routing,
+    /// Go on without an op that a backend claims but fails to compile
+    #[arg(long)]
+    skip_uncompilable: bool,
+    /// Fail, listing the blockers, unless every op is delegated
+    #[arg(long)]
+    require_full: bool,
     /// Write the artifact even if it holds ops with no kernel, for a later backend or a kernel of your own
     #[arg(long)]
     allow_unknown_ops: bool,
@@ -29,18 +36,17 @@ pub(super) struct Lower {
 impl Lower {
     pub fn run(&self, backends: &Backends, out: &mut dyn Write) -> Result<()> {
         let (start, progress) = (Instant::now(), Progress::new());
-        let partitioners = self
-            .targets
-            .iter()
-            .map(|target| Target::parse(target)?.partitioner(backends))
-            .collect::<Result<Vec<_>>>()?;
+        let route = self.routing.resolve(backends)?;
         progress.stage(format!("reading {}", self.file.display()));
-        let (mut program, mut left) = (crate::load(&self.file)?, Vec::new());
-        for (target, partitioner) in self.targets.iter().zip(&partitioners) {
-            progress.stage(format!("lowering to {target}"));
-            let lowered = crate::to_backend(&program, partitioner)?;
-            lowered.report.warnings.iter().for_each(|warning| progress.warn(warning));
-            (program, left) = (lowered.program, lowered.report.left);
+        let (source, mut mode) = (crate::load(&self.file)?, Mode::default());
+        progress.stage(format!("lowering {}", self.file.display()));
+        mode.skip_uncompilable = self.skip_uncompilable;
+        let (program, reports) = route.lower(&source, mode, &progress)?;
+        if self.require_full && Explanation::new(&program, &reports).require_full().is_err() {
+            // Only a dry run ranks the blockers. It cannot know of ops that failed to compile, so the real one follows.
+            let (planned, ranked) = route.lower(&source, Mode::DRY_RUN, &Progress::new())?;
+            Explanation::new(&planned, &ranked).require_full()?;
+            Explanation::new(&program, &reports).require_full()?;
         }
         if !self.allow_unknown_ops {
             backends.runtime().check_ops(&program)?;
@@ -51,7 +57,7 @@ impl Lower {
             .commit()?;
         drop(progress);
 
-        summary::print(out, &program, &left)?;
+        summary::print(out, &program, reports.last().map_or(&[], |report| &report.left))?;
         let milliseconds = start.elapsed().as_secs_f64() * 1e3;
         Ok(writeln!(
             out,

@@ -2,11 +2,15 @@
 
 mod bench;
 mod decompose;
+mod explain;
 mod lower;
+mod profile;
 mod progress;
+mod routing;
 mod run;
 mod show;
 mod summary;
+mod verify;
 
 use std::io::{ErrorKind, Write};
 use std::num::NonZeroUsize;
@@ -36,6 +40,10 @@ enum Command {
     Bench(bench::Bench),
     /// Print a model's graph
     Show(show::Show),
+    /// Say where each node would go, and why
+    Explain(explain::Explain),
+    /// Compare each delegate with the reference kernels
+    Verify(verify::Verify),
     /// Write a model as a functional .pt2 archive in Core ATen
     Decompose(decompose::Decompose),
 }
@@ -86,8 +94,15 @@ impl Command {
             Command::Run(command) => command.run(backends, out)?,
             Command::Bench(command) => command.run(backends, out)?,
             Command::Show(command) => command.run(out)?,
+            Command::Explain(command) => command.run(backends, out)?,
+            Command::Verify(command) => command.run(backends, out)?,
             Command::Decompose(command) => command.run(out)?,
         }
         Ok(out.flush()?)
     }
+}
+
+pub(crate) fn print_json(out: &mut dyn Write, value: &impl serde::Serialize) -> Result<()> {
+    serde_json::to_writer_pretty(&mut *out, value).map_err(std::io::Error::from)?;
+    Ok(writeln!(out)?)
 }

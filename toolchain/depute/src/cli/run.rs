@@ -44,7 +44,7 @@ impl Run {
         for (call, input) in self.inputs.iter().enumerate() {
             progress.stage(format!("running {}", input.display()));
             let named = tensor_file::read(input)?;
-            let inputs = about(input, || Ok(session.arrange(&tensor_file::borrow(&named)?)?))?;
+            let inputs = about(input, || Ok(depute_runtime::arrange(&program, &tensor_file::borrow(&named)?)?))?;
             let results = session
                 .run(&inputs)
                 .map_err(|cause| Error::File { path: input.clone(), cause: Box::new(cause.into()) })?;

@@ -6,6 +6,7 @@ use depute_ir::{Dim, Graph, NodeKind, NodeView, TensorType, Val};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::print_json;
 use crate::Result;
 
 #[derive(clap::Args)]
@@ -35,11 +36,6 @@ impl Show {
         });
         print_json(out, &Shown { nodes, delegates: delegates.collect(), subgraphs })
     }
-}
-
-pub(super) fn print_json(out: &mut dyn Write, value: &impl Serialize) -> Result<()> {
-    serde_json::to_writer_pretty(&mut *out, value).map_err(std::io::Error::from)?;
-    Ok(writeln!(out)?)
 }
 
 #[derive(Serialize)]

@@ -56,6 +56,9 @@ pub(super) fn trailing_axes(c: Call<'_>) -> Vec<i64> {
     let (x, shape) = (c.tensor("input"), c.sizes("normalized_shape"));
     let fits = crate::val::shapes_may_equal(&x.sizes(x.rank().saturating_sub(shape.len()), usize::MAX), &shape);
     c.require(fits, "the normalized shape does not end the input's");
+    for parameter in ["weight", "bias"].into_iter().filter_map(|name| c.optional(name)) {
+        c.require(crate::val::shapes_may_equal(&parameter.shape(), &shape), "a parameter lacks the normalized shape");
+    }
     (-(shape.len() as i64)..0).collect()
 }
 

@@ -1,0 +1,5 @@
+//! The whole `depute` command line, with `--to toy` added.
+
+fn main() -> std::process::ExitCode {
+    depute::cli::main(depute_example::backends())
+}

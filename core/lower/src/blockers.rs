@@ -1,0 +1,67 @@
+//! What supporting one more op would gain, found by forming the regions again with that op claimed.
+
+use std::collections::BTreeMap;
+
+use depute_ir::{Graph, NodeId, NodeKind};
+
+use crate::components::Components;
+use crate::partition::Partition;
+use crate::regions::{self, Fate};
+use crate::{Blocker, Reason, RegionView, Report};
+
+/// The blockers of one graph.
+pub(crate) fn of(graph: &Graph, partition: &Partition) -> Vec<Blocker> {
+    let mut taken = vec![false; graph.node_count()];
+    partition.regions.iter().flat_map(|region| &region.nodes).for_each(|id| taken[id.index()] = true);
+    let mut by_op = BTreeMap::<&str, Vec<NodeId>>::new();
+    for node in graph.nodes().filter(|node| !taken[node.id().index()] && node.bodies().next().is_none()) {
+        let is_own_fault =
+            matches!(partition.reasons[node.id().index()], None | Some(Reason::Declined(_) | Reason::NotSelected(_)));
+        if let Some(op) = node.op().filter(|_| is_own_fault && node.defines().is_empty()) {
+            by_op
+                .entry(op.name().rsplit_once('.').map_or(op.name(), |(family, _)| family))
+                .or_default()
+                .push(node.id());
+        }
+    }
+    let getitems = graph.nodes().filter(|node| matches!(node.kind, NodeKind::GetItem { .. }));
+    let ties: Vec<[NodeId; 2]> = getitems.map(|node| [node.id(), node.producer().id()]).collect();
+    let components = Components::new(&partition.edges.with_rings(ties.iter().map(|tie| &tie[..])));
+    let outcome = |extra: &[NodeId]| {
+        let mut fates: Vec<Fate> =
+            components.iter().map(|nodes| if taken[nodes[0].index()] { Fate::Fused } else { Fate::Stays }).collect();
+        extra.iter().for_each(|id| fates[components.of(*id)] = Fate::Fused);
+        let regions = regions::form(graph, &partition.edges, &components, &fates);
+        (
+            regions.len() as i64,
+            regions.iter().map(|region| i128::from(RegionView { graph, region }.boundary_bytes())).sum::<i128>(),
+        )
+    };
+    let (regions, bytes) = outcome(&[]);
+    let blocker = |(op, nodes): (&str, Vec<NodeId>)| {
+        let after = outcome(&nodes);
+        Blocker {
+            op: op.to_owned(),
+            nodes: nodes.len(),
+            regions_saved: regions - after.0,
+            bytes_saved: (bytes - after.1) as i64,
+        }
+    };
+    by_op.into_iter().map(blocker).collect()
+}
+
+/// Adds up the graphs' blockers by op, and ranks them.
+pub(crate) fn merge(report: &mut Report) {
+    report.blockers.sort_by(|a, b| a.op.cmp(&b.op));
+    report.blockers.dedup_by(|next, kept| {
+        if next.op == kept.op {
+            kept.nodes += next.nodes;
+            kept.regions_saved += next.regions_saved;
+            kept.bytes_saved = kept.bytes_saved.saturating_add(next.bytes_saved);
+        }
+        next.op == kept.op
+    });
+    report
+        .blockers
+        .sort_by_key(|blocker| std::cmp::Reverse((blocker.regions_saved, blocker.bytes_saved, blocker.nodes)));
+}

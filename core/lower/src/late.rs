@@ -1,0 +1,89 @@
+//! Late decomposition: a backend is offered whole ops first, and then the parts of those that it declined.
+
+use std::sync::Arc;
+
+use depute_ir::ops::{KeepWhole, Kind};
+use depute_ir::{Graph, NodeView, passes, rewrite};
+use hashbrown::{HashMap, HashSet};
+
+use crate::partition::{Partition, Request, partition, takes_whole};
+use crate::{GraphView, Reason, Result};
+
+pub(crate) struct Settled {
+    /// `None` if nothing was taken apart.
+    pub graph: Option<Graph>,
+    pub partition: Partition,
+    /// The paths of the nodes that were taken apart.
+    pub expanded: Vec<String>,
+}
+
+/// For each part, the name of the node of the original graph that it came from.
+type Roots = HashMap<Arc<str>, Arc<str>>;
+
+/// An op is put back whole, for a later backend, unless all its parts are taken or one that computes is.
+pub(crate) fn settle(view: GraphView<'_>, request: &Request<'_>, allowed: Option<usize>) -> Result<Settled> {
+    let mut kept_whole = HashSet::new();
+    loop {
+        let (settled, roots) = expand_declined(view, request, allowed, &kept_whole)?;
+        let graph = settled.graph.as_ref().unwrap_or(view.graph);
+        let mut is_taken = vec![false; graph.node_count()];
+        settled.partition.regions.iter().flat_map(|region| &region.nodes).for_each(|id| is_taken[id.index()] = true);
+        let roots_of = |wanted: &dyn Fn(NodeView<'_>) -> bool| -> HashSet<&Arc<str>> {
+            graph.nodes().filter(|node| wanted(*node)).filter_map(|node| roots.get(&node.name)).collect()
+        };
+        let gaining = roots_of(&|node| is_taken[node.id().index()] && !is_view(node));
+        let incomplete = roots_of(&|node| !is_taken[node.id().index()]);
+        let before = kept_whole.len();
+        kept_whole.extend(incomplete.difference(&gaining).map(|root| Arc::clone(root)));
+        if kept_whole.len() == before {
+            return Ok(settled);
+        }
+    }
+}
+
+fn is_view(node: NodeView<'_>) -> bool {
+    node.op().is_none_or(|op| op.kind() == Kind::View)
+}
+
+fn expand_declined(
+    original: GraphView<'_>,
+    request: &Request<'_>,
+    allowed: Option<usize>,
+    kept_whole: &HashSet<Arc<str>>,
+) -> Result<(Settled, Roots)> {
+    let (mut graph, mut roots, mut expanded): (Option<Graph>, _, _) = (None, Roots::new(), Vec::new());
+    loop {
+        let view = GraphView { graph: graph.as_ref().unwrap_or(original.graph), ..original };
+        let partition = partition(view, request, allowed)?;
+        let root_of = |node: NodeView<'_>| roots.get(&node.name).unwrap_or(&node.name).clone();
+        let is_declined = |node: &NodeView<'_>| {
+            let is_composite = node.op().is_some_and(|op| op.is_composite());
+            is_composite
+                && matches!(partition.reasons[node.id().index()], Some(Reason::Declined(_)))
+                && !kept_whole.contains(&root_of(*node))
+        };
+        let mut declined: HashSet<_> = view.graph.nodes().filter(is_declined).map(NodeView::id).collect();
+        for later in request.later {
+            if !declined.is_empty() {
+                takes_whole(view, *later)?.iter().for_each(|id| _ = declined.remove(id));
+            }
+        }
+        if declined.is_empty() {
+            return Ok((Settled { graph, partition, expanded }, roots));
+        }
+        let (one_level, mut new_roots): (KeepWhole, _) = (Arc::new(|_| true), Vec::new());
+        let parts = rewrite(view.graph, |rewriter, node| {
+            let is_part = declined.contains(&node.id()) || roots.contains_key(&node.name);
+            if declined.contains(&node.id()) {
+                expanded.push(view.path_of(node));
+                rewriter.expand(node, &one_level)?;
+            } else {
+                rewriter.keep(node)?;
+            }
+            new_roots.resize(rewriter.builder().node_count(), is_part.then(|| root_of(node)));
+            Ok::<_, depute_ir::Error>(())
+        })?;
+        roots = parts.nodes().zip(new_roots).filter_map(|(node, root)| Some((node.name.clone(), root?))).collect();
+        graph = Some(passes::remove_dead_calls(parts));
+    }
+}

@@ -1,0 +1,52 @@
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use depute_ir::{NodeView, Origin};
+
+/// The timings of a session that is being profiled.
+pub struct Profile {
+    began: Instant,
+    pub(crate) events: Vec<Event>,
+}
+
+/// Something that took time.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Event {
+    /// The op's name, or for a delegate its own.
+    pub name: String,
+    /// The backend, if this is a whole delegate.
+    pub backend: Option<String>,
+    /// Whether this is a part of the delegate whose event comes next.
+    pub is_inner: bool,
+    /// Where in the model the work came from.
+    pub origin: Option<Arc<Origin>>,
+    /// Counted from the start of the profile.
+    pub start: Duration,
+    /// How long it took.
+    pub duration: Duration,
+}
+
+impl Profile {
+    pub(crate) fn new() -> Profile {
+        Profile { began: Instant::now(), events: Vec::new() }
+    }
+
+    /// Records that a delegate has worked on `node` from `start` until now.
+    pub fn record(&mut self, node: NodeView<'_>, start: Instant) {
+        self.push(node, start, true);
+    }
+
+    pub(crate) fn record_step(&mut self, node: NodeView<'_>, start: Instant) {
+        self.push(node, start, false);
+    }
+
+    fn push(&mut self, node: NodeView<'_>, start: Instant, is_inner: bool) {
+        let (duration, delegate) = (start.elapsed(), node.node().as_delegate());
+        let name =
+            node.op().map(|op| op.name()).or(delegate.map(|delegate| &*delegate.name)).unwrap_or("copy").to_owned();
+        let (backend, start) =
+            (delegate.map(|delegate| delegate.backend.clone()), start.saturating_duration_since(self.began));
+        self.events.push(Event { name, backend, is_inner, origin: node.origin.clone(), start, duration });
+    }
+}

@@ -1,0 +1,82 @@
+//! What `bench --profile` and `--trace` make of one timed call.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::Path;
+
+use depute_runtime::Event;
+use serde_json::json;
+
+use crate::Result;
+use crate::files::PendingFile;
+
+const MOST_ROWS: usize = 12;
+
+/// Milliseconds by name, the most first. Fused work counts for the module of the op that it was fused into.
+#[derive(serde::Serialize)]
+pub(super) struct Summary {
+    delegates: Vec<Row>,
+    modules: Vec<Row>,
+    ops: Vec<Row>,
+}
+
+#[derive(serde::Serialize)]
+struct Row {
+    name: String,
+    ms: f64,
+}
+
+fn totals<'a>(events: impl Iterator<Item = &'a Event>, name: fn(&Event) -> String) -> Vec<Row> {
+    let mut sums = BTreeMap::<String, f64>::new();
+    events.for_each(|event| *sums.entry(name(event)).or_default() += event.duration.as_secs_f64() * 1e3);
+    let mut rows: Vec<Row> = sums.into_iter().map(|(name, ms)| Row { name, ms }).collect();
+    rows.sort_by(|a, b| b.ms.total_cmp(&a.ms));
+    rows
+}
+
+fn module(event: &Event) -> String {
+    event
+        .origin
+        .as_ref()
+        .and_then(|origin| origin.module())
+        .filter(|path| !path.is_empty())
+        .unwrap_or("(the model)")
+        .to_owned()
+}
+
+impl Summary {
+    pub fn of(events: &[Event]) -> Summary {
+        let (steps, work) =
+            (events.iter().filter(|event| !event.is_inner), || events.iter().filter(|event| event.backend.is_none()));
+        Summary {
+            delegates: totals(steps, |event| {
+                event.backend.as_ref().map_or("not delegated".into(), |backend| format!("{} ({backend})", event.name))
+            }),
+            modules: totals(work(), module),
+            ops: totals(work(), |event| event.name.clone()),
+        }
+    }
+
+    pub fn print(&self, out: &mut dyn Write) -> std::io::Result<()> {
+        for (heading, rows) in [("delegate", &self.delegates), ("module", &self.modules), ("op", &self.ops)] {
+            writeln!(out, "by {heading}, in one call:")?;
+            rows.iter().take(MOST_ROWS).try_for_each(|row| writeln!(out, "{:10.3} ms  {}", row.ms, row.name))?;
+            if let Some(rest) = rows.get(MOST_ROWS..).filter(|rest| !rest.is_empty()) {
+                writeln!(out, "{:10.3} ms  {} more", rest.iter().map(|row| row.ms).sum::<f64>(), rest.len())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The Trace Event format, which Perfetto and `chrome://tracing` open.
+pub(super) fn write_trace(path: &Path, events: &[Event]) -> Result<()> {
+    let entry = |event: &Event| {
+        let [start, duration] = [event.start, event.duration].map(|time| time.as_secs_f64() * 1e6);
+        json!({"name": event.name, "ph": "X", "pid": 0, "tid": 0, "ts": start, "dur": duration, "args": {"module": module(event)}})
+    };
+    PendingFile::write(path, |sink| {
+        super::print_json(sink, &json!({"traceEvents": events.iter().map(entry).collect::<Vec<_>>()}))
+    })?
+    .commit()
+}

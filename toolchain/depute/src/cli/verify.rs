@@ -1,0 +1,74 @@
+use std::io::Write;
+use std::path::PathBuf;
+
+use depute_ir::{Storage, Tensor};
+use depute_lower::Mode;
+use depute_runtime::artifact;
+
+use super::progress::Progress;
+use super::routing::Routing;
+use super::summary::counted;
+use crate::error::about;
+use crate::explain::listing;
+use crate::{Backends, Error, Result, tensor_file, verify};
+
+#[derive(clap::Args)]
+pub(super) struct Verify {
+    /// A .pt2 archive. For an artifact with delegates, its checksums are checked and it is run once
+    file: PathBuf,
+    #[command(flatten)]
+    routing: Routing,
+    /// The inputs, by placeholder name [default: generated ones]
+    #[arg(short, long, value_name = "IN")]
+    input: Option<PathBuf>,
+}
+
+impl Verify {
+    pub fn run(&self, backends: &Backends, out: &mut dyn Write) -> Result<()> {
+        let (route, progress) = (self.routing.resolve(backends)?, Progress::new());
+        progress.stage(format!("verifying {}", self.file.display()));
+        let program = about(&self.file, || {
+            let file = Storage::map_file(&self.file)?;
+            if artifact::is_artifact(file.bytes()?) {
+                artifact::check_weights(&file)?;
+            }
+            crate::from_storage(&file)
+        })?;
+        let (named, generated) = match &self.input {
+            Some(path) => (tensor_file::read(path)?, Vec::new()),
+            None => (Vec::new(), verify::generated_inputs(&program)?),
+        };
+        let inputs = match self.input {
+            Some(_) => depute_runtime::arrange(&program, &tensor_file::borrow(&named)?)?,
+            None => generated.iter().map(Tensor::as_ref).collect::<Result<_, _>>()?,
+        };
+        if !program.graph().delegates().is_empty() {
+            backends.runtime().load(&program)?.session()?.run(&inputs)?;
+            return Ok(writeln!(
+                out,
+                "the artifact is intact and runs; verify its .pt2 to compare its delegates with the reference"
+            )?);
+        }
+        let (planned, reports) = route.lower(&program, Mode::DRY_RUN, &progress)?;
+        let verdicts = verify::delegates(&planned, &reports, backends, &inputs)?;
+        drop(progress);
+
+        let wrong = verdicts.iter().filter_map(|verdict| {
+            Some(format!("{} ({}): {}", verdict.delegate, verdict.backend, verdict.mismatch.as_ref()?))
+        });
+        let (wrong, unreached): (Vec<String>, _) =
+            (wrong.collect(), verdicts.iter().filter(|verdict| verdict.calls == 0).count());
+        if !wrong.is_empty() {
+            return Err(Error::Check(listing("delegates differ from the reference kernels", wrong)));
+        }
+        writeln!(
+            out,
+            "{} compared with the reference kernels, with no mismatch",
+            counted(verdicts.len() - unreached, "delegate")
+        )?;
+        if unreached > 0 {
+            writeln!(out, "{} not reached by these inputs", counted(unreached, "delegate"))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,92 @@
+use std::collections::BTreeMap;
+use std::fmt;
+
+use indicatif::DecimalBytes;
+
+use super::{ExplainedNode, Explanation};
+
+const MOST_DELEGATES: usize = 12;
+const MOST_BLOCKERS: usize = 10;
+const MOST_PLACES: usize = 3;
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let left: Vec<&ExplainedNode> = self.nodes.iter().filter(|node| node.delegate.is_none()).collect();
+        let (all, count) = (self.nodes.len(), self.delegates.len());
+        writeln!(f, "{} of {all} nodes in {count} delegate{}", all - left.len(), if count == 1 { "" } else { "s" })?;
+        for delegate in self.delegates.iter().take(MOST_DELEGATES) {
+            let ops =
+                self.nodes.iter().filter(|node| node.delegate.as_ref() == Some(&delegate.name)).map(|node| &*node.name);
+            let (name, backend, bytes) = (&delegate.name, &delegate.backend, DecimalBytes(delegate.boundary_bytes));
+            writeln!(f, "  {name} ({backend}), {bytes} in and out: {}", abridged(ops.collect(), 6))?;
+        }
+        if count > MOST_DELEGATES {
+            writeln!(f, "  and {} more", count - MOST_DELEGATES)?;
+        }
+        for (heading, lines) in [("left", left_lines(&left)), ("blockers", blocker_lines(self))] {
+            if !lines.is_empty() {
+                writeln!(f, "{heading}:\n  {}", lines.join("\n  "))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn abridged(names: Vec<&str>, most: usize) -> String {
+    let shown = names[..names.len().min(most)].join(", ");
+    if names.len() > most { format!("{shown} and {} more", names.len() - most) } else { shown }
+}
+
+/// A group for each op and set of reasons, the largest first, with the source lines and modules that it comes from.
+pub(super) fn left_lines(left: &[&ExplainedNode]) -> Vec<String> {
+    let mut groups = BTreeMap::<_, Vec<&ExplainedNode>>::new();
+    left.iter().for_each(|node| groups.entry((&node.op, &node.reasons)).or_default().push(node));
+    let mut groups = Vec::from_iter(groups);
+    groups.sort_by_key(|(_, nodes)| std::cmp::Reverse(nodes.len()));
+    let mut lines = Vec::new();
+    for ((op, reasons), nodes) in groups {
+        let reasons: Vec<String> =
+            reasons.iter().map(|reason| format!("{}: {}", reason.backend, reason.message)).collect();
+        let why = if reasons.is_empty() { "its bodies hold delegates".into() } else { reasons.join("; ") };
+        lines.push(format!("{} x {op} ({why})", nodes.len()));
+        let mut places = BTreeMap::<_, Vec<&str>>::new();
+        for node in nodes {
+            places
+                .entry(node.source.as_deref())
+                .or_default()
+                .push(node.module.as_deref().filter(|path| !path.is_empty()).unwrap_or(&node.name));
+        }
+        for (source, mut modules) in places.into_iter().take(MOST_PLACES) {
+            modules.dedup();
+            lines.push(format!(
+                "    {}{}",
+                abridged(modules, 2),
+                source.map(|line| format!(" at {line}")).unwrap_or_default()
+            ));
+        }
+    }
+    lines
+}
+
+/// Only the ops that no backend got.
+pub(super) fn blocker_lines(explanation: &Explanation) -> Vec<String> {
+    let is_left = |op: &str| {
+        explanation
+            .nodes
+            .iter()
+            .any(|node| node.delegate.is_none() && node.op.strip_prefix(op).is_some_and(|rest| rest.starts_with('.')))
+    };
+    let blockers = explanation.blockers.iter().filter(|blocker| is_left(&blocker.op)).take(MOST_BLOCKERS);
+    let lines = blockers.map(|blocker| {
+        let (before, after, bytes) =
+            (blocker.delegates_before, blocker.delegates_after, DecimalBytes(blocker.bytes_saved.unsigned_abs()));
+        let regions = match after.cmp(&before) {
+            std::cmp::Ordering::Less => format!("merge {before} delegates into {after}"),
+            std::cmp::Ordering::Equal => "leave the number of delegates as it is".to_owned(),
+            std::cmp::Ordering::Greater => format!("raise the number of delegates from {before} to {after}"),
+        };
+        let verb = if blocker.bytes_saved < 0 { "add" } else { "save" };
+        format!("{}: supporting {} would {regions} and {verb} {bytes} of boundary traffic", blocker.backend, blocker.op)
+    });
+    lines.collect()
+}

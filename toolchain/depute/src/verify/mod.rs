@@ -1,0 +1,149 @@
+//! Compares delegates with the reference kernels, and narrows a mismatch to the first op that is wrong.
+
+mod inputs;
+mod region;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use depute_ir::{Delegate, Program, Sizes, Tensor, TensorMut, TensorRef};
+use depute_lower::Report;
+use depute_runtime::{BackendError, Context, Executable, Loader, Prepared};
+
+use crate::{Backends, Result};
+pub use inputs::generated_inputs;
+use region::RegionCheck;
+
+/// A delegate in a loop is compared on its first few calls only.
+const MOST_CALLS: usize = 3;
+
+/// How one delegate compared.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Verdict {
+    /// The delegate's name.
+    pub delegate: String,
+    /// Its backend's name.
+    pub backend: String,
+    /// How often it was compared. It is zero in a branch that the inputs did not take.
+    pub calls: usize,
+    /// What was wrong, and at which op and source line.
+    pub mismatch: Option<String>,
+}
+
+/// Runs `planned`, which a [dry run](depute_lower::Mode::DRY_RUN) with these `reports` gave, on the reference kernels.
+///
+/// Each region is also compiled, and run on the same values. So an error is found where it is made, and does not spread.
+/// A float may differ by a tolerance relative to itself plus its tensor's median size: 2e-4 for f32.
+pub fn delegates(
+    planned: &Program,
+    reports: &[Report],
+    backends: &Backends,
+    inputs: &[TensorRef<'_>],
+) -> Result<Vec<Verdict>> {
+    let (mut runtime, mut checks) = (backends.runtime().clone(), Vec::new());
+    for report in reports {
+        for region in &report.regions {
+            let verdict =
+                Verdict { delegate: region.name.clone(), backend: report.backend.clone(), calls: 0, mismatch: None };
+            let check =
+                RegionCheck::new(&region.program, backends.get(&report.backend)?, &report.options, backends.runtime())?;
+            checks.push(Checked(Arc::new((check, Mutex::new(verdict)))));
+        }
+    }
+    let by_name: HashMap<String, Checked> =
+        checks.iter().map(|checked| (checked.verdict().delegate.clone(), checked.clone())).collect();
+    if let Some(earlier) = planned.graph().delegates().iter().find(|delegate| !by_name.contains_key(&delegate.name)) {
+        let name = &earlier.name;
+        return Err(crate::Error::Check(format!(
+            "{name} is compiled already and its ops are gone; verify the .pt2 that it came from"
+        )));
+    }
+    for report in reports {
+        runtime = runtime.with_backend(Checking { name: report.backend.clone(), checks: by_name.clone() });
+    }
+    runtime.load(planned)?.session()?.run(inputs)?;
+    Ok(checks.iter().map(|checked| checked.verdict().clone()).collect())
+}
+
+#[derive(Clone)]
+struct Checked(Arc<(RegionCheck, Mutex<Verdict>)>);
+
+impl Checked {
+    fn verdict(&self) -> std::sync::MutexGuard<'_, Verdict> {
+        self.0.1.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Stands in for a backend's loader.
+struct Checking {
+    name: String,
+    checks: HashMap<String, Checked>,
+}
+
+impl Loader for Checking {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn load(&self, delegate: &Delegate) -> Result<Box<dyn Executable>, BackendError> {
+        Ok(Box::new(self.checks.get(&delegate.name).ok_or("it is in no report")?.clone()))
+    }
+}
+
+impl Executable for Checked {
+    fn prepare(&self, sizes: &Sizes, _: usize) -> Result<Box<dyn Prepared>, BackendError> {
+        Ok(Box::new(SizedCheck(self.clone(), sizes.clone())))
+    }
+}
+
+struct SizedCheck(Checked, Sizes);
+
+impl Prepared for SizedCheck {
+    fn run(
+        &mut self,
+        inputs: &[TensorRef<'_>],
+        outputs: &mut [TensorMut<'_>],
+        _: Context<'_>,
+    ) -> Result<(), BackendError> {
+        let (check, mut verdict) = (&self.0.0.0, self.0.verdict());
+        let inputs = inputs.iter().map(|input| Tensor::copy_of(*input)).collect::<Result<Vec<_>, _>>()?;
+        let expected = check.reference(&self.1, &inputs)?;
+        if verdict.calls < MOST_CALLS && verdict.mismatch.is_none() {
+            verdict.calls += 1;
+            verdict.mismatch = check.mismatch(&self.1, &inputs, &expected)?;
+        }
+        for (output, tensor) in outputs.iter_mut().zip(&expected) {
+            output.bytes.copy_from_slice(tensor.as_ref()?.bytes);
+        }
+        Ok(())
+    }
+}
+
+/// The first way in which `actual` is not `expected` to within its dtype's tolerance.
+pub fn difference(actual: TensorRef<'_>, expected: TensorRef<'_>) -> Option<String> {
+    use depute_ir::DType::*;
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape) {
+        return Some(format!("is {}{:?}, not {}{:?}", actual.dtype, actual.shape, expected.dtype, expected.shape));
+    }
+    let mut positions = 0..expected.numel();
+    let tolerance = match expected.dtype {
+        F64 => 1e-6,
+        F32 => 2e-4,
+        F16 => 1e-2,
+        BF16 => 5e-2,
+        _ => {
+            let at = positions.find(|at| actual.get::<i64>(*at) != expected.get::<i64>(*at))?;
+            return Some(format!("has {} at element {at}, not {}", actual.get::<i64>(at), expected.get::<i64>(at)));
+        }
+    };
+    let mut sizes: Vec<f64> = expected.to_vec().into_iter().map(f64::abs).filter(|size| size.is_finite()).collect();
+    let middle = sizes.len().saturating_sub(1) / 2;
+    let typical = if sizes.is_empty() { 1.0 } else { sizes.select_nth_unstable_by(middle, f64::total_cmp).1.max(1.0) };
+    positions.find_map(|at| {
+        let (got, want) = (actual.get::<f64>(at), expected.get::<f64>(at));
+        let is_close = want.is_finite() && (got - want).abs() <= tolerance * (typical + want.abs());
+        (!(is_close || got == want || got.is_nan() && want.is_nan()))
+            .then(|| format!("has {got} at element {at}, not {want}"))
+    })
+}
