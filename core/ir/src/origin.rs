@@ -1,5 +1,8 @@
 use std::sync::Arc;
 
+/// Longer lines of code are cut in messages.
+const LONGEST_CODE: usize = 100;
+
 /// Where in the PyTorch model a node came from. Nodes that a pass makes from it share it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -52,8 +55,15 @@ impl Origin {
                 continue;
             };
             let number = rest.split(',').next().unwrap_or(rest);
-            let code = lines.next_if(|next| !next.starts_with("File \"")).map(|code| format!(" `{code}`"));
-            let is_own = !file.split(['/', '\\']).any(|folder| folder == "torch");
+            let code = lines.next_if(|next| !next.starts_with("File \"")).map(|code| {
+                match code.char_indices().nth(LONGEST_CODE) {
+                    Some((end, _)) => format!(" `{}...`", &code[..end]),
+                    None => format!(" `{code}`"),
+                }
+            });
+            // `<eval_with_key>` is code that PyTorch generated.
+            let is_own =
+                !file.starts_with("<eval_with_key>") && !file.split(['/', '\\']).any(|folder| folder == "torch");
             if is_own || !matches!(best, Some((true, _))) {
                 best = Some((is_own, format!("{file}:{number}{}", code.unwrap_or_default())));
             }
