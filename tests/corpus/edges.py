@@ -69,6 +69,19 @@ def convolution_stack(m, x):
 
 
 @case(
+    calls=lambda: [(repeating(batch, 32, 15, 14),) for batch in (2, 1)],
+    parts=lambda: {
+        "a": large(nn.Conv2d(32, 80, 3, padding=1)),
+        "b": large(nn.Conv2d(80, 32, 3, padding=1, bias=False)),
+        "c": large(nn.Conv2d(32, 32, 3, padding=(0, 2))),
+    },
+    dims=({0: Dim("batch", max=4)},),
+)
+def wide_three_by_three_convolutions(m, x):
+    return m.c(F.relu(m.b(F.silu(m.a(x))) + x))[:, ::5]
+
+
+@case(
     calls=lambda: [(randn(1, 6, 11), randn(1, 4, 3, 4, 5), randn(5, 6, 3))],
     parts=lambda: {
         "line": nn.Sequential(nn.Conv1d(6, 6, 3, padding=1, groups=6), nn.ConvTranspose1d(6, 4, 5, 3, 2, 1, groups=2)),

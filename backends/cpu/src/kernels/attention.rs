@@ -186,6 +186,7 @@ impl Attention {
             right: keys,
             // Whole panels are cheaper than a ragged edge, and the scores have room for them.
             columns: 0..visible.next_multiple_of(PANEL),
+            following: 0,
             output: (scores, stride),
             bias: null(),
             residual: (null(), 0),

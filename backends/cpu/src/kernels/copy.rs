@@ -104,7 +104,22 @@ impl Move {
     #[inline(always)]
     unsafe fn elements<T: std::marker::Copy>(&self) {
         let (from, to) = (self.from.first.cast::<T>(), self.to.first.cast::<T>());
-        for row in 0..if self.columns == 0 { 0 } else { self.rows } {
+        // Very short rows, such as an image's three channels, are cheaper to do a column at a time.
+        let Move { rows, columns, .. } = *self;
+        if columns < 8 && rows > columns {
+            for column in 0..columns {
+                let (from, to) = (
+                    from.wrapping_add(column * self.from.column_stride),
+                    to.wrapping_add(column * self.to.column_stride),
+                );
+                // SAFETY: every position is within `rows` by `columns`, and `T` is as wide as the dtype.
+                (0..rows).for_each(|row| unsafe {
+                    *to.add(row * self.to.row_stride) = *from.add(row * self.from.row_stride)
+                });
+            }
+            return;
+        }
+        for row in 0..rows {
             // SAFETY: every position is within `rows` by `columns`, and `T` is as wide as the dtype.
             unsafe {
                 let (from, to) = (from.add(row * self.from.row_stride), to.add(row * self.to.row_stride));

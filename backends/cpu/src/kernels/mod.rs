@@ -18,6 +18,7 @@ mod reference;
 mod tile;
 mod walk;
 mod window;
+pub mod winograd;
 
 pub use attention::Attention;
 pub use code::Code;

@@ -104,6 +104,7 @@ impl Matmul {
             length: self.left.length,
             right: self.weights.of_batch(task, batch),
             columns: columns.clone(),
+            following: columns.end,
             output: corner(&self.output),
             bias: self.bias.as_ref().map_or(null(), |bias| task.memory.first::<f32>(bias).wrapping_add(side)),
             residual: self
@@ -162,6 +163,8 @@ pub struct Block<'a> {
     pub length: usize,
     pub right: Right,
     pub columns: Range<usize>,
+    /// The column with which the next block will start, so that its weights can be fetched ahead.
+    pub following: usize,
     pub output: (*mut f32, usize),
     pub bias: *const f32,
     pub residual: (*const f32, usize),
@@ -215,7 +218,7 @@ impl Block<'_> {
                 let next = match (column + columns < self.columns.end, is_last) {
                     (true, _) => (column + columns, terms.start),
                     (false, false) => (self.columns.start, terms.end),
-                    (false, true) => (self.columns.end, 0),
+                    (false, true) => (self.following, 0),
                 };
                 // SAFETY: the terms and columns are the block's own, and so are each tile's rows.
                 unsafe {

@@ -15,6 +15,7 @@ use depute_fusion::{Expression, LOOP};
 use depute_ir::{Delegate, Error, NodeId, NodeKind, NodeView, Overwrite, Program, Result, Sizes, Tensor};
 use depute_runtime::{BackendError, artifact};
 use hashbrown::{HashMap, HashSet};
+use once_cell::sync::OnceCell;
 
 use crate::InstructionSet;
 use planner::Planner;
@@ -29,6 +30,8 @@ pub struct Source {
     in_place: HashSet<NodeId>,
     constants: HashMap<NodeId, Tensor>,
     expressions: HashMap<NodeId, Expression>,
+    /// Winograd's form of each constant that is a filter, made when a plan first wants it.
+    transformed: HashMap<NodeId, OnceCell<Tensor>>,
 }
 
 fn malformed(what: &str) -> Error {
@@ -63,7 +66,8 @@ impl Source {
                 expressions.insert(node.id(), Expression::of(body)?);
             }
         }
-        Ok(Source { program, instructions, overwrites, in_place, constants, expressions })
+        let transformed = constants.keys().map(|id| (*id, OnceCell::new())).collect();
+        Ok(Source { program, instructions, overwrites, in_place, constants, expressions, transformed })
     }
 }
 

@@ -8,6 +8,7 @@ use super::general::code;
 use super::planner::Planner;
 use super::require;
 use crate::fused::PANEL;
+use crate::kernels::winograd::{self, Winograd};
 use crate::kernels::{Code, Combine, Epilogue, Left, Matmul, Value, Weights, Windowed};
 
 /// A product's result, as the rest of the graph sees it and as the matrix that the kernel fills.
@@ -111,6 +112,9 @@ pub fn convolution(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) 
     if input.shape()[0] != shape[0] || !(0..count).all(fits) || input.shape()[1].checked_rem(groups) != Some(0) {
         return Err(mismatch(&input, shape));
     }
+    if let Some(output) = by_winograd(planner, args, &input, &windows, shape)? {
+        return Ok(output);
+    }
     let image = padded(planner, input.permuted(&channels_last(shape.len())), &windows)?;
     let (strides, channels) = (image.strides(), image.shape()[count + 1] / groups);
     let spatial = |size: &dyn Fn(usize) -> usize, step: fn(&Window) -> usize| Strided {
@@ -131,6 +135,43 @@ pub fn convolution(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) 
     let left = Left { batches, rows, segments: taps.positions().collect(), length, value: image.clone() };
     let output = Output::new(planner, args, shape, &channels_last(shape.len()))?;
     multiply(planner, args, left, output, true)
+}
+
+/// `None` if the convolution is of another kind, or too small to gain.
+fn by_winograd(
+    planner: &mut Planner<'_>,
+    args: &Args<'_>,
+    input: &Value,
+    windows: &[Window],
+    shape: &[usize],
+) -> Result<Option<Value>> {
+    let is_plain = |window: &Window| (window.kernel, window.stride, window.dilation) == (3, 1, 1);
+    let (source, weight, channels) = (planner.source, args.operand("weight")?, input.shape()[1]);
+    let packed = source.constants.get(&weight).filter(|packed| {
+        packed.dtype() == DType::F32
+            && *packed.layout() == Strided::contiguous(&[1, shape[1] / PANEL, 9 * channels, PANEL])
+    });
+    let suits =
+        windows.len() == 2 && windows.iter().all(is_plain) && args.flag("packed")? && Winograd::pays(channels, shape);
+    let Some(packed) = packed.filter(|_| suits) else { return Ok(None) };
+    let filters = source.transformed[&weight].get_or_try_init(|| {
+        Tensor::filled(DType::F32, &[winograd::POINTS, shape[1] / PANEL, channels, PANEL], |mut to| {
+            packed.as_ref().map(|from| winograd::transform_filters(from.as_slice(), channels, to.as_mut_slice()))
+        })
+    })?;
+    let (image, filters) = (planner.with_dense_rows(input.permuted(&channels_last(4)))?, planner.constant(filters));
+    let (bias, mut output) =
+        (planner.run_of(args, "bias", shape[1])?, Output::new(planner, args, shape, &channels_last(4))?);
+    let (values, padding) = ([image, filters, output.matrix.clone()], [windows[0].padding, windows[1].padding]);
+    let kernel = Winograd::new(
+        values.clone(),
+        bias.clone(),
+        output.epilogue(Epilogue::new),
+        [shape[2], shape[3]],
+        padding,
+        planner.threads,
+    );
+    planner.push(kernel, values.iter().chain(&bias).chain(&output.extras)).map(|()| Some(output.whole))
 }
 
 /// A channels-last image with dense channels and its padding of zeros in place.

@@ -25,7 +25,7 @@ enum Definition {
     Weight { name: String, kind: WeightKind, values: Option<Arg> },
     GetItem(NodeId, usize),
     Call(Op, Vec<Arg>),
-    Delegate(Delegate, Vec<NodeId>),
+    Delegate(Box<Delegate>, Vec<NodeId>),
 }
 
 impl FromStr for Program {
@@ -139,7 +139,7 @@ impl<'a> Parser<'a> {
                 delegate.ops = self.list("[", "]", |this| {
                     Ok(DelegatedOp { name: "".into(), target: this.lexer.string()?.into(), origin: None })
                 })?;
-                Definition::Delegate(delegate, self.list("(", ")", Self::operand)?)
+                Definition::Delegate(Box::new(delegate), self.list("(", ")", Self::operand)?)
             }
             op => {
                 let op = Op::find(op).ok_or_else(|| self.lexer.error(format!("unknown op {op}")))?;
@@ -164,7 +164,7 @@ impl<'a> Parser<'a> {
             Definition::Delegate(mut delegate, operands) => {
                 delegate.inputs = operands.iter().filter_map(|id| self.builder.node(*id).tensor().cloned()).collect();
                 delegate.outputs = stated()?.tensors().to_vec();
-                self.builder.call_delegate(Arc::new(delegate), operands)
+                self.builder.call_delegate(delegate.into(), operands)
             }
         };
         val.map_or(Ok(()), |val| self.builder.refine(id, val))?;
