@@ -142,6 +142,70 @@ def half_weights(m, x):
     return F.silu(m.a(x))
 
 
+# Operators that PyTorch's samples do not reach
+
+aten = torch.ops.aten
+
+
+@case(calls=lambda: [(randn(2, 4, 7, 6), randn(6, 2, 3, 2), randn(2, 6, 4, 2), randn(4, 3, 3, 2), randn(2, 6, 14, 11))])
+def convolution_gradients(m, x, weight, gradient, spread_weight, spread_gradient):
+    every = [True] * 3
+    direct = aten.convolution_backward(gradient, x, weight, [6], [2, 2], [1, 0], [1, 2], False, [0, 0], 2, every)
+    spread = aten.convolution_backward(
+        spread_gradient, x, spread_weight, [6], [2, 2], [1, 1], [1, 1], True, [1, 1], 2, every
+    )
+    return direct, spread
+
+
+@case(calls=lambda: [(randn(2, 4, 5, 6), randn(2, 4, 5, 6), randn(4), randn(6), torch.tensor([1, 3, 1, 0]))])
+def other_gradients(m, x, gradient, per_channel, per_column, indices):
+    _, mean, scale = aten.native_layer_norm(x, [6], per_column, per_column, 1e-5)
+    layer = aten.native_layer_norm_backward(gradient, x, [6], mean, scale, per_column, per_column, [True] * 3)
+    _, mean, scale = aten.native_group_norm(x, per_channel, None, 2, 4, 30, 2, 1e-5)
+    group = aten.native_group_norm_backward(gradient, x, mean, scale, per_channel, 2, 4, 30, 2, [True] * 3)
+    return (
+        *layer,
+        *group,
+        aten.avg_pool2d_backward(gradient[..., :3, :4], x, [3, 2], [2, 2], [1, 1], False, False, None),
+        aten._adaptive_avg_pool2d_backward(gradient[..., :3, :4], x),
+        aten.embedding_dense_backward(gradient[0, :, 0], indices, 5, 0, True),
+    )
+
+
+@case(calls=lambda: [(randn(1, 2, 9, 8), randn(1, 2, 3), randn(1, 2, 3, 4, 5), randn(1, 2, 2, 3, 3))])
+def resampling(m, x, theta, volume, points):
+    return (
+        F.interpolate(x, (4, 11), mode="bilinear", antialias=True),
+        F.interpolate(x, scale_factor=0.6, mode="bicubic", antialias=True),
+        F.grid_sample(x, F.affine_grid(theta, (1, 2, 3, 5), align_corners=False), align_corners=False),
+        F.grid_sample(volume, points, padding_mode="reflection", align_corners=True),
+        F.fold(F.unfold(x, (3, 2), (1, 2), 1, 2), (9, 8), (3, 2), (1, 2), 1, 2),
+    )
+
+
+@case(
+    calls=lambda: [(randn(2, 3, 4), torch.tensor([1, 4, 2, 2, 0]), torch.tensor([0, 2, 2]))],
+    parts=lambda: {
+        "projected": nn.LSTM(4, 5, 2, batch_first=True, proj_size=3),
+        "plain": nn.RNN(4, 3, nonlinearity="relu", bias=False),
+        "cell": nn.GRUCell(4, 2),
+        "normed": nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)),
+        "bags": nn.ModuleList(nn.EmbeddingBag(5, 3, mode=mode, padding_idx=4) for mode in ("sum", "mean", "max")),
+    },
+)
+def rarer_layers(m, x, indices, offsets):
+    return m.projected(x), m.plain(x), m.cell(x[0]), m.normed(x), [bag(indices, offsets) for bag in m.bags]
+
+
+@case(
+    calls=lambda: [
+        (torch.randint(-9, 9, (3, 3)), torch.tensor([torch.inf, 0, 3e30, 3]), torch.tensor([torch.nan, 0, 4e30, -4]))
+    ]
+)
+def integer_factors_and_hypotenuses(m, whole, a, b):
+    return torch.addmv(whole[0], whole, whole[1], beta=2.6, alpha=0.6), torch.hypot(a, b)
+
+
 # State and aliasing
 
 

@@ -152,3 +152,9 @@ fn threads_share_a_module() {
         [(); 4].map(|()| scope.spawn(answers)).into_iter().for_each(|thread| assert_eq!(thread.join().unwrap(), alone))
     });
 }
+
+#[test]
+fn buffers_that_share_memory_are_refused_rather_than_misread() {
+    let error = depute::load(depute_tests::fixture("overlapping-buffers.pt2")).unwrap_err().to_string();
+    assert!(error.contains("writes to `row`, which shares memory with `whole`"), "{error}");
+}

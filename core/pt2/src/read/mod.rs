@@ -57,6 +57,7 @@ pub(crate) fn program(archive: &mut Archive<'_>) -> Result<Program> {
         interface.argument_names = call.forward_arg_names.clone().unwrap_or_default();
     }
     let mut graph = reader.graph.finish(outputs);
+    weights::check_state_is_apart(&graph)?;
     if graph.nodes().any(|node| node.bodies().next().is_some()) {
         graph = passes::sink_constants(&graph)?;
     }

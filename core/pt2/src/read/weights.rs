@@ -1,4 +1,4 @@
-use depute_ir::{Storage, Strided, Tensor};
+use depute_ir::{Graph, NodeKind, Storage, Strided, Tensor};
 
 use super::symbols::dtype;
 use crate::Result;
@@ -52,5 +52,38 @@ impl<'a, 'f> Weights<'a, 'f> {
         let storage = if stored.size() == 0 && layout.numel() > 0 { Storage::absent() } else { stored };
         let tensor = Tensor::new(dtype(meta.dtype)?, layout, storage);
         Ok((tensor.map_err(|error| damaged!("the weight `{name}`: {error}"))?, meta.requires_grad))
+    }
+}
+
+/// A write to one weight would show in another that shares its memory, which separate values cannot reproduce.
+pub(super) fn check_state_is_apart(graph: &Graph) -> Result<()> {
+    if graph.write_backs().is_empty() {
+        return Ok(());
+    }
+    let (use_counts, mut by_storage) = (graph.use_counts(), std::collections::BTreeMap::<_, Vec<_>>::new());
+    for node in
+        graph.nodes().filter(|node| use_counts[node.id().index()] > 0 || matches!(node.kind, NodeKind::State(_)))
+    {
+        if let NodeKind::Constant(weight) | NodeKind::State(weight) = &node.node().kind
+            && !weight.tensor.storage().is_absent()
+        {
+            by_storage.entry(weight.tensor.storage().identity()).or_default().push((node, weight));
+        }
+    }
+    let bytes =
+        |tensor: &Tensor| tensor.layout().offset * tensor.dtype().size()..tensor.layout().end() * tensor.dtype().size();
+    let pairs = by_storage.values().flat_map(|group| {
+        let written = group.iter().filter(|(node, _)| matches!(node.kind, NodeKind::State(_)));
+        written.flat_map(move |(_, written)| group.iter().map(move |(_, other)| (written, other)))
+    });
+    let overlapping = pairs.filter(|(written, other)| {
+        let (a, b) = (bytes(&written.tensor), bytes(&other.tensor));
+        written.name != other.name && a.start.max(b.start) < a.end.min(b.end)
+    });
+    match overlapping.map(|(written, other)| (&written.name, &other.name)).min() {
+        Some((written, other)) => Err(unsupported!(
+            "the model writes to `{written}`, which shares memory with `{other}`; take the view inside `forward` instead"
+        )),
+        None => Ok(()),
     }
 }

@@ -119,7 +119,10 @@ fn combinations(table: &mut Table) {
     table.composite("aten.rad2deg.default(Tensor self) -> Tensor", |c| c.input() * (180.0 / PI));
     table.composite("aten.hypot.default(Tensor self, Tensor other) -> Tensor", |c| {
         let [a, b] = c.floats(["self", "other"]);
-        (a.to(DType::F64).pow(2) + b.to(DType::F64).pow(2)).sqrt().to(a.dtype())
+        let (longer, shorter) = (a.abs().at_least(b.abs()), a.abs().at_most(b.abs()));
+        let length = longer.eq(0).pick(0, longer * ((shorter / longer).pow(2) + 1).sqrt());
+        // An infinite side decides, even if the other is NaN.
+        a.apply("isinf", args![]).or(b.apply("isinf", args![])).pick(f64::INFINITY, length)
     });
     table.composite("aten.fmax.default(Tensor self, Tensor other) -> Tensor", |c| ignoring_nan(c, "maximum"));
     table.composite("aten.fmin.default(Tensor self, Tensor other) -> Tensor", |c| ignoring_nan(c, "minimum"));

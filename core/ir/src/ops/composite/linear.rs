@@ -117,8 +117,12 @@ pub(super) fn register(table: &mut Table) {
 
 /// `beta * self + alpha * product`. With a beta of zero, `self` is not read, so that its NaNs do not spread.
 fn scaled_sum<'c>(c: Call<'c>, product: Term<'c>) -> Term<'c> {
-    let scaled =
-        |x: Term<'c>, name| if c.arg(name).as_f64() == Some(1.0) { x } else { (x * c.arg(name)).to(x.dtype()) };
+    let scaled = |x: Term<'c>, name| match c.arg(name) {
+        factor if factor.as_f64() == Some(1.0) => x,
+        factor if x.dtype().is_float() => x * factor,
+        // PyTorch converts the factor to the tensors' dtype, which drops a fraction.
+        factor => x * c.scalar(factor, x.dtype()),
+    };
     if c.arg("beta").as_f64() == Some(0.0) {
         scaled(product, "alpha")
     } else {
