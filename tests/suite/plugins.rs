@@ -216,3 +216,13 @@ fn the_page_keeps_the_models_text_out_of_its_markup() {
         page.contains("img src=x") && !page.contains("<img") && !page.contains("<!--") && !page.contains("innerHTML")
     );
 }
+
+#[test]
+fn a_backend_with_capitals_in_its_name_can_be_targeted() {
+    let (case, backends) = (case("linear-sin-linear"), with(&[&Simulator::new("MyNPU")]));
+    for target in ["MyNPU", " mynpu : op = sin "] {
+        let (program, reports) = route(&case.program(), &backends, &[target], Mode::default()).unwrap();
+        assert_eq!((&*reports[0].backend, reports[0].regions.len()), ("MyNPU", 1));
+        case.check_on(backends.runtime(), 1, &program);
+    }
+}

@@ -27,9 +27,9 @@ impl Backends {
         Backends { runtime: self.runtime.with_backend(loader), ..self }
     }
 
-    /// The backend of this name.
+    /// The backend of this name, in any case.
     pub fn get(&self, name: &str) -> Result<Arc<dyn Backend>> {
-        self.compilers.iter().find(|backend| backend.name() == name).cloned().ok_or_else(|| {
+        self.compilers.iter().find(|backend| backend.name().eq_ignore_ascii_case(name)).cloned().ok_or_else(|| {
             let known: Vec<&str> = self.compilers.iter().map(|backend| backend.name()).collect();
             Error::Usage(format!("unknown backend `{name}`; the backends are: {}", known.join(", ")))
         })

@@ -105,8 +105,11 @@ impl Plan {
         let mut places = HashMap::new();
         for (step, region) in self.steps.iter().flat_map(|step| step.regions.iter().map(move |region| (step, region))) {
             let options: String = step.options.iter().map(|(name, value)| format!(":{name}={value}")).collect();
-            let place =
-                format!("the {}{options} region of `{}`", step.backend, region.iter().min().map_or("", String::as_str));
+            let place = format!(
+                "the {}{options} region of `{}`",
+                step.backend.to_lowercase(),
+                region.iter().min().map_or("", String::as_str)
+            );
             places.extend(region.iter().map(|node| (node.as_str(), place.clone())));
         }
         places

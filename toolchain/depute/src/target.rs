@@ -43,7 +43,7 @@ impl Target {
         // PyTorch writes `aten::sin`, whose colons separate nothing.
         let text = text.replace("::", ".");
         let mut parts = text.split(':').map(str::trim);
-        let mut target = Target { backend: parts.next().unwrap_or_default().to_lowercase(), settings: Vec::new() };
+        let mut target = Target { backend: parts.next().unwrap_or_default().to_owned(), settings: Vec::new() };
         for part in parts {
             let (key, values) = part.split_once('=').ok_or_else(|| wrong(format!("`{part}` is not KEY=VALUE")))?;
             let known = KEYS.into_iter().find(|known| *known == key.trim().replace('-', "_"));
