@@ -5,8 +5,8 @@ use hashbrown::{HashMap, HashSet};
 use crate::error::{ensure, invalid};
 use crate::ops::{Args, FreshSizes, KeepWhole};
 use crate::{
-    Arg, Call, Delegate, Graph, Node, NodeId, NodeKind, NodeView, Op, Origin, Result, Symbol, Tensor, Val, Weight,
-    WeightKind, WriteBack,
+    Arg, Call, DType, Delegate, Graph, Node, NodeId, NodeKind, NodeView, Op, Origin, Result, Symbol, Tensor, Val,
+    Weight, WeightKind, WriteBack,
 };
 
 /// Makes a [`Graph`] node by node, inferring each `val`.
@@ -99,6 +99,14 @@ impl Builder {
         let args = self.complete(op, args)?;
         let (val, defines) = self.fresh.recording(|fresh| Args::new(op, &args, &self.nodes).infer(fresh))?;
         Ok(self.call_as(op, args, val, defines))
+    }
+
+    /// The tensor `value` in `dtype`. It adds a call only if that is another dtype.
+    pub fn cast(&mut self, value: NodeId, dtype: DType) -> Result<NodeId> {
+        match self.nodes.get(value.index()).and_then(|node| node.val.as_tensor()) {
+            Some(tensor) if tensor.dtype == dtype => Ok(value),
+            _ => self.call("aten._to_copy", crate::args![value, dtype]),
+        }
     }
 
     /// Adds a call whose `val` is given rather than inferred, as that of an opaque op must be.

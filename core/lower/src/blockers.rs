@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use depute_ir::{Graph, NodeId, NodeKind};
+use depute_ir::{Graph, NodeId};
 
 use crate::components::Components;
 use crate::partition::Partition;
@@ -11,22 +11,16 @@ use crate::{Blocker, Reason, RegionView, Report};
 
 /// The blockers of one graph.
 pub(crate) fn of(graph: &Graph, partition: &Partition) -> Vec<Blocker> {
-    let mut taken = vec![false; graph.node_count()];
-    partition.regions.iter().flat_map(|region| &region.nodes).for_each(|id| taken[id.index()] = true);
+    let taken = partition.taken();
     let mut by_op = BTreeMap::<&str, Vec<NodeId>>::new();
     for node in graph.nodes().filter(|node| !taken[node.id().index()] && node.bodies().next().is_none()) {
         let is_own_fault =
             matches!(partition.reasons[node.id().index()], None | Some(Reason::Declined(_) | Reason::NotSelected(_)));
         if let Some(op) = node.op().filter(|_| is_own_fault && node.defines().is_empty()) {
-            by_op
-                .entry(op.name().rsplit_once('.').map_or(op.name(), |(family, _)| family))
-                .or_default()
-                .push(node.id());
+            by_op.entry(op.family()).or_default().push(node.id());
         }
     }
-    let getitems = graph.nodes().filter(|node| matches!(node.kind, NodeKind::GetItem { .. }));
-    let ties: Vec<[NodeId; 2]> = getitems.map(|node| [node.id(), node.producer().id()]).collect();
-    let components = Components::new(&partition.edges.with_rings(ties.iter().map(|tie| &tie[..])));
+    let components = Components::new(&partition.edges.with_getitems_tied(graph));
     let outcome = |extra: &[NodeId]| {
         let mut fates: Vec<Fate> =
             components.iter().map(|nodes| if taken[nodes[0].index()] { Fate::Fused } else { Fate::Stays }).collect();

@@ -51,6 +51,13 @@ impl Edges {
         Edges { starts, targets }
     }
 
+    /// These edges, with each getitem of `graph` tied to its producer like a member of its group.
+    pub fn with_getitems_tied(&self, graph: &Graph) -> Edges {
+        let getitems = graph.nodes().filter(|node| node.producer().id() != node.id());
+        let ties: Vec<[NodeId; 2]> = getitems.map(|node| [node.id(), node.producer().id()]).collect();
+        self.with_rings(ties.iter().map(|tie| &tie[..]))
+    }
+
     /// A shortest way from `start` back to itself within its component, in the direction in which data flows.
     pub fn cycle_through(&self, start: NodeId, components: &Components) -> Vec<NodeId> {
         let (mut reached_from, mut queue) = (HashMap::new(), VecDeque::from([start]));

@@ -25,9 +25,8 @@ pub(crate) fn settle(view: GraphView<'_>, request: &Request<'_>, allowed: Option
     let mut kept_whole = HashSet::new();
     loop {
         let (settled, roots) = expand_declined(view, request, allowed, &kept_whole)?;
-        let graph = settled.graph.as_ref().unwrap_or(view.graph);
-        let mut is_taken = vec![false; graph.node_count()];
-        settled.partition.regions.iter().flat_map(|region| &region.nodes).for_each(|id| is_taken[id.index()] = true);
+        let Some(graph) = &settled.graph else { return Ok(settled) };
+        let is_taken = settled.partition.taken();
         let roots_of = |wanted: &dyn Fn(NodeView<'_>) -> bool| -> HashSet<&Arc<str>> {
             graph.nodes().filter(|node| wanted(*node)).filter_map(|node| roots.get(&node.name)).collect()
         };

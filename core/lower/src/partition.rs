@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use depute_ir::{Graph, NodeId, NodeKind};
+use depute_ir::{Graph, NodeId};
 use hashbrown::HashMap;
 
 use crate::components::{Components, Edges};
@@ -17,6 +17,15 @@ pub(crate) struct Partition {
     pub edges: Edges,
     /// Why each node that somebody refused is in no region.
     pub reasons: Vec<Option<Reason>>,
+}
+
+impl Partition {
+    /// For each node, whether it is in a region.
+    pub fn taken(&self) -> Vec<bool> {
+        let mut taken = vec![false; self.edges.node_count()];
+        self.regions.iter().flat_map(|region| &region.nodes).for_each(|id| taken[id.index()] = true);
+        taken
+    }
 }
 
 /// The claims that still stand.
@@ -66,7 +75,7 @@ pub(crate) fn takes_whole(view: GraphView<'_>, partitioner: &dyn Partitioner) ->
     Ok(Claims::of(view, partitioner, &HashMap::new())?.tags.claimed().collect())
 }
 
-fn failure(partitioner: &dyn Partitioner, cause: PluginError) -> Error {
+pub(crate) fn failure(partitioner: &dyn Partitioner, cause: PluginError) -> Error {
     Error::Partitioner { backend: partitioner.backend().name().to_owned(), cause }
 }
 
@@ -110,6 +119,7 @@ impl<'a> Claims<'a> {
         claims.drop_broken_groups();
         Ok(claims)
     }
+
     fn ask(&mut self, backend: &dyn crate::Backend) {
         for node in self.tags.claimed().map(|id| self.graph.node(id)) {
             let reason = &mut self.reasons[node.id().index()];
@@ -143,16 +153,12 @@ impl<'a> Claims<'a> {
 
     /// Contracts the groups. Those that would enclose a node that stays are dropped, with the cycle as their reason.
     fn contract(&mut self, edges: &Edges) -> (Components, Vec<Fate>) {
+        let tied = edges.with_getitems_tied(self.graph);
         loop {
             let mut claimed = vec![false; self.graph.node_count()];
             self.tags.claimed().for_each(|id| claimed[id.index()] = true);
             let stays = |id: &&NodeId| !claimed[self.graph.node(**id).producer().id().index()];
-            // A getitem is tied to its producer like a member of its group.
-            let getitems = self.graph.nodes().filter(|node| matches!(node.kind, NodeKind::GetItem { .. }));
-            let ties: Vec<[NodeId; 2]> = getitems.map(|node| [node.id(), node.producer().id()]).collect();
-            let rings = edges.with_rings(
-                self.tags.groups.iter().map(|group| &group.nodes[..]).chain(ties.iter().map(|tie| &tie[..])),
-            );
+            let rings = tied.with_rings(self.tags.groups.iter().map(|group| &group.nodes[..]));
             let components = Components::new(&rings);
 
             let mut cycles = HashMap::new();

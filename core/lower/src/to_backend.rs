@@ -5,7 +5,7 @@ use hashbrown::{HashMap, HashSet};
 
 use crate::late::{self, Settled};
 use crate::outline::{Replacer, extract, outline};
-use crate::partition::Request;
+use crate::partition::{Request, failure};
 use crate::plugin::guarded;
 use crate::view::Region;
 use crate::{
@@ -70,7 +70,7 @@ fn attempt(
 ) -> Result<(Draft, Report)> {
     let backend = partitioner.backend().name().to_owned();
     let asked = guarded(|| Ok((partitioner.warnings(program), partitioner.settings())));
-    let (warnings, settings) = asked.map_err(|cause| Error::Partitioner { backend: backend.clone(), cause })?;
+    let (warnings, settings) = asked.map_err(|cause| failure(partitioner, cause))?;
     let mut request = Request { partitioner, later, settings, uncompilable: HashMap::new() };
     loop {
         let names = program.graph().delegates().into_iter().map(|delegate| delegate.name.clone()).collect();

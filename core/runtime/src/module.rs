@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use depute_ir::ops::Args;
-use depute_ir::{Graph, NodeView, Program, TensorMut, TensorRef, passes};
+use depute_ir::{Graph, NodeView, Op, Program, TensorMut, TensorRef, passes};
 use hashbrown::HashMap;
 
 use crate::plan::Plan;
@@ -57,9 +57,8 @@ impl Runtime {
         let mut unknown: BTreeMap<&str, (NodeView<'_>, usize)> = BTreeMap::new();
         program.graph().walk(&mut |node| {
             // A kernel fills outputs that exist already, so it cannot be the one to decide their size.
-            if let Some(op) = node
-                .op()
-                .filter(|op| op.is_opaque() && (self.kernel(op.name()).is_none() || !node.defines().is_empty()))
+            if let Some(op) =
+                node.op().filter(|op| op.is_opaque() && (self.kernel(op).is_none() || !node.defines().is_empty()))
             {
                 unknown.entry(op.name()).or_insert((node, 0)).1 += 1;
             }
@@ -87,8 +86,8 @@ impl Runtime {
         self.loaders.iter().map(|loader| &**loader).find(|loader| loader.name() == backend)
     }
 
-    pub(crate) fn kernel(&self, op: &str) -> Option<&Arc<CustomKernel>> {
-        self.kernels.get(op).or_else(|| self.kernels.get(op.rsplit_once('.')?.0))
+    pub(crate) fn kernel(&self, op: &Op) -> Option<&Arc<CustomKernel>> {
+        self.kernels.get(op.name()).or_else(|| self.kernels.get(op.family()))
     }
 }
 

@@ -217,7 +217,7 @@ fn action(node: NodeView<'_>, runtime: &Runtime) -> Result<Action> {
         let bodies = node.bodies().map(|body| Plan::new(body.clone(), runtime).map(Arc::new));
         return Ok(Action::Control(control, bodies.collect::<Result<_>>()?));
     }
-    let custom = node.op().filter(|op| op.is_opaque()).and_then(|op| runtime.kernel(op.name()));
+    let custom = node.op().filter(|op| op.is_opaque()).and_then(|op| runtime.kernel(op));
     Ok(custom.map_or(Action::Reference, |kernel| Action::Custom(kernel.clone())))
 }
 

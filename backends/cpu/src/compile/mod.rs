@@ -9,7 +9,7 @@ mod recognize;
 mod transposed;
 
 use depute_fusion::{fuse_loops, simplify};
-use depute_ir::{Arg, Builder, Compiled, DType, NodeId, NodeView, Op, Program, Result, TensorType, args, passes};
+use depute_ir::{Arg, Builder, Compiled, DType, NodeId, NodeView, Op, Program, Result, TensorType, passes};
 use depute_lower::PluginError;
 use depute_runtime::artifact;
 
@@ -33,20 +33,13 @@ fn is_tuned(node: NodeView<'_>) -> bool {
     node.val.tensors().first().is_some_and(|tensor| tensor.dtype.is_float() && tensor.dtype.size() <= 4)
 }
 
-fn cast(builder: &mut Builder, value: NodeId, dtype: DType) -> Result<NodeId> {
-    match builder.node(value).tensor() {
-        Some(tensor) if tensor.dtype == dtype => Ok(value),
-        _ => builder.call("aten._to_copy", args![value, dtype]),
-    }
-}
-
 /// A tensor argument in f32, and any other as it is.
 fn single(builder: &mut Builder, arg: &Arg) -> Result<Arg> {
-    if let Arg::Value(value) = arg { cast(builder, *value, DType::F32).map(Arg::Value) } else { Ok(arg.clone()) }
+    if let Arg::Value(value) = arg { builder.cast(*value, DType::F32).map(Arg::Value) } else { Ok(arg.clone()) }
 }
 
 /// Calls a fused op that computes in f32, and converts its result to `result`'s dtype.
 fn call_fused(builder: &mut Builder, op: &Op, args: Vec<Arg>, result: &TensorType) -> Result<NodeId> {
     let fused = builder.call_as(op, args, result.with_dtype(DType::F32).into(), Vec::new());
-    cast(builder, fused, result.dtype)
+    builder.cast(fused, result.dtype)
 }

@@ -98,8 +98,7 @@ impl Selection {
                 vector(rewriter.builder(), affine.shift.take())?.into()
             }
         };
-        let each = |field: fn(&Window) -> usize| windows.iter().map(field).collect::<Vec<_>>();
-        let geometry = args![each(|w| w.kernel), each(|w| w.stride), each(|w| w.padding), each(|w| w.dilation)];
+        let geometry = Window::to_args(&windows);
         let input = operand(rewriter, args, "input")?;
         if let Some(constant) = constant.filter(|_| shape[..2] == [groups, 1] && groups > 1 && windows.len() <= 2) {
             let weight = rewriter.builder().constant("taps", taps_first(constant, affine.scale.take())?);

@@ -67,9 +67,7 @@ fn find(node: NodeView<'_>) -> Option<Found> {
 }
 
 fn pool(args: &Args<'_>, mode: &str) -> Option<Found> {
-    let windows = Window::of_pool(args, 2).ok()?;
-    let each = |field: fn(&Window) -> usize| windows.iter().map(field).collect::<Vec<_>>();
-    let geometry = args![each(|w| w.kernel), each(|w| w.stride), each(|w| w.padding), each(|w| w.dilation)];
+    let geometry = Window::to_args(&Window::of_pool(args, 2).ok()?);
     let averaging = args![args.get("count_include_pad").clone(), args.get("divisor_override").clone()];
     Some((&POOL, [args![args.get("self").clone(), mode], geometry, averaging].concat()))
 }

@@ -94,7 +94,7 @@ impl Machine<'_> {
     fn for_ranges(&self, count: usize, cost: usize, job: impl Fn(Task<'_>, std::ops::Range<usize>) + Sync) {
         let most = if self.workers.count() == 1 { 1 } else { 4 * self.workers.count() };
         let tasks = (count.saturating_mul(cost) / GRAIN).clamp(1, most).min(count);
-        self.for_each(tasks, |task, index| job(task, count * index / tasks..count * (index + 1) / tasks));
+        self.for_each(tasks, |task, index| job(task, share(count, tasks, index)));
     }
 }
 

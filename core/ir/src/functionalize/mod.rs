@@ -7,7 +7,7 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 
 use crate::error::{invalid, unsupported};
-use crate::{Arg, Builder, DType, Error, Graph, NodeId, Op, Result, Symbol, Val, Values, args, passes};
+use crate::{Arg, Builder, DType, Error, Graph, NodeId, Op, Result, Symbol, Val, Values, passes};
 use resolve::Resolved;
 
 /// Takes calls as PyTorch runs them eagerly, and builds the functional graph that gives the same values.
@@ -238,6 +238,6 @@ impl Functionalizer {
 
     /// The node `value` in another dtype; itself if it has that one.
     pub fn cast(&mut self, value: NodeId, dtype: DType) -> Result<NodeId> {
-        if self.dtype(value)? == dtype { Ok(value) } else { self.builder.call("aten._to_copy", args![value, dtype]) }
+        self.builder.cast(value, dtype)
     }
 }

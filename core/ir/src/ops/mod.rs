@@ -86,6 +86,11 @@ impl Op {
         self.0.schema.name()
     }
 
+    /// The name without its overload, such as `aten.add`.
+    pub fn family(&self) -> &str {
+        self.name().rsplit_once('.').map_or(self.name(), |(family, _)| family)
+    }
+
     /// Whether this op has that name. A name without an overload stands for every overload.
     pub fn is(&self, name: &str) -> bool {
         self.name()

@@ -1,3 +1,4 @@
+use super::reduction::converted;
 use super::{Call, Table, Term};
 use crate::args;
 
@@ -82,10 +83,6 @@ fn softmaxes(table: &mut Table) {
         let has_finite = x.ne(f64::NEG_INFINITY).apply("any.dim", args![axis, true]);
         has_finite.pick(x.apply("_softmax", args![axis, false]), 0)
     });
-}
-
-fn converted(c: Call<'_>) -> Term<'_> {
-    c.input().to(c.dtype().unwrap_or(c.input().dtype()))
 }
 
 /// Runs `finish` on the input less its maximum along `dim`.

@@ -1,6 +1,6 @@
 use super::Args;
 use crate::error::ensure;
-use crate::{Dim, Result};
+use crate::{Arg, Dim, Result, args};
 
 /// How a convolution or a pool slides along one dim.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +30,12 @@ impl Window {
     pub fn listed(args: &Args<'_>, count: usize) -> Result<Vec<Window>> {
         let kernels = per_axis(args, "kernel_size", count, 1, &[])?;
         Window::all(args, &kernels, &kernels)
+    }
+
+    /// The four arguments that [`listed`](Self::listed) reads.
+    pub fn to_args(windows: &[Window]) -> Vec<Arg> {
+        let each = |field: fn(&Window) -> usize| windows.iter().map(field).collect::<Vec<_>>();
+        args![each(|w| w.kernel), each(|w| w.stride), each(|w| w.padding), each(|w| w.dilation)]
     }
 
     pub(super) fn all(args: &Args<'_>, kernels: &[usize], default_strides: &[usize]) -> Result<Vec<Window>> {
