@@ -92,6 +92,81 @@ def convolutions_of_other_ranks(m, line, cube, weight):
     return m.line(line), m.cube(cube), F.conv1d(line, weight, weight[:, 0, 0], stride=2)
 
 
+@case(
+    calls=lambda: [(randn(2, 19, height, width),) for height, width in ((5, 23), (3, 3), (9, 8))],
+    parts=lambda: {
+        "layers": nn.ModuleList(
+            nn.Conv2d(19, 19 * times, kernel, stride, padding, dilation, groups=19)
+            for times, kernel, stride, padding, dilation in [
+                (1, 3, 1, 1, 1),
+                (1, 3, 2, 4, 1),
+                (1, 5, 1, 2, 1),
+                (1, (3, 5), 2, 2, (2, 1)),
+                (1, 7, 1, 3, 1),
+                (1, 4, 1, 3, 2),
+                (3, 3, 1, 1, 1),
+            ]
+        )
+    },
+    dims=({2: Dim.DYNAMIC, 3: Dim.DYNAMIC},),
+)
+def depthwise_windows(m, x):
+    ends = [F.relu6, F.silu, F.hardswish, torch.relu, lambda y: y + x, F.hardtanh, torch.tanh]
+    return [end(layer(x))[:, ::3] if at != 4 else end(layer(x)) for at, (end, layer) in enumerate(zip(ends, m.layers))]
+
+
+@case(
+    calls=lambda: [(randn(1, 4, 5, 6),)],
+    parts=lambda: {
+        "a": nn.ConvTranspose2d(4, 6, 3, (2, 1), 1, (1, 2), dilation=3, groups=2),
+        "b": nn.ConvTranspose2d(4, 3, (2, 3), (1, 3), (2, 0), dilation=2),
+    },
+)
+def dilated_transposed_convolutions(m, x):
+    return m.a(x), m.b(x)
+
+
+def spellings(x):
+    """Activations as models spell them, and then functions that are nearly those."""
+    return torch.stack(
+        [
+            0.5 * x * (1.0 + torch.tanh(0.7978845608028654 * (x + 0.044715 * torch.pow(x, 3.0)))),
+            x * 0.5 * (1.0 + torch.erf(x / 2**0.5)),
+            x * F.relu6(x + 3) / 6,
+            x * torch.sigmoid(1.702 * x),
+            F.silu(2 * x + 1),
+            x.clamp(min=1).clamp(max=-1),
+            x.clamp(max=-1).clamp(min=1),
+            x * F.relu6(x + 3) / -6,
+            x * torch.sigmoid(x + 0.1),
+            x * torch.tanh(x),
+            x * (1.0 + torch.erf(x)),
+            x * x * torch.sigmoid(x),
+            torch.relu(x * -0.5),
+            x * torch.sigmoid(x * 0),
+        ]
+    )
+
+
+@case(
+    calls=lambda: [(randn(5, 21) * 3, torch.tensor([float("nan"), float("inf"), -float("inf"), 0, 40, -40]))],
+    parts=lambda: {"a": nn.Linear(21, 21)},
+)
+def spellings_of_activations(m, x, extremes):
+    return spellings(x), spellings(extremes), m.a(x + 1) * torch.sigmoid(x), F.hardswish(m.a(x) + x)
+
+
+def logarithm_inputs():
+    extremes = [float("nan"), float("inf"), -float("inf"), 0, -0.0, 1, -1, -2, 1e-42, 1e-20, -1e-8, 3e38, 8, 0.999999]
+    return torch.cat([torch.tensor(extremes), torch.logspace(-6, 6, 101), -torch.logspace(-6, 0, 41)])
+
+
+@case(calls=lambda: [(logarithm_inputs(), torch.linspace(-limit, limit, 203)) for limit in (7, 5999, 1e9)])
+def logarithms_and_angles(m, x, angles):
+    # Dividing by the input makes an error near zero count.
+    return x.log(), x.log2(), x.log1p(), x.log1p() / x, x.expm1() / x, x.ceil(), angles.sin(), angles.cos()
+
+
 @case(calls=lambda: [(randn(2, 4, 53, 10), randn(2, 2, 37, 10), randn(2, 2, 37, 18), torch.rand(2, 1, 1, 37) > 0.3)])
 def attention_forms(m, q, k, v, mask):
     attend, shared = (

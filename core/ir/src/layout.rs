@@ -139,6 +139,7 @@ impl Strided {
     }
 
     /// The position of each element, in row-major order.
+    #[inline]
     pub fn positions(&self) -> impl Iterator<Item = usize> + '_ {
         positions(&self.shape, &self.strides, self.offset)
     }
@@ -169,7 +170,7 @@ impl Strided {
     }
 
     /// Where each run of adjacent elements starts, and its length in bytes.
-    fn runs(&self, width: usize) -> (impl Iterator<Item = usize> + '_, usize) {
+    pub(crate) fn runs(&self, width: usize) -> (impl Iterator<Item = usize> + '_, usize) {
         let (mut outer, mut run) = (self.shape.len(), 1);
         while outer > 0 && (self.shape[outer - 1] == 1 || self.strides[outer - 1] == run) {
             outer -= 1;
@@ -179,20 +180,27 @@ impl Strided {
     }
 }
 
+#[inline]
 fn positions<'a>(shape: &'a [usize], strides: &'a [usize], offset: usize) -> impl Iterator<Item = usize> + 'a {
-    let mut index: SmallVec<[usize; 16]> = smallvec![0; shape.len()];
-    let mut position = offset;
+    // The innermost dim that moves is counted in registers, and the others only when it runs out.
+    let inner = shape.iter().rposition(|size| *size != 1);
+    let (length, step) = inner.map_or((1, 0), |axis| (shape[axis], strides[axis]));
+    let mut index: SmallVec<[usize; 16]> = smallvec![0; inner.unwrap_or(0)];
+    let (mut start, mut along) = (offset, 0);
     (0..shape.iter().product::<usize>()).map(move |_| {
-        let current = position;
-        for axis in (0..shape.len()).rev() {
-            index[axis] += 1;
-            if index[axis] < shape[axis] {
-                position += strides[axis];
-                break;
+        if along == length {
+            along = 0;
+            for (axis, index) in index.iter_mut().enumerate().rev() {
+                *index += 1;
+                if *index < shape[axis] {
+                    start += strides[axis];
+                    break;
+                }
+                start -= strides[axis] * (shape[axis] - 1);
+                *index = 0;
             }
-            position -= strides[axis] * (shape[axis] - 1);
-            index[axis] = 0;
         }
-        current
+        along += 1;
+        start + (along - 1) * step
     })
 }

@@ -56,7 +56,7 @@ pub use ops::Op;
 pub use origin::{ModuleCall, Origin, SourceFn};
 pub use program::{Guard, Interface, Program, Slot};
 pub use rewrite::{Rewriter, rewrite};
-pub use storage::{Buffer, Recipe, Storage};
+pub use storage::{Buffer, LARGE_PAGE, Recipe, Storage};
 pub use tensor::Tensor;
 pub use val::{TensorType, Val};
 pub use view::{Scalar, TensorMut, TensorRef};

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{fmt, fs};
 
+use memmap2::MmapMut;
 use once_cell::sync::OnceCell;
 
 use crate::error::invalid;
@@ -14,18 +15,32 @@ use crate::{Error, Result};
 #[repr(C, align(64))]
 struct CacheLine([u8; 64]);
 
+/// The size of a large page. Memory on such pages spares the processor most of its address translations.
+pub const LARGE_PAGE: usize = 2 << 20;
+
 /// Owned bytes that start on a cache line.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Buffer {
     lines: Vec<CacheLine>,
+    /// In place of `lines` for a large buffer, whose pages are then zeroed only when they are first used.
+    pages: Option<MmapMut>,
     len: usize,
 }
 
 impl Buffer {
     /// `len` zero bytes, or an error if there is not that much memory.
     pub fn zeroed(len: usize) -> Result<Buffer> {
-        let lines = bytemuck::try_zeroed_vec(len.div_ceil(64)).map_err(|()| invalid!("cannot allocate {len} bytes"))?;
-        Ok(Buffer { lines, len })
+        let too_large = || invalid!("cannot allocate {len} bytes");
+        if len < LARGE_PAGE / 2 {
+            let lines = bytemuck::try_zeroed_vec(len.div_ceil(64)).map_err(|()| too_large())?;
+            return Ok(Buffer { lines, pages: None, len });
+        }
+        let whole = len.checked_next_multiple_of(LARGE_PAGE).ok_or_else(too_large)?;
+        let pages = MmapMut::map_anon(whole).map_err(|_| too_large())?;
+        // It is only advice.
+        #[cfg(target_os = "linux")]
+        let _ = pages.advise(memmap2::Advice::HugePage);
+        Ok(Buffer { lines: Vec::new(), pages: Some(pages), len })
     }
 
     /// An aligned copy of `bytes`.
@@ -50,13 +65,13 @@ impl std::ops::Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &bytemuck::cast_slice(&self.lines)[..self.len]
+        &self.pages.as_deref().unwrap_or(bytemuck::cast_slice(&self.lines))[..self.len]
     }
 }
 
 impl std::ops::DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut bytemuck::cast_slice_mut(&mut self.lines)[..self.len]
+        &mut self.pages.as_deref_mut().unwrap_or(bytemuck::cast_slice_mut(&mut self.lines))[..self.len]
     }
 }
 
@@ -104,6 +119,9 @@ impl Storage {
         if file.metadata()?.is_file() {
             // SAFETY: the mapping is read-only, and the caller keeps the file unchanged as documented above.
             if let Ok(mapping) = unsafe { memmap2::Mmap::map(&file) } {
+                // It is only advice.
+                #[cfg(target_os = "linux")]
+                let _ = mapping.advise(memmap2::Advice::HugePage);
                 return Ok(Storage::new(mapping));
             }
         }

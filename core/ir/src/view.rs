@@ -96,8 +96,19 @@ impl<'a> TensorRef<'a> {
     }
 
     /// The element at a row-major position, whatever the dtype.
-    #[inline]
+    #[inline(always)]
     pub fn get<S: Scalar>(&self, index: usize) -> S {
+        // With only the usual dtypes in line, the compiler moves the choice out of the caller's loop.
+        match self.dtype {
+            DType::F32 => S::from_f64(load::<f32>(self.bytes, index).into()),
+            DType::I64 => S::from_i64(load(self.bytes, index)),
+            DType::Bool => S::from_i64(i64::from(self.bytes[index] != 0)),
+            _ => self.get_any(index),
+        }
+    }
+
+    #[inline(never)]
+    fn get_any<S: Scalar>(self, index: usize) -> S {
         match self.dtype {
             DType::Bool => S::from_i64(i64::from(self.bytes[index] != 0)),
             DType::U8 => S::from_i64(self.bytes[index].into()),
@@ -135,8 +146,29 @@ impl TensorMut<'_> {
     }
 
     /// Converts `value` to the dtype and stores it at a row-major position.
-    #[inline]
+    #[inline(always)]
     pub fn set<S: Scalar>(&mut self, index: usize, value: S) {
+        match self.dtype {
+            DType::F32 => store(self.bytes, index, value.to_f64() as f32),
+            DType::I64 => store(self.bytes, index, value.to_i64()),
+            DType::Bool => self.bytes[index] = u8::from(value != S::default()),
+            dtype => TensorMut { dtype, shape: &[], bytes: self.bytes }.set_any(index, value),
+        }
+    }
+
+    /// Copies `count` elements of the same dtype, from row-major position `from` of `source` to position `to`.
+    #[inline(always)]
+    pub(crate) fn copy_run(&mut self, to: usize, source: TensorRef<'_>, from: usize, count: usize) {
+        match (count, self.dtype.size()) {
+            (1, 4) => store(self.bytes, to, load::<u32>(source.bytes, from)),
+            (1, 8) => store(self.bytes, to, load::<u64>(source.bytes, from)),
+            (_, width) => self.bytes[to * width..][..count * width]
+                .copy_from_slice(&source.bytes[from * width..][..count * width]),
+        }
+    }
+
+    #[inline(never)]
+    fn set_any<S: Scalar>(self, index: usize, value: S) {
         match self.dtype {
             DType::Bool => self.bytes[index] = u8::from(value != S::default()),
             DType::U8 | DType::I8 => self.bytes[index] = value.to_i64() as u8,

@@ -58,7 +58,7 @@ impl Bodies {
             }
             result.reserve(byte_count(declared.dtype, shape))?;
         }
-        self.next.resize(carried.len(), Buffer::default());
+        self.next.resize_with(carried.len(), Buffer::default);
         let (current, stacked) = results.split_at_mut(carried.len());
         for ((buffer, initial), declared) in current.iter_mut().zip(carried).zip(node.val.tensors()) {
             check(declared, initial.shape, node, resources)?;

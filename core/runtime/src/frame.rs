@@ -83,7 +83,7 @@ impl Frame {
             _ => StepState::Plain(Cache::default()),
         };
         let shapes = plan.values.iter().map(|value| value.tensor.static_shape().unwrap_or_default()).collect();
-        let memory = Memory { buffers: vec![Buffer::default(); plan.buffer_count], shapes };
+        let memory = Memory { buffers: (0..plan.buffer_count).map(|_| Buffer::default()).collect(), shapes };
         let (taken, operands, results) = Default::default();
         Frame { steps: plan.steps.iter().map(state).collect(), plan, memory, taken, operands, results }
     }

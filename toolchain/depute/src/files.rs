@@ -1,13 +1,12 @@
 //! Programs in files.
 
-use std::fs;
-use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use depute_ir::{Program, Storage};
 use depute_runtime::artifact::{self, Artifact};
 
 use crate::error::about;
+use crate::pending_file::PendingFile;
 use crate::{Error, Result};
 
 /// Reads a `.pt2` archive or an artifact, told apart by content. The weights are mapped, not copied.
@@ -48,38 +47,4 @@ fn foreign(bytes: &[u8]) -> String {
         _ => return format!("neither a .pt2 archive nor a depute artifact; {HOW}"),
     };
     format!("this looks like {what}, not a .pt2 archive or a depute artifact; {HOW}")
-}
-
-/// A file that is fully written under a temporary name. It is removed again unless it is committed.
-pub(crate) struct PendingFile<'a> {
-    path: &'a Path,
-    temporary: Option<(tempfile::TempPath, std::path::PathBuf)>,
-}
-
-impl<'a> PendingFile<'a> {
-    pub fn write(path: &'a Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<Self> {
-        about(path, || {
-            let fill = |file: &fs::File| {
-                let mut sink = BufWriter::with_capacity(1 << 16, file);
-                fill(&mut sink)?;
-                Ok::<_, Error>(sink.flush()?)
-            };
-            // A device or a pipe must be written to, not replaced.
-            if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
-                return fill(&fs::File::create(path)?).map(|()| PendingFile { path, temporary: None });
-            }
-            // Resolved, so that a symbolic link keeps pointing at the new file.
-            let destination = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-            let create = |name: &Path| fs::File::create_new(name);
-            let file =
-                tempfile::Builder::new().prefix(".depute").make_in(destination.parent().unwrap_or(path), create)?;
-            fill(file.as_file())?;
-            Ok(PendingFile { path, temporary: Some((file.into_temp_path(), destination)) })
-        })
-    }
-
-    pub fn commit(self) -> Result<()> {
-        let Some((temporary, destination)) = self.temporary else { return Ok(()) };
-        about(self.path, || Ok(temporary.persist(destination).map_err(|failure| failure.error)?))
-    }
 }

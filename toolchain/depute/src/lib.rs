@@ -20,6 +20,7 @@ pub mod cli;
 mod error;
 pub mod explain;
 mod files;
+mod pending_file;
 mod plan;
 mod target;
 pub mod tensor_file;

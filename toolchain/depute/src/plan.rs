@@ -7,7 +7,7 @@ use depute_lower::{Backend, Declined, GraphView, Mode, Partitioner, PluginError,
 use serde::{Deserialize, Serialize};
 
 use crate::error::about;
-use crate::files::PendingFile;
+use crate::pending_file::PendingFile;
 use crate::{Backends, Error, Result};
 
 const VERSION: u32 = 1;

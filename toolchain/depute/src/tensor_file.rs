@@ -8,7 +8,7 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
 use crate::error::about;
-use crate::files::PendingFile;
+use crate::pending_file::PendingFile;
 use crate::{Error, Result};
 
 const DTYPES: [(Dtype, DType); 10] = [

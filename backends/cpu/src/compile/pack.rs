@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use depute_ir::{DType, Recipe, Result, Storage, Strided, Tensor};
 
 use crate::fused::PANEL;
+use crate::kernels::pack_panel;
 
 /// `weight` is `[group, column, terms...]` with any strides. Only f32 takes a `scale` for each column.
 pub fn packed(weight: Tensor, scale: Option<Vec<f64>>) -> Result<Tensor> {
@@ -44,16 +45,23 @@ impl Panels {
             (self.weight.layout(), self.weight.storage().bytes().map_err(io::Error::other)?.as_chunks::<WIDTH>().0);
         let terms: Vec<usize> = layout.permuted(&(2..layout.shape.len()).collect::<Vec<_>>()).positions().collect();
         let (mut panel, columns) = (vec![[[0; WIDTH]; PANEL]; terms.len()], layout.shape[1]);
+        let is_even = |step: &usize| terms.windows(2).all(|pair| pair[0] + step == pair[1]);
+        let even_step = terms.get(1).map(|second| second - terms[0]).filter(is_even);
+        let even_step =
+            even_step.filter(|_| WIDTH == 4 && source.as_ptr().addr() % 4 == 0 && panel.as_ptr().addr() % 4 == 0);
         for (group, first) in
             (0..layout.shape[0]).flat_map(|group| (0..columns).step_by(PANEL).map(move |first| (group, first)))
         {
             let (count, start) = (PANEL.min(columns - first), group * layout.strides[0] + first * layout.strides[1]);
-            for (row, term) in panel.iter_mut().zip(&terms) {
-                row[count..].fill([0; WIDTH]);
-                row[..count]
-                    .iter_mut()
-                    .enumerate()
-                    .for_each(|(column, value)| *value = source[start + term + column * layout.strides[1]]);
+            if let Some(step) = even_step.filter(|_| count == PANEL) {
+                let from = source[start + terms[0]..].as_flattened();
+                pack_panel(from, [step, layout.strides[1]], panel.as_flattened_mut().as_flattened_mut());
+            } else {
+                for (row, term) in panel.iter_mut().zip(&terms) {
+                    row[count..].fill([0; WIDTH]);
+                    let sources = (0..count).map(|column| source[start + term + column * layout.strides[1]]);
+                    row.iter_mut().zip(sources).for_each(|(value, source)| *value = source);
+                }
             }
             if let Some(scale) = &self.scale {
                 for row in &mut panel {

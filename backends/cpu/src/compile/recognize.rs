@@ -2,7 +2,7 @@
 
 use depute_ir::ops::{Args, Window};
 use depute_ir::{
-    Arg, Builder, DType, Dim, Graph, NodeId, NodeKind, NodeView, Op, Result, TensorType, args, passes, rewrite,
+    Arg, Builder, DType, Dim, Graph, NodeId, NodeKind, NodeView, Op, Result, Tensor, TensorType, args, passes, rewrite,
 };
 
 use super::{call_fused, is_tuned, single, transposed};
@@ -26,8 +26,9 @@ pub fn kernels(graph: &Graph) -> Result<Graph> {
         let found = match old.op().map(Op::name) {
             Some("aten.scaled_dot_product_attention.default") => attention(builder, kept)?,
             Some("aten.convolution.default") => {
-                return transposed::as_direct(builder, kept)
-                    .map(|direct| rewriter.replace(old.id(), direct.unwrap_or(kept)));
+                let simpler = transposed::as_direct(builder, kept)?.map_or_else(|| as_depthwise(builder, kept), Ok)?;
+                rewriter.replace(old.id(), simpler);
+                return Ok(());
             }
             _ => find(builder.node(kept)),
         };
@@ -39,6 +40,22 @@ pub fn kernels(graph: &Graph) -> Result<Graph> {
         Ok::<_, depute_ir::Error>(())
     })?;
     Ok(passes::remove_dead_nodes(recognized))
+}
+
+/// A convolution that makes a few channels from each one is depthwise once its input's channels are repeated.
+fn as_depthwise(builder: &mut Builder, call: NodeId) -> Result<NodeId> {
+    let Some(args) = builder.node(call).args() else { return Ok(call) };
+    let (groups, mut values) = (args.int("groups")?, args.values().to_vec());
+    let filter: Vec<Option<i64>> = args.tensor("weight")?.shape.iter().map(Dim::as_const).collect();
+    let (&[Some(outputs), Some(1), _] | &[Some(outputs), Some(1), _, _]) = &filter[..] else { return Ok(call) };
+    if groups < 2 || !(2..8).contains(&(outputs / groups)) {
+        return Ok(call);
+    }
+    let sources: Vec<i64> = (0..outputs).map(|output| output / (outputs / groups)).collect();
+    let sources = builder.constant("sources", Tensor::from_values(DType::I64, &[sources.len()], &sources)?);
+    values[0] = builder.call("aten.index_select", args![values[0].clone(), 1, sources])?.into();
+    values.pop();
+    builder.call("aten.convolution", [values, args![outputs]].concat())
 }
 
 /// For a tuple, only the first element is taken over. The op stays if another is needed.

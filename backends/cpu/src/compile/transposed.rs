@@ -3,19 +3,32 @@
 //! With stride `s`, output `q*s + r` is the sum over `t` of input `q - t` times tap `r + t*s`. So each remainder `r` is
 //! a plain convolution with every `s`th tap, reversed. They run as one, with `s` times the channels, and are interleaved.
 
-use depute_ir::ops::Convolution;
+use depute_ir::ops::{Convolution, Window};
 use depute_ir::{Arg, Builder, Dim, NodeId, Result, args};
 
-/// `None` if `call` is an ordinary convolution already, or is dilated.
+/// The filter with zeros between its taps along `axis`, in place of a dilation.
+fn spread_out(builder: &mut Builder, filter: NodeId, axis: usize, window: Window) -> Result<NodeId> {
+    let mut shape = builder.node(filter).tensor().map_or(Vec::new(), |filter| filter.shape.to_vec());
+    shape[axis] = window.span().into();
+    let zeros = builder.call("aten.new_zeros", args![filter, shape])?;
+    builder.call("aten.slice_scatter", args![zeros, filter, axis, 0, Arg::None, window.dilation])
+}
+
+/// `None` if `call` is an ordinary convolution already.
 pub fn as_direct(builder: &mut Builder, call: NodeId) -> Result<Option<NodeId>> {
     let node = builder.node(call);
     let (Some(args), Some(result)) = (node.args(), node.tensor().cloned()) else { return Ok(None) };
-    let Convolution { windows, groups, transposed, .. } = Convolution::of(&args)?;
-    if !transposed || windows.iter().any(|window| window.dilation != 1) {
+    let Convolution { mut windows, groups, transposed, .. } = Convolution::of(&args)?;
+    if !transposed {
         return Ok(None);
     }
-    let (input, weight, bias) = (args.operand("input")?, args.operand("weight")?, args.get("bias").as_operand());
+    let (input, mut weight, bias) = (args.operand("input")?, args.operand("weight")?, args.get("bias").as_operand());
     let (from, filter) = (args.tensor("input")?.shape.clone(), args.tensor("weight")?.shape.clone());
+    for (axis, window) in windows.iter_mut().enumerate().filter(|(_, window)| window.stride > 1 && window.dilation > 1)
+    {
+        weight = spread_out(builder, weight, axis + 2, *window)?;
+        *window = Window { kernel: window.span(), dilation: 1, ..*window };
+    }
     let (count, groups, taken, given) =
         (windows.len(), Dim::from(groups), filter[0].floor_div(groups), filter[1].clone());
     let taps: Vec<Dim> = windows.iter().map(|window| window.kernel.div_ceil(window.stride).into()).collect();
@@ -38,9 +51,10 @@ pub fn as_direct(builder: &mut Builder, call: NodeId) -> Result<Option<NodeId>> 
     let weight = builder
         .call("aten.view", args![weight, [&[&groups * Dim::product(&strides) * &given, taken], &taps[..]].concat()])?;
 
-    let padding: Vec<Dim> = taps.iter().map(|taps| taps - 1).collect();
+    let dilations: Vec<usize> = windows.iter().map(|window| window.dilation).collect();
+    let padding: Vec<Dim> = taps.iter().zip(&dilations).map(|(taps, dilation)| (taps - 1) * *dilation).collect();
     let phases = builder
-        .call("aten.convolution", args![input, weight, Arg::None, [1], &padding[..], [1], false, [0], &groups])?;
+        .call("aten.convolution", args![input, weight, Arg::None, [1], &padding[..], dilations, false, [0], &groups])?;
     let steps: Vec<Dim> = from[2..].iter().zip(&padding).map(|(size, more)| size + more).collect();
     let phases = builder
         .call("aten.view", args![phases, [&[from[0].clone(), groups], &strides[..], &[given], &steps].concat()])?;

@@ -5,9 +5,9 @@ use std::ptr::null;
 
 use depute_ir::{DType, Result};
 
+use super::block::{Block, Right};
 use super::normalize::exponentiate;
 use super::pack::Pack;
-use super::product::{Block, Right};
 use super::walk::Grid;
 use super::{Kernel, Machine, Task, Value, share};
 use crate::fused::PANEL;

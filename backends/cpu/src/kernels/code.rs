@@ -3,16 +3,19 @@
 
 use depute_fusion::{Expression, Instruction};
 use depute_ir::formula::{Binary, Step, Unary};
-use depute_ir::{DType, Error, Result, Sizes, TensorMut, TensorRef};
+use depute_ir::{DType, Error, Result, Sizes};
 
+use super::activation::{Activate, Activation};
+use super::convert::{narrow, rounded, widen};
 use super::copy::Move;
+use super::idioms;
 use super::walk::{BLOCK, Grid};
 use crate::simd::{Routine, Vector, math};
 
 /// An expression for known sizes.
 pub struct Code {
+    /// The last gives the result.
     pub(super) operations: Vec<Operation>,
-    pub(super) result: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -24,6 +27,36 @@ pub(super) enum Operation {
     Binary(Binary, usize, usize),
     Select(usize, usize, usize),
     Narrow(DType, usize),
+    Activate(Activation, usize),
+}
+
+impl Operation {
+    fn for_each_source(&mut self, mut visit: impl FnMut(&mut usize)) {
+        match self {
+            Operation::Load(_) | Operation::Number(_) => {}
+            Operation::Unary(_, x) | Operation::Narrow(_, x) | Operation::Activate(_, x) => visit(x),
+            Operation::Binary(_, a, b) => [a, b].into_iter().for_each(visit),
+            Operation::Select(condition, a, b) => [condition, a, b].into_iter().for_each(visit),
+        }
+    }
+}
+
+/// The operations that the last one needs, renumbered.
+fn without_unused(mut operations: Vec<Operation>) -> Vec<Operation> {
+    let mut is_used = vec![false; operations.len()];
+    is_used[operations.len() - 1] = true;
+    for (index, operation) in operations.iter_mut().enumerate().rev() {
+        if is_used[index] {
+            operation.for_each_source(|source| is_used[*source] = true);
+        }
+    }
+    let (mut kept, mut positions) = (Vec::new(), Vec::new());
+    for (mut operation, is_used) in operations.into_iter().zip(is_used) {
+        operation.for_each_source(|source| *source = positions[*source]);
+        positions.push(kept.len());
+        kept.extend(is_used.then_some(operation));
+    }
+    kept
 }
 
 /// Where an operation's values are. The position is masked, so that a number reads the same lanes throughout.
@@ -46,19 +79,15 @@ impl Code {
             Instruction::Narrow(dtype, x) => Ok(Operation::Narrow(dtype, x)),
             _ => Err(Error::Invalid("a fused loop is malformed".into())),
         };
-        Ok(Code {
-            operations: expression.instructions.iter().map(operation).collect::<Result<_>>()?,
-            result: expression.result,
-        })
+        let mut operations =
+            expression.instructions[..=expression.result].iter().map(operation).collect::<Result<Vec<_>>>()?;
+        idioms::recognize(&mut operations);
+        Ok(Code { operations: without_unused(operations) })
     }
 
     /// The floats that a run needs: a register for each operation, and the table of sources.
     pub fn scratch(&self) -> usize {
         self.operations.len() * (BLOCK + size_of::<Source>() / size_of::<f32>())
-    }
-
-    pub(super) fn number(&self, operation: usize) -> Option<f32> {
-        if let Operation::Number(lanes) = self.operations[operation] { Some(lanes[0]) } else { None }
     }
 }
 
@@ -98,8 +127,8 @@ impl Routine for Evaluate<'_> {
         // SAFETY: a register holds a block, an operation refers only to earlier ones, and those have set their sources.
         unsafe {
             let sources = scratch.add(code.operations.len() * BLOCK).cast::<Source>();
-            for (index, operation) in code.operations[..=code.result].iter().enumerate() {
-                let target = if index == code.result && writes_directly {
+            for (index, operation) in code.operations.iter().enumerate() {
+                let target = if index + 1 == code.operations.len() && writes_directly {
                     output.first.cast()
                 } else {
                     scratch.add(index * BLOCK)
@@ -114,7 +143,19 @@ impl Routine for Evaluate<'_> {
                     Operation::Binary(function, a, b) => {
                         binary::<V>(*function, *sources.add(*a), *sources.add(*b), target, count)
                     }
-                    Operation::Narrow(dtype, x) => narrow::<V>(*dtype, *sources.add(*x), target, count),
+                    Operation::Narrow(dtype, x) => {
+                        let x = *sources.add(*x);
+                        match dtype {
+                            DType::Bool => each_vector!(target[..count], [x] => rounded(x, DType::Bool)),
+                            DType::F16 => each_vector!(target[..count], [x] => rounded(x, DType::F16)),
+                            _ => each_vector!(target[..count], [x] => rounded(x, DType::BF16)),
+                        }
+                    }
+                    Operation::Activate(activation, x) => {
+                        // It was found in terms of a value that is no number, and so has a whole block.
+                        let (activation, from) = (*activation, (*sources.add(*x)).first);
+                        Activate { activation, from, to: target, stride: count, rows: 1, columns: count }.run::<V>()
+                    }
                     Operation::Select(condition, a, b) => {
                         let (condition, a, b) = (*sources.add(*condition), *sources.add(*a), *sources.add(*b));
                         each_vector!(target[..count], [condition, a, b] => condition.if_equal(V::splat(0.0), b, a));
@@ -122,7 +163,7 @@ impl Routine for Evaluate<'_> {
                 }
                 *sources.add(index) = source;
             }
-            self.store::<V>(*sources.add(code.result));
+            self.store::<V>(*sources.add(code.operations.len() - 1));
         }
     }
 }
@@ -146,10 +187,14 @@ impl Evaluate<'_> {
             match from.dtype {
                 DType::F32 if from.is_run(rows, columns) => return from.first.cast(),
                 DType::F32 => Move { from, to: self.register(register, usize::MAX), rows, columns }.run::<V>(),
-                _ => (0..rows).for_each(
-                    #[inline(always)]
-                    |row| widen::<V>(from.from(row, 0), register.add(row * columns), columns),
-                ),
+                _ => {
+                    let (rows, columns) =
+                        if from.is_run(rows, columns) { (1, rows * columns) } else { (rows, columns) };
+                    let from = if columns == self.columns { from } else { Grid { column_stride: 1, ..from } };
+                    for row in 0..rows {
+                        widen::<V>(from.from(row, 0), register.add(row * columns), columns);
+                    }
+                }
             }
         }
         register
@@ -161,9 +206,11 @@ impl Evaluate<'_> {
         // SAFETY: the result and the output both hold the block.
         unsafe {
             if output.dtype != DType::F32 {
-                for row in 0..rows {
-                    let first = result.first.add((row * columns) & result.mask);
-                    convert(Source { first, ..result }, output.from(row, 0), columns);
+                let columns = if result.mask == 0 { 1 } else { columns };
+                for (row, column) in
+                    (0..rows).flat_map(|row| (0..self.columns).step_by(columns).map(move |at| (row, at)))
+                {
+                    narrow::<V>(result.first.add((row * columns) & result.mask), output.from(row, column), columns);
                 }
             } else if result.first != output.first.cast_const().cast() {
                 Move { from: self.register(result.first, result.mask), to: output, rows, columns }.run::<V>();
@@ -172,55 +219,17 @@ impl Evaluate<'_> {
     }
 }
 
-/// The bytes from a row's first element to its last.
-fn extent(row: Grid, count: usize) -> usize {
-    ((count - 1) * row.column_stride + 1) * row.dtype.size()
-}
-
-/// # Safety
-/// The row holds `count` elements, at least one, and `to` has room for as many.
+/// Whether every value is a number in `low..=high`.
 #[inline(always)]
-pub unsafe fn widen<V: Vector>(row: Grid, to: *mut f32, count: usize) {
-    let is_half = matches!(row.dtype, DType::F16 | DType::BF16);
-    let whole = if is_half && row.column_stride == 1 { count - count % V::LANES } else { 0 };
-    // SAFETY: no position reaches `count`.
+unsafe fn lies_in<V: Vector>(x: Source, count: usize, low: f32, high: f32) -> bool {
+    let (mut outside, whole) = (V::splat(0.0), count - count % V::LANES);
+    // SAFETY: the source holds `count` values.
     unsafe {
         for at in (0..whole).step_by(V::LANES) {
-            let from = row.first.cast::<u16>().add(at);
-            if row.dtype == DType::F16 { V::load_f16(from) } else { V::load_bf16(from) }.store(to.add(at));
+            let value = V::load(x.first.add(at & x.mask));
+            outside = outside + math::clamp(value, low, high).if_equal(value, V::splat(0.0), V::splat(1.0));
         }
-        let from = TensorRef {
-            dtype: row.dtype,
-            shape: &[],
-            bytes: std::slice::from_raw_parts(row.first, extent(row, count)),
-        };
-        (whole..count).for_each(|at| *to.add(at) = from.get::<f64>(at * row.column_stride) as f32);
-    }
-}
-
-unsafe fn convert(from: Source, row: Grid, count: usize) {
-    // SAFETY: the caller says that both hold `count` elements.
-    unsafe {
-        for at in 0..count {
-            let bytes = std::slice::from_raw_parts_mut(row.from(0, at).first, row.dtype.size());
-            TensorMut { dtype: row.dtype, shape: &[], bytes }.set(0, f64::from(*from.first.add(at & from.mask)));
-        }
-    }
-}
-
-#[inline(always)]
-unsafe fn narrow<V: Vector>(dtype: DType, x: Source, target: *mut f32, count: usize) {
-    // SAFETY: the source and the target hold `count` values.
-    unsafe {
-        match dtype {
-            DType::Bool => {
-                each_vector!(target[..count], [x] => x.if_equal(V::splat(0.0), V::splat(0.0), V::splat(1.0)))
-            }
-            DType::BF16 => {
-                (0..count).for_each(|at| *target.add(at) = half::bf16::from_f32(*x.first.add(at & x.mask)).to_f32())
-            }
-            _ => (0..count).for_each(|at| *target.add(at) = half::f16::from_f32(*x.first.add(at & x.mask)).to_f32()),
-        }
+        outside.sum() == 0.0 && (whole..count).all(|at| (low..=high).contains(&*x.first.add(at & x.mask)))
     }
 }
 
@@ -232,6 +241,15 @@ unsafe fn unary<V: Vector>(function: Unary, x: Source, target: *mut f32, count: 
             Unary::Neg => each_vector!(target[..count], [x] => x * V::splat(-1.0)),
             Unary::Abs => each_vector!(target[..count], [x] => x.abs()),
             Unary::Floor => each_vector!(target[..count], [x] => x.floor()),
+            Unary::Ceil => each_vector!(target[..count], [x] => (x * V::splat(-1.0)).floor() * V::splat(-1.0)),
+            Unary::Log => each_vector!(target[..count], [x] => math::log(x)),
+            Unary::Log2 => each_vector!(target[..count], [x] => math::log2(x)),
+            Unary::Log1p => each_vector!(target[..count], [x] => math::log1p(x)),
+            Unary::Expm1 => each_vector!(target[..count], [x] => math::expm1(x)),
+            Unary::Sin | Unary::Cos if lies_in::<V>(x, count, -math::LARGEST_ANGLE, math::LARGEST_ANGLE) => {
+                let quarters = if function == Unary::Cos { 1.0 } else { 0.0 };
+                each_vector!(target[..count], [x] => math::sin_after(quarters, x))
+            }
             Unary::Sqrt => each_vector!(target[..count], [x] => x.sqrt()),
             Unary::Exp => each_vector!(target[..count], [x] => math::exp(x)),
             Unary::Sigmoid => each_vector!(target[..count], [x] => math::sigmoid(x)),

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use depute_ir::formula::Binary;
 
+use super::activation::{Activate, Activation};
 use super::code::{Evaluate, Operation};
 use super::walk::{BLOCK, Grid, MOST_GRIDS};
 use super::{Code, Task, Value};
@@ -15,31 +16,34 @@ pub struct Epilogue {
     pub(super) residual: Option<Value>,
     /// The bounds that are then applied in registers.
     pub(super) clamp: Option<(f32, f32)>,
+    /// Applied in place of those bounds, to finished blocks.
+    activation: Option<Activation>,
     /// Whatever does not fit that form, with the operands that follow the result itself.
     general: Option<(Code, Vec<Value>)>,
 }
 
 impl Epilogue {
-    /// An epilogue that is applied to finished blocks only.
-    pub fn general(code: Code, extras: Vec<Value>) -> Epilogue {
+    /// The kernel must add the residual and apply the bounds, and then [`finish`](Self::finish).
+    pub fn new(code: Code, extras: Vec<Value>) -> Epilogue {
+        Epilogue::simple(&code, &extras).unwrap_or_else(|| Epilogue::general(code, extras))
+    }
+
+    /// For a kernel that adds no residual.
+    pub fn without_residual(code: Code, extras: Vec<Value>) -> Epilogue {
+        Epilogue::simple(&code, &[]).unwrap_or_else(|| Epilogue::general(code, extras))
+    }
+
+    fn general(code: Code, extras: Vec<Value>) -> Epilogue {
         Epilogue { general: Some((code, extras)), ..Epilogue::default() }
     }
 
-    /// An epilogue that is applied in registers if it has the form `clamp(result + residual)`.
-    pub fn new(code: Code, extras: Vec<Value>) -> Epilogue {
-        Epilogue::in_registers(&code, &extras).unwrap_or_else(|| Epilogue::general(code, extras))
-    }
-
-    fn in_registers(code: &Code, extras: &[Value]) -> Option<Epilogue> {
-        let mut at = code.result;
-        let mut bound = |wanted: Binary| match code.operations[at] {
-            Operation::Binary(function, x, limit) if function == wanted => {
-                code.number(limit).filter(|limit| !limit.is_nan()).inspect(|_| at = x)
-            }
-            _ => None,
+    /// `None` unless it has the form `activation(result + residual)`, where either step may be missing.
+    fn simple(code: &Code, extras: &[Value]) -> Option<Epilogue> {
+        let (at, clamp, activation) = match *code.operations.last()? {
+            Operation::Activate(Activation::Clamp { low, high }, x) => (x, Some((low, high)), None),
+            Operation::Activate(activation, x) => (x, None, Some(activation)),
+            _ => (code.operations.len() - 1, None, None),
         };
-        let (high, low) = (bound(Binary::Min), bound(Binary::Max));
-        let clamp = low.or(high).map(|_| (low.unwrap_or(f32::NEG_INFINITY), high.unwrap_or(f32::INFINITY)));
         let residual = match code.operations[at] {
             Operation::Load(0) => None,
             Operation::Binary(Binary::Add, a, b) => match (code.operations[a], code.operations[b]) {
@@ -54,17 +58,29 @@ impl Epilogue {
             },
             _ => return None,
         };
-        Some(Epilogue { residual, clamp, general: None })
+        Some(Epilogue { residual, clamp, activation, general: None })
+    }
+
+    /// Whether [`finish`](Self::finish) has anything to do.
+    pub(super) fn needs_pass(&self) -> bool {
+        self.activation.is_some() || self.general.is_some()
     }
 
     pub(super) fn scratch(&self) -> usize {
         self.general.as_ref().map_or(0, |(code, _)| code.scratch())
     }
 
-    /// Applies the general part to a finished block of the matrix `output`.
+    /// Applies what registers did not to a finished block of the matrix `output`.
     /// # Safety
     /// The block lies in the matrix and is this task's alone, and the task has [`scratch`](Self::scratch) floats.
     pub(super) unsafe fn finish(&self, task: Task<'_>, output: &Value, rows: Range<usize>, columns: Range<usize>) {
+        if let Some(activation) = self.activation {
+            let stride = output.strides()[0];
+            let to = task.memory.first::<f32>(output).wrapping_add(rows.start * stride + columns.start);
+            let block = Activate { activation, from: to, to, stride, rows: rows.len(), columns: columns.len() };
+            // SAFETY: the block lies in the matrix, whose columns are dense.
+            unsafe { task.instructions.run(&block) }
+        }
         let Some((code, extras)) = &self.general else { return };
         let (mut whole, mut grids) = ([Grid::UNUSED; MOST_GRIDS], [Grid::UNUSED; MOST_GRIDS]);
         for (grid, value) in whole.iter_mut().zip([output].into_iter().chain(extras)) {

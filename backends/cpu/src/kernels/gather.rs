@@ -54,6 +54,18 @@ impl Kernel for Gather {
         unsafe { self.indices.check(machine.memory)? };
         let (picks, inner, dtype, strides) =
             (&self.indices.checked, self.source.shape()[2], self.source.dtype, self.source.strides());
+        if (inner, dtype.size()) == (1, 4) {
+            machine.for_ranges(self.source.shape()[0], picks.len(), |task, rows| {
+                let (source, output) = (task.memory.first::<u32>(&self.source), task.memory.first::<u32>(&self.output));
+                for row in rows {
+                    let (from, to, step) =
+                        (source.wrapping_add(row * strides[0]), output.wrapping_add(row * picks.len()), strides[1]);
+                    // SAFETY: the indices have been checked, and the output's row is this task's alone.
+                    picks.iter().enumerate().for_each(|(at, pick)| unsafe { *to.add(at) = *from.add(pick * step) });
+                }
+            });
+            return Ok(());
+        }
         machine.for_ranges(self.source.shape()[0] * picks.len(), inner, |task, rows| {
             let source =
                 Grid { first: task.memory.first(&self.source), dtype, row_stride: 1, column_stride: strides[2] };
@@ -62,12 +74,7 @@ impl Kernel for Gather {
             for row in rows {
                 let (from, to) = (source.from(outer * strides[0] + picks[pick] * strides[1], 0), output.from(row, 0));
                 // SAFETY: the index has been checked, and the output's row is this task's alone.
-                unsafe {
-                    match (inner, dtype.size()) {
-                        (1, 4) => *to.first.cast::<u32>() = *from.first.cast::<u32>(),
-                        _ => task.instructions.run(&Move { from, to, rows: 1, columns: inner }),
-                    }
-                }
+                unsafe { task.instructions.run(&Move { from, to, rows: 1, columns: inner }) };
                 (outer, pick) = if pick + 1 < picks.len() { (outer, pick + 1) } else { (outer + 1, 0) };
             }
         });

@@ -3,11 +3,16 @@
 //! The planner checks that every value lies inside its buffer, and gives a kernel's result memory that none of its
 //! operands uses. Those two facts are what the `unsafe` blocks here rely on.
 
+mod activation;
 mod attention;
+mod block;
 mod code;
+mod convert;
 mod copy;
+mod depthwise;
 mod epilogue;
 mod gather;
+mod idioms;
 mod memory;
 mod normalize;
 mod pack;
@@ -27,6 +32,7 @@ pub use epilogue::Epilogue;
 pub use gather::{Gather, Lookup};
 pub use memory::{Span, Value};
 pub use normalize::{Normalize, Statistic};
+pub use pack::pack_panel;
 pub use pointwise::Pointwise;
 pub use product::{Left, Matmul, Weights};
 pub use reduce::{Fold, Reduce};

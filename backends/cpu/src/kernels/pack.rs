@@ -2,11 +2,11 @@
 
 use depute_ir::DType;
 
-use super::code::widen;
+use super::convert::widen;
 use super::copy::Move;
 use super::walk::Grid;
 use crate::fused::PANEL;
-use crate::simd::{Routine, Vector};
+use crate::simd::{InstructionSet, Routine, Vector};
 
 /// `from` holds `rows` by `columns` floats, and `to` has room for their panels, `panel_stride` apart.
 pub struct Pack {
@@ -33,6 +33,16 @@ impl Routine for Pack {
             }
         }
     }
+}
+
+/// Fills one whole panel from a matrix of f32 that has these strides for its rows and columns.
+pub fn pack_panel(from: &[u8], [row_stride, column_stride]: [usize; 2], to: &mut [u8]) {
+    let (from, to): (&[f32], &mut [f32]) = (bytemuck::cast_slice(from), bytemuck::cast_slice_mut(to));
+    let rows = to.len() / PANEL;
+    assert!(rows > 0 && (rows - 1) * row_stride + (PANEL - 1) * column_stride < from.len());
+    let from = Grid { first: from.as_ptr().cast_mut().cast(), dtype: DType::F32, row_stride, column_stride };
+    // SAFETY: the last element has just been checked to lie in `from`, and `to` has `rows` rows.
+    unsafe { InstructionSet::best().run(&Pack { from, rows, columns: PANEL, to: to.as_mut_ptr(), panel_stride: 0 }) }
 }
 
 /// `from` is a row of `count` 16-bit floats, at least one, and `to` has room for as many f32.

@@ -1,5 +1,7 @@
 //! Runs an op's reference kernel inside a delegate, for the ops and dtypes that have no tuned one.
 
+use std::ops::Range;
+
 use depute_ir::ops::{self, Written};
 use depute_ir::{Result, TensorMut, TensorRef};
 use depute_runtime::recycle;
@@ -9,12 +11,14 @@ use super::{Kernel, Machine, Memory, Value};
 /// The elements that an update in place is about to overwrite.
 pub struct Journal {
     written: Written,
-    saved: Vec<(usize, [u8; 8])>,
+    /// Ranges of bytes, and their old contents back to back.
+    places: Vec<Range<usize>>,
+    saved: Vec<u8>,
 }
 
 impl Journal {
     pub fn new(written: Written) -> Journal {
-        Journal { written, saved: Vec::new() }
+        Journal { written, places: Vec::new(), saved: Vec::new() }
     }
 }
 
@@ -63,13 +67,13 @@ impl Kernel for Reference {
         }
         // SAFETY: each result has memory of its own.
         outputs.extend(self.results.iter().map(|value| unsafe { writable(machine.memory, value) }));
-        if let (Some(Journal { written, saved }), [old]) = (&mut self.journal, &outputs[..]) {
+        if let (Some(Journal { written, places, saved }), [old]) = (&mut self.journal, &outputs[..]) {
             let (old, width): (&TensorMut<'_>, usize) = (old, self.results[0].dtype.size());
             saved.clear();
-            written(&inputs, &mut |position| {
-                let mut element = [0; 8];
-                element[..width].copy_from_slice(&old.bytes[position * width..][..width]);
-                saved.push((position, element));
+            places.clear();
+            written(&inputs, &mut |run| {
+                saved.extend_from_slice(&old.bytes[run.start * width..run.end * width]);
+                places.push(run.start * width..run.end * width);
             })?;
         }
         let outcome = (self.kernel)(&inputs, &mut outputs);
@@ -80,9 +84,10 @@ impl Kernel for Reference {
     unsafe fn undo(&mut self, memory: Memory<'_>) {
         let Some(journal) = &mut self.journal else { return };
         // SAFETY: the result is an output of the delegate, which the caller lends again.
-        let (target, width) = (unsafe { writable(memory, &self.results[0]) }, self.results[0].dtype.size());
-        for (position, element) in journal.saved.drain(..).rev() {
-            target.bytes[position * width..][..width].copy_from_slice(&element[..width]);
+        let target = unsafe { writable(memory, &self.results[0]) };
+        for place in journal.places.drain(..).rev() {
+            let start = journal.saved.len() - place.len();
+            target.bytes[place].copy_from_slice(journal.saved.drain(start..).as_slice());
         }
     }
 }

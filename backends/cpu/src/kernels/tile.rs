@@ -3,6 +3,8 @@
 //! The left matrix is read where it lies. A row is any number of equally long segments, which lets a convolution read
 //! its windows straight from the image.
 
+use depute_ir::DType;
+
 use crate::fused::PANEL;
 use crate::simd::{Routine, Vector, math, prefetch};
 
@@ -10,45 +12,123 @@ pub const TILE_ROWS: usize = 6;
 /// A single row is bound by reading the weights, which goes faster from several places at once.
 pub const SINGLE_ROW_PANELS: usize = 4;
 
-/// The pointers hold what their comments say for `rows.len()` rows and `columns` columns.
+/// Up to this many terms, writing the result costs more than reading the weights, so it is written row by row.
+const FEW_TERMS: usize = 72;
+
+/// One pass over a block, tile by tile. The pointers hold what their comments say for all its rows and columns.
 #[derive(Clone, Copy)]
-pub struct Tile<'a> {
+pub struct Sweep<'a> {
     /// Row `r` is `length` values at `left + rows[r] + segment` for each of `segments`.
     pub left: *const f32,
     pub rows: &'a [usize],
     pub segments: &'a [usize],
     pub length: usize,
     /// Whole panels, `panel_stride` apart, with a row for each value of a left row.
-    pub right: *const f32,
+    pub right: *const u8,
     pub panel_stride: usize,
+    /// A single row uses each weight once, so it widens 16-bit ones as it goes. More rows need f32.
+    pub dtype: DType,
     pub columns: usize,
-    pub output: *mut f32,
-    pub output_stride: usize,
+    /// With its row stride.
+    pub output: (*mut f32, usize),
     /// What the sums start from, with its row stride: the bias, the output itself, or null for zero.
     pub start: (*const f32, usize),
     /// What is added at the end, with its row stride, or null.
     pub residual: (*const f32, usize),
     pub clamp: Option<(f32, f32)>,
-    /// Where to fetch ahead, and by how many bytes to move on for every four values of a row.
-    pub ahead: (*const u8, usize),
+    pub ahead: Ahead,
 }
 
-impl Routine for Tile<'_> {
+/// The panels that will be needed next. They are only prefetched, so any address will do.
+#[derive(Clone, Copy)]
+pub struct Ahead {
+    pub first: *const u8,
+    pub panel_bytes: usize,
+    pub row_bytes: usize,
+}
+
+impl Routine for Sweep<'_> {
     #[inline(always)]
     unsafe fn run<V: Vector>(&self) {
-        // SAFETY: each arm is given the tile's own numbers of rows and of vectors.
-        unsafe {
-            match (self.columns.div_ceil(PANEL), self.rows.len()) {
-                (1, _) if V::LANES < PANEL && self.columns <= PANEL / 2 => self.with_rows::<V, { PANEL / 2 }>(),
-                (1, _) => self.with_rows::<V, PANEL>(),
-                (SINGLE_ROW_PANELS, 1) => self.multiply::<V, 1, { SINGLE_ROW_PANELS * PANEL }>(),
-                (2, _) if V::TILE_PANELS >= 2 => self.with_rows::<V, { 2 * PANEL }>(),
-                (3, _) if V::TILE_PANELS >= 3 => self.with_rows::<V, { 3 * PANEL }>(),
-                (4, _) if V::TILE_PANELS >= 4 => self.with_rows::<V, { 4 * PANEL }>(),
-                _ => unreachable!("a tile is no wider than the instruction set allows"),
+        let (tiles, terms) = (self.rows.len().div_ceil(TILE_ROWS), self.segments.len() * self.length);
+        // Rows are spread evenly, since a tile of one or two cannot keep the multipliers busy.
+        let (least, taller) = (self.rows.len() / tiles, self.rows.len() % tiles);
+        let by_rows = tiles == 1 || terms <= FEW_TERMS && terms * self.columns <= 1 << 14;
+        let strip = if by_rows { self.columns.max(1) } else { V::TILE_PANELS * PANEL };
+        // Each tile fetches its part of the next panels, so that they arrive while these are being used.
+        let step =
+            if tiles == 1 { 0 } else { (4 * self.ahead.row_bytes).div_ceil((tiles / V::TILE_PANELS).max(1)).min(64) };
+        for first in (0..self.columns).step_by(strip) {
+            let end = self.columns.min(first + strip);
+            let next = if end < self.columns {
+                self.right.wrapping_add(end / PANEL * self.panel_stride * self.dtype.size())
+            } else {
+                self.ahead.first
+            };
+            let mut top = 0;
+            for index in 0..tiles {
+                let ahead = next.wrapping_add(
+                    index % V::TILE_PANELS * self.ahead.panel_bytes + index / V::TILE_PANELS * step * (terms / 4),
+                );
+                let (strip, height) = (
+                    Tile { sweep: self, top, column: first, end, ahead: (ahead, step) },
+                    least + usize::from(index < taller),
+                );
+                // SAFETY: the tile's rows and columns are the sweep's own.
+                unsafe {
+                    match (height, self.dtype) {
+                        (6, _) => strip.across::<V, Single, 6>(),
+                        (5, _) => strip.across::<V, Single, 5>(),
+                        (4, _) => strip.across::<V, Single, 4>(),
+                        (3, _) => strip.across::<V, Single, 3>(),
+                        (2, _) => strip.across::<V, Single, 2>(),
+                        (_, DType::F16) => strip.across::<V, Half, 1>(),
+                        (_, DType::BF16) => strip.across::<V, Brain, 1>(),
+                        _ => strip.across::<V, Single, 1>(),
+                    }
+                }
+                top += height;
             }
         }
     }
+}
+
+/// Some rows from `top` on, and the columns from `column` up to `end`.
+#[derive(Clone, Copy)]
+struct Tile<'a> {
+    sweep: &'a Sweep<'a>,
+    top: usize,
+    column: usize,
+    end: usize,
+    /// Where to fetch ahead, and by how many bytes to move on for every four values of a row.
+    ahead: (*const u8, usize),
+}
+
+/// One stored weight.
+trait Weight: Sized {
+    /// # Safety
+    /// A vector's worth must be readable.
+    unsafe fn load<V: Vector>(from: *const Self) -> V;
+}
+
+macro_rules! weights {
+    ($($name:ident($stored:ty) by $load:ident;)*) => {$(
+        #[repr(transparent)]
+        struct $name($stored);
+
+        impl Weight for $name {
+            #[inline(always)]
+            unsafe fn load<V: Vector>(from: *const Self) -> V {
+                // SAFETY: the caller answers for the pointer.
+                unsafe { V::$load(from.cast()) }
+            }
+        }
+    )*};
+}
+weights! {
+    Single(f32) by load;
+    Half(u16) by load_f16;
+    Brain(u16) by load_bf16;
 }
 
 /// The most vectors across a tile: four panels of the narrowest vectors.
@@ -56,73 +136,85 @@ const MOST_VECTORS: usize = 16;
 
 impl Tile<'_> {
     #[inline(always)]
-    unsafe fn with_rows<V: Vector, const WIDTH: usize>(&self) {
-        // SAFETY: each arm is given the tile's own number of rows.
+    unsafe fn across<V: Vector, W: Weight, const ROWS: usize>(mut self) {
+        // SAFETY: each call is given a width that the remaining columns reach into, and is whole only if they fill it.
         unsafe {
-            match self.rows.len() {
-                6 => self.multiply::<V, 6, WIDTH>(),
-                5 => self.multiply::<V, 5, WIDTH>(),
-                4 => self.multiply::<V, 4, WIDTH>(),
-                3 => self.multiply::<V, 3, WIDTH>(),
-                2 => self.multiply::<V, 2, WIDTH>(),
-                _ => self.multiply::<V, 1, WIDTH>(),
+            while ROWS == 1 && V::LANES > 4 && self.end - self.column >= SINGLE_ROW_PANELS * PANEL {
+                self.multiply::<V, W, 1, { SINGLE_ROW_PANELS * PANEL }, true>();
+            }
+            while self.end - self.column >= V::TILE_PANELS * PANEL {
+                match V::TILE_PANELS {
+                    4 => self.multiply::<V, W, ROWS, { 4 * PANEL }, true>(),
+                    _ => self.multiply::<V, W, ROWS, PANEL, true>(),
+                }
+            }
+            match (self.end - self.column).div_ceil(PANEL) {
+                0 => {}
+                1 if V::LANES < PANEL && self.end - self.column <= PANEL / 2 => {
+                    self.multiply::<V, W, ROWS, { PANEL / 2 }, false>()
+                }
+                2 if V::TILE_PANELS == 4 => self.multiply::<V, W, ROWS, { 2 * PANEL }, false>(),
+                3 if V::TILE_PANELS == 4 => self.multiply::<V, W, ROWS, { 3 * PANEL }, false>(),
+                4 if V::TILE_PANELS == 4 => self.multiply::<V, W, ROWS, { 4 * PANEL }, false>(),
+                _ => self.multiply::<V, W, ROWS, PANEL, false>(),
             }
         }
     }
 
-    /// The loops over rows and vectors have constant bounds, so they unroll and `sums` stays in registers.
+    /// Does the next `WIDTH` columns, or all that are left. The loops over rows and vectors have constant bounds, so they unroll and `sums` stays in registers.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "plain indices unroll reliably")]
-    unsafe fn multiply<V: Vector, const ROWS: usize, const WIDTH: usize>(&self) {
-        let vectors = WIDTH / V::LANES;
-        let mut sums = [[V::splat(0.0); MOST_VECTORS]; ROWS];
-        // SAFETY: the tile has `ROWS` rows. Only `right`, whose panels are whole, is read past `columns`.
+    unsafe fn multiply<V: Vector, W: Weight, const ROWS: usize, const WIDTH: usize, const WHOLE: bool>(&mut self) {
+        let (sweep, mut sums) = (self.sweep, [[V::splat(0.0); MOST_VECTORS]; ROWS]);
+        // SAFETY: the tile has `ROWS` rows. Only `right`, whose panels are whole, is read past `end`.
         unsafe {
-            if !self.start.0.is_null() {
+            if !sweep.start.0.is_null() {
                 for row in 0..ROWS {
-                    for vector in 0..vectors {
-                        sums[row][vector] = self.load::<V, WIDTH>(self.start, row, vector);
+                    for vector in 0..WIDTH / V::LANES {
+                        sums[row][vector] = self.load::<V, WIDTH, WHOLE>(sweep.start, row, vector);
                     }
                 }
             }
-            let (mut right, (mut ahead, ahead_step)) = (self.right, self.ahead);
-            for segment in self.segments {
-                let mut left = [self.left; ROWS];
+            let mut right = sweep.right.cast::<W>().add(self.column / PANEL * sweep.panel_stride);
+            let (mut ahead, ahead_step) = self.ahead;
+            for segment in sweep.segments {
+                let mut left = [sweep.left; ROWS];
                 for row in 0..ROWS {
-                    left[row] = self.left.add(self.rows[row] + segment);
+                    left[row] = sweep.left.add(sweep.rows.get_unchecked(self.top + row) + segment);
                 }
                 let mut at = 0;
-                while at + 4 <= self.length {
+                while at + 4 <= sweep.length {
                     prefetch(ahead);
                     for step in 0..4 {
-                        self.step::<V, ROWS, WIDTH>(&mut sums, &left, at + step, right.add(step * PANEL));
+                        self.step::<V, W, ROWS, WIDTH>(&mut sums, &left, at + step, right.add(step * PANEL));
                     }
                     (at, right, ahead) = (at + 4, right.add(4 * PANEL), ahead.wrapping_add(ahead_step));
                 }
-                while at < self.length {
-                    self.step::<V, ROWS, WIDTH>(&mut sums, &left, at, right);
+                while at < sweep.length {
+                    self.step::<V, W, ROWS, WIDTH>(&mut sums, &left, at, right);
                     (at, right) = (at + 1, right.add(PANEL));
                 }
             }
-            self.finish::<V, ROWS, WIDTH>(&mut sums);
+            self.finish::<V, ROWS, WIDTH, WHOLE>(&mut sums);
         }
+        self.column += WIDTH;
     }
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "plain indices unroll reliably")]
-    unsafe fn step<V: Vector, const ROWS: usize, const WIDTH: usize>(
+    unsafe fn step<V: Vector, W: Weight, const ROWS: usize, const WIDTH: usize>(
         &self,
         sums: &mut [[V; MOST_VECTORS]; ROWS],
         left: &[*const f32; ROWS],
         at: usize,
-        right: *const f32,
+        right: *const W,
     ) {
         let mut weights = [V::splat(0.0); MOST_VECTORS];
         // SAFETY: `at` is within a segment, and `right` is at the matching row of the first panel.
         unsafe {
             for vector in 0..WIDTH / V::LANES {
                 let column = vector * V::LANES;
-                weights[vector] = V::load(right.add(column / PANEL * self.panel_stride + column % PANEL));
+                weights[vector] = W::load(right.add(column / PANEL * self.sweep.panel_stride + column % PANEL));
             }
             for row in 0..ROWS {
                 let factor = V::splat(*left[row].add(at));
@@ -135,45 +227,56 @@ impl Tile<'_> {
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "plain indices unroll reliably")]
-    unsafe fn finish<V: Vector, const ROWS: usize, const WIDTH: usize>(&self, sums: &mut [[V; MOST_VECTORS]; ROWS]) {
-        let (low, high) = self.clamp.unwrap_or((f32::NEG_INFINITY, f32::INFINITY));
-        // SAFETY: nothing is read or written past `columns`.
+    unsafe fn finish<V: Vector, const ROWS: usize, const WIDTH: usize, const WHOLE: bool>(
+        &self,
+        sums: &mut [[V; MOST_VECTORS]; ROWS],
+    ) {
+        let Sweep { residual, clamp, output: (output, stride), .. } = *self.sweep;
+        // SAFETY: nothing is read or written past `end`.
         unsafe {
-            if !self.residual.0.is_null() {
+            if !residual.0.is_null() {
                 for row in 0..ROWS {
                     for vector in 0..WIDTH / V::LANES {
-                        sums[row][vector] = sums[row][vector] + self.load::<V, WIDTH>(self.residual, row, vector);
+                        sums[row][vector] = sums[row][vector] + self.load::<V, WIDTH, WHOLE>(residual, row, vector);
                     }
                 }
             }
+            if let Some((low, high)) = clamp {
+                for row in 0..ROWS {
+                    for vector in 0..WIDTH / V::LANES {
+                        sums[row][vector] = math::clamp(sums[row][vector], low, high);
+                    }
+                }
+            }
+            let mut to = output.wrapping_add(self.top * stride + self.column);
             for row in 0..ROWS {
                 for vector in 0..WIDTH / V::LANES {
-                    let sum = if self.clamp.is_some() {
-                        math::clamp(sums[row][vector], low, high)
-                    } else {
-                        sums[row][vector]
-                    };
-                    let to = self.output.wrapping_add(row * self.output_stride + vector * V::LANES);
-                    sum.store_up_to(to, self.lanes::<V, WIDTH>(vector));
+                    sums[row][vector]
+                        .store_up_to(to.wrapping_add(vector * V::LANES), self.lanes::<V, WIDTH, WHOLE>(vector));
                 }
+                to = to.wrapping_add(stride);
             }
         }
     }
 
     /// The columns from a vector on. All panels but the last are full, which the compiler can see.
     #[inline(always)]
-    fn lanes<V: Vector, const WIDTH: usize>(&self, vector: usize) -> usize {
-        if (vector + 1) * V::LANES + PANEL <= WIDTH { V::LANES } else { self.columns.saturating_sub(vector * V::LANES) }
+    fn lanes<V: Vector, const WIDTH: usize, const WHOLE: bool>(&self, vector: usize) -> usize {
+        match WHOLE || (vector + 1) * V::LANES + PANEL <= WIDTH {
+            true => V::LANES,
+            false => (self.end - self.column).saturating_sub(vector * V::LANES),
+        }
     }
 
     #[inline(always)]
-    unsafe fn load<V: Vector, const WIDTH: usize>(
+    unsafe fn load<V: Vector, const WIDTH: usize, const WHOLE: bool>(
         &self,
         (first, stride): (*const f32, usize),
         row: usize,
         vector: usize,
     ) -> V {
-        // SAFETY: nothing is read past `columns`.
-        unsafe { V::load_up_to(first.wrapping_add(row * stride + vector * V::LANES), self.lanes::<V, WIDTH>(vector)) }
+        let from = first.wrapping_add((self.top + row) * stride + self.column + vector * V::LANES);
+        // SAFETY: nothing is read past `end`.
+        unsafe { V::load_up_to(from, self.lanes::<V, WIDTH, WHOLE>(vector)) }
     }
 }

@@ -5,9 +5,10 @@ use std::ops::Range;
 use depute_ir::Result;
 use depute_ir::ops::Window;
 
+use super::depthwise::DepthwiseRow;
 use super::reduce::Fold;
 use super::{Epilogue, Kernel, Machine, Value};
-use crate::simd::{Routine, Vector};
+use crate::simd::{Routine, Vector, math};
 
 /// The pixels that share each load of a weight.
 const ABREAST: usize = 4;
@@ -76,9 +77,13 @@ impl Kernel for Windowed {
             for row in rows {
                 let image = task.memory.first::<f32>(&self.input).wrapping_add(row / height * self.input.strides()[0]);
                 let output = task.memory.first::<f32>(&self.output).wrapping_add(row * width * channels);
+                let whole = Row { kernel: self, row: row % height, image, weight, bias, output };
                 // SAFETY: the pointers are the kernel's values, and the row is this task's alone.
                 unsafe {
-                    task.instructions.run(&Row { kernel: self, row: row % height, image, weight, bias, output });
+                    match whole.as_depthwise() {
+                        Some(sliding) => task.instructions.run(&sliding),
+                        None => task.instructions.run(&whole),
+                    }
                     self.epilogue.finish(task, &self.output, row * width..(row + 1) * width, 0..channels);
                 }
             }
@@ -115,7 +120,31 @@ impl Routine for Row<'_> {
     }
 }
 
-impl Row<'_> {
+impl<'a> Row<'a> {
+    fn clamp(&self) -> (f32, f32) {
+        self.kernel.epilogue.clamp.unwrap_or((f32::NEG_INFINITY, f32::INFINITY))
+    }
+
+    fn as_depthwise(&self) -> Option<DepthwiseRow<'a>> {
+        let (Windowed { windows: [down, across], taps, input, .. }, row_stride) =
+            (self.kernel, self.kernel.input.strides()[1]);
+        let tap_rows = &taps[0][self.row];
+        let top = (self.row * down.stride + tap_rows.start * down.dilation).saturating_sub(down.padding);
+        (!self.weight.is_null() && DepthwiseRow::serves(*across)).then(|| DepthwiseRow {
+            image: self.image.wrapping_add(top * row_stride),
+            row_step: down.dilation * row_stride,
+            pixel_stride: input.strides()[2],
+            image_width: input.shape()[2],
+            tap_rows,
+            across: *across,
+            channels: input.shape()[3],
+            weight: self.weight,
+            bias: self.bias,
+            clamp: self.clamp(),
+            output: self.output,
+            width: taps[1].len(),
+        })
+    }
     #[inline(always)]
     unsafe fn columns<V: Vector, const MODE: u8>(&self) {
         let (taps, mut column) = (&self.kernel.taps[1], 0);
@@ -205,10 +234,10 @@ impl Row<'_> {
             }
             for pixel in 0..PIXELS {
                 for vector in 0..VECTORS {
-                    let result = if MODE == MEAN {
-                        sums[pixel][vector] / V::splat(self.divisor(column + pixel))
-                    } else {
-                        sums[pixel][vector]
+                    let result = match MODE {
+                        MEAN => sums[pixel][vector] / V::splat(self.divisor(column + pixel)),
+                        WEIGHTED => math::clamp(sums[pixel][vector], self.clamp().0, self.clamp().1),
+                        _ => sums[pixel][vector],
                     };
                     result
                         .store_up_to(self.output.add((column + pixel) * channels + channel + vector * V::LANES), lanes);

@@ -8,7 +8,7 @@ use std::ptr::null;
 
 use depute_ir::{DType, Result};
 
-use super::product::{Block, Right};
+use super::block::{Block, Right};
 use super::{Epilogue, Kernel, Machine, Task, Value, share};
 use crate::fused::PANEL;
 use crate::simd::{Routine, Vector, math};
@@ -162,7 +162,7 @@ impl Kernel for Winograd {
         let (pixels, width) = (self.output.shape()[0], self.output.shape()[1]);
         // SAFETY: the caller answers for the machine.
         machine.for_each(self.patch_tasks * self.column_tasks, |task, index| unsafe { self.run_task(task, index) });
-        if self.epilogue.scratch() > 0 {
+        if self.epilogue.needs_pass() {
             // SAFETY: the output is finished, and the rows are this task's alone.
             machine.for_ranges(pixels, width, |task, rows| unsafe {
                 self.epilogue.finish(task, &self.output, rows, 0..width)

@@ -238,7 +238,7 @@ pub fn windowed(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> 
         windows,
         [height, width],
         output.matrix.clone(),
-        output.epilogue(Epilogue::general),
+        output.epilogue(Epilogue::without_residual),
     );
     planner
         .push(kernel, [&images, &output.matrix].into_iter().chain(&weight).chain(&bias).chain(&output.extras))

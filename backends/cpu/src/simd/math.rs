@@ -1,8 +1,8 @@
 //! Transcendental functions to within a few units in the last place. Each passes NaN on.
 //!
-//! The coefficients are minimax fits of the relative error, lowest power first.
+//! Coefficients come lowest power first. Those that are not a plain series are minimax fits of the relative error.
 
-use std::f32::consts::{LN_2, LOG2_E};
+use std::f32::consts::{FRAC_2_PI, LN_2, LOG2_E};
 
 use super::Vector;
 
@@ -47,6 +47,64 @@ pub fn exp<V: Vector>(x: V) -> V {
 pub fn exp_of_negative<V: Vector>(x: V) -> V {
     let (mantissa, n) = split_exp(V::splat(-127.0 * LN_2).max(x));
     mantissa * n.pow2()
+}
+
+#[inline(always)]
+pub fn expm1<V: Vector>(x: V) -> V {
+    let series = x * polynomial(x, [1.0, 1.0 / 2.0, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0]);
+    x.abs().if_less(V::splat(0.35), series, exp(x) - V::splat(1.0))
+}
+
+/// `(l, n)` such that the natural logarithm is `l + n * ln 2`.
+#[inline(always)]
+fn split_log<V: Vector>(x: V) -> (V, V) {
+    let (zero, one, smallest) = (V::splat(0.0), V::splat(1.0), V::splat(f32::MIN_POSITIVE));
+    let (mantissa, n) = x.if_less(smallest, x * V::splat(16_777_216.0), x).split_exponent();
+    let n = n - x.if_less(smallest, V::splat(24.0), zero);
+    // The series of 2 atanh(s), with |s| under 0.172.
+    let s = (mantissa - one) / (mantissa + one);
+    let near = s * polynomial(s * s, [2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0]);
+    let not_positive = x.if_equal(zero, V::splat(f32::NEG_INFINITY), V::splat(f32::NAN));
+    (zero.if_less(x, x.if_less(V::splat(f32::INFINITY), near, x), not_positive), n)
+}
+
+#[inline(always)]
+pub fn log<V: Vector>(x: V) -> V {
+    let (near, n) = split_log(x);
+    n.mul_add(V::splat(LN_2_HIGH), n.mul_add(V::splat(LN_2_LOW), near))
+}
+
+#[inline(always)]
+pub fn log2<V: Vector>(x: V) -> V {
+    let (near, n) = split_log(x);
+    near.mul_add(V::splat(LOG2_E), n)
+}
+
+#[inline(always)]
+pub fn log1p<V: Vector>(x: V) -> V {
+    let (one, sum) = (V::splat(1.0), x + V::splat(1.0));
+    // The quotient makes up for what rounding the sum lost.
+    sum.if_equal(one, x, log(sum) * sum.if_equal(x, one, x / (sum - one)))
+}
+
+/// Beyond it, [`sin_after`] loses accuracy.
+pub const LARGEST_ANGLE: f32 = 6000.0;
+
+/// The sine of `x` plus a whole number of quarter turns.
+#[inline(always)]
+pub fn sin_after<V: Vector>(quarters: f32, x: V) -> V {
+    // The first three parts of pi/2 have at most 12 bits, so their products with `n` are exact.
+    const PARTS: [f32; 4] = [1.570_312_5, 4.837_513e-4, 7.549_533_6e-8, 2.563_283e-12];
+    let n = x.mul_add(V::splat(FRAC_2_PI), V::splat(ROUNDER)) - V::splat(ROUNDER);
+    let mut rest = x;
+    for part in PARTS {
+        rest = n.mul_add(V::splat(-part), rest);
+    }
+    let sine = rest * polynomial(rest * rest, [1.0, -1.0 / 6.0, 1.0 / 120.0, -1.0 / 5040.0, 1.0 / 362_880.0]);
+    let cosine = polynomial(rest * rest, [1.0, -1.0 / 2.0, 1.0 / 24.0, -1.0 / 720.0, 1.0 / 40_320.0]);
+    let (halves, half) = ((n + V::splat(quarters)) * V::splat(0.5), V::splat(0.5));
+    let (value, turns) = (halves.if_equal(halves.floor(), sine, cosine), halves * half);
+    (turns - turns.floor()).if_less(half, value, value * V::splat(-1.0))
 }
 
 #[inline(always)]

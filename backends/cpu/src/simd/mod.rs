@@ -10,6 +10,9 @@ mod x86;
 
 use std::ops::{Add, Div, Mul, Sub};
 
+/// The bits of `1 / sqrt(2)`, from which [`Vector::split_exponent`] counts.
+const LOWEST_MANTISSA: i32 = std::f32::consts::FRAC_1_SQRT_2.to_bits() as i32;
+
 /// Everything here is `#[inline(always)]`, so that it is compiled with the instructions of the routine that uses it.
 pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
     const LANES: usize;
@@ -37,6 +40,10 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     /// `LANES` values must be readable.
     unsafe fn load_bf16(from: *const u16) -> Self;
 
+    /// # Safety
+    /// `LANES` values must be writable.
+    unsafe fn store_f16(self, to: *mut u16);
+
     /// `self * factor + addend`.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
     /// The larger, or `other` if either is NaN.
@@ -48,6 +55,8 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     fn floor(self) -> Self;
     /// Two to the power of a whole number in `-127..=127`; zero for -127.
     fn pow2(self) -> Self;
+    /// For a positive normal number, `(m, n)` such that it is `m * 2^n`, with `m` within a factor of `sqrt(2)` of one.
+    fn split_exponent(self) -> (Self, Self);
     fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self;
     fn if_less_equal(self, other: Self, then: Self, otherwise: Self) -> Self;
     fn if_equal(self, other: Self, then: Self, otherwise: Self) -> Self;

@@ -1,6 +1,6 @@
 //! Vectors as arrays, which the compiler turns into whatever the target has, such as NEON.
 
-use super::{Routine, Vector};
+use super::{LOWEST_MANTISSA, Routine, Vector};
 
 #[derive(Clone, Copy)]
 pub struct Lanes<const N: usize>([f32; N]);
@@ -94,6 +94,12 @@ impl<const N: usize> Vector for Lanes<N> {
     }
 
     #[inline(always)]
+    unsafe fn store_f16(self, to: *mut u16) {
+        // SAFETY: the caller says that `N` values fit.
+        (0..N).for_each(|lane| unsafe { *to.add(lane) = half::f16::from_f32(self.0[lane]).to_bits() });
+    }
+
+    #[inline(always)]
     fn mul_add(self, factor: Self, addend: Self) -> Self {
         // Without the instruction, a fused multiply-add is a slow library call.
         if cfg!(any(target_arch = "aarch64", target_feature = "fma")) {
@@ -132,6 +138,14 @@ impl<const N: usize> Vector for Lanes<N> {
     fn pow2(self) -> Self {
         // Adding 2^23 moves a whole number into the low bits, from where it is shifted into the exponent.
         each!(lane => f32::from_bits((self.0[lane] + (8_388_608.0 + 127.0)).to_bits() << 23))
+    }
+
+    #[inline(always)]
+    fn split_exponent(self) -> (Self, Self) {
+        let exponent = |lane: usize| (self.0[lane].to_bits() as i32).wrapping_sub(LOWEST_MANTISSA) >> 23;
+        let mantissa =
+            each!(lane => f32::from_bits(self.0[lane].to_bits().wrapping_sub((exponent(lane) << 23) as u32)));
+        (mantissa, each!(lane => exponent(lane) as f32))
     }
 
     selections!(if_less <, if_less_equal <=, if_equal ==);

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Routine, Vector};
+use super::{LOWEST_MANTISSA, Routine, Vector};
 
 #[derive(Clone, Copy)]
 pub struct Avx2(__m256);
@@ -92,6 +92,12 @@ impl Vector for Avx2 {
         unsafe fn load_bf16(from: *const u16) -> Self {
             Avx2(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())))))
         }
+        unsafe fn store_f16(self, to: *mut u16) { _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0)) }
+        fn split_exponent(self) -> (Self, Self) {
+            let bits = _mm256_castps_si256(self.0);
+            let exponent = _mm256_srai_epi32::<23>(_mm256_sub_epi32(bits, _mm256_set1_epi32(LOWEST_MANTISSA)));
+            (Avx2(_mm256_castsi256_ps(_mm256_sub_epi32(bits, _mm256_slli_epi32::<23>(exponent)))), Avx2(_mm256_cvtepi32_ps(exponent)))
+        }
         fn mul_add(self, factor: Self, addend: Self) -> Self { Avx2(_mm256_fmadd_ps(self.0, factor.0, addend.0)) }
         fn max(self, other: Self) -> Self { Avx2(_mm256_max_ps(self.0, other.0)) }
         fn min(self, other: Self) -> Self { Avx2(_mm256_min_ps(self.0, other.0)) }
@@ -149,6 +155,12 @@ impl Vector for Avx512 {
         unsafe fn load_f16(from: *const u16) -> Self { Avx512(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))) }
         unsafe fn load_bf16(from: *const u16) -> Self {
             Avx512(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())))))
+        }
+        unsafe fn store_f16(self, to: *mut u16) { _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0)) }
+        fn split_exponent(self) -> (Self, Self) {
+            let bits = _mm512_castps_si512(self.0);
+            let exponent = _mm512_srai_epi32::<23>(_mm512_sub_epi32(bits, _mm512_set1_epi32(LOWEST_MANTISSA)));
+            (Avx512(_mm512_castsi512_ps(_mm512_sub_epi32(bits, _mm512_slli_epi32::<23>(exponent)))), Avx512(_mm512_cvtepi32_ps(exponent)))
         }
         fn mul_add(self, factor: Self, addend: Self) -> Self { Avx512(_mm512_fmadd_ps(self.0, factor.0, addend.0)) }
         fn max(self, other: Self) -> Self { Avx512(_mm512_max_ps(self.0, other.0)) }

@@ -47,6 +47,7 @@ impl Unary {
 
 impl Binary {
     /// The function in double precision. The bitwise ones, which no float formula holds, give NaN.
+    #[inline(always)]
     pub fn apply(self, a: f64, b: f64) -> f64 {
         let signs_differ = |remainder: f64| remainder != 0.0 && (remainder < 0.0) != (b < 0.0);
         match self {
@@ -83,6 +84,7 @@ impl Lane for f64 {
         function.apply(x)
     }
 
+    #[inline(always)]
     fn binary(function: Binary, a: f64, b: f64) -> Result<f64> {
         Ok(function.apply(a, b))
     }
@@ -98,6 +100,7 @@ impl Lane for i64 {
         }
     }
 
+    #[inline(always)]
     fn binary(function: Binary, a: i64, b: i64) -> Result<i64> {
         let divides = matches!(function, Binary::Div | Binary::FloorDiv | Binary::Fmod | Binary::Remainder);
         ensure!(!(divides && b == 0), "integer division by zero");
@@ -185,14 +188,38 @@ fn load<S: Lane>(target: &mut [S], input: TensorRef<'_>, layout: &Strided, start
 }
 
 fn apply<S: Lane>(target: &mut [S], step: &Step, earlier: &[[S; BLOCK]], dtype: DType) -> Result<()> {
-    for (lane, value) in target.iter_mut().enumerate() {
-        let at = |register: usize| earlier[register][lane];
-        *value = match *step {
-            Step::Unary(function, x) => dtype.round(S::unary(function, at(x))),
-            Step::Binary(function, a, b) => dtype.round(S::binary(function, at(a), at(b))?),
-            Step::Select(condition, a, b) => at(if at(condition) == S::default() { b } else { a }),
-            _ => break,
-        };
+    let lanes = target.iter_mut().enumerate();
+    match *step {
+        Step::Unary(function, x) => lanes.for_each(|(lane, value)| *value = S::unary(function, earlier[x][lane])),
+        Step::Binary(function, a, b) => {
+            // A loop of its own for each cheap function, or choosing the function would cost more than applying it.
+            macro_rules! with_loops_for {
+                ($($cheap:ident)*) => {
+                    match function {
+                        $(Binary::$cheap => pairwise(target, Binary::$cheap, &earlier[a], &earlier[b])?,)*
+                        _ => pairwise(target, function, &earlier[a], &earlier[b])?,
+                    }
+                };
+            }
+            with_loops_for!(Add Sub Mul Min Max Equal NotEqual Less LessEqual And Or);
+        }
+        Step::Select(condition, a, b) => {
+            let chosen = |lane: usize| if earlier[condition][lane] == S::default() { b } else { a };
+            lanes.for_each(|(lane, value)| *value = earlier[chosen(lane)][lane]);
+            return Ok(());
+        }
+        _ => return Ok(()),
+    }
+    if dtype.size() < 8 {
+        target.iter_mut().for_each(|value| *value = dtype.round(*value));
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn pairwise<S: Lane>(target: &mut [S], function: Binary, a: &[S], b: &[S]) -> Result<()> {
+    for ((value, a), b) in target.iter_mut().zip(a).zip(b) {
+        *value = S::binary(function, *a, *b)?;
     }
     Ok(())
 }

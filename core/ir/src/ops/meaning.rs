@@ -1,5 +1,6 @@
 //! What follows from an op's meaning: its result's type and its cost.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::expansion::Expansion;
@@ -13,8 +14,8 @@ use crate::{Builder, Dim, Layout, Node, NodeKind, NodeView, Result, TensorMut, T
 /// A reference kernel for fixed shapes. It takes a call's operands in order, fills its results, and does not allocate.
 pub type Kernel = Box<dyn FnMut(&[TensorRef<'_>], &mut [TensorMut<'_>]) -> Result<()> + Send>;
 
-/// Given the operands of an [update](super::Op::is_update), visits the row-major position of each element it replaces.
-pub type Written = Box<dyn FnMut(&[TensorRef<'_>], &mut dyn FnMut(usize)) -> Result<()> + Send>;
+/// Given the operands of an [update](super::Op::is_update), visits each run of row-major positions that it replaces.
+pub type Written = Box<dyn FnMut(&[TensorRef<'_>], &mut dyn FnMut(Range<usize>)) -> Result<()> + Send>;
 
 /// The kinds of meaning that an op can have. The [module's page](super) describes them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -62,7 +62,8 @@ pub(super) fn register(table: &mut Table) {
         let written = move |args: &Args<'_>| -> Result<super::Written> {
             let region = scatter_region(args, rule)?.eval(&Sizes::new())?;
             Ok(Box::new(move |_, visit| {
-                region.positions().for_each(visit);
+                let (starts, length) = region.runs(1);
+                starts.for_each(|start| visit(start..start + length));
                 Ok(())
             }))
         };

@@ -6,7 +6,7 @@ use depute_lower::Mode;
 use super::progress::Progress;
 use super::routing::Routing;
 use crate::explain::Explanation;
-use crate::files::PendingFile;
+use crate::pending_file::PendingFile;
 use crate::{Backends, Plan, Result};
 
 #[derive(clap::Args)]

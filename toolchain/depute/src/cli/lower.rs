@@ -9,8 +9,8 @@ use super::progress::Progress;
 use super::routing::Routing;
 use super::summary;
 use crate::explain::Explanation;
-use crate::files::PendingFile;
 use crate::lower::Mode;
+use crate::pending_file::PendingFile;
 use crate::{Backends, Result};
 
 #[derive(clap::Args)]

@@ -8,7 +8,7 @@ use depute_runtime::Event;
 use serde_json::json;
 
 use crate::Result;
-use crate::files::PendingFile;
+use crate::pending_file::PendingFile;
 
 const MOST_ROWS: usize = 12;
 

@@ -6,7 +6,7 @@ use depute_ir::TensorRef;
 use super::Threads;
 use super::progress::Progress;
 use crate::error::about;
-use crate::files::PendingFile;
+use crate::pending_file::PendingFile;
 use crate::{Backends, Error, Result, tensor_file};
 
 /// How many values of each output are printed.

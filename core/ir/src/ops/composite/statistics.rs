@@ -22,11 +22,6 @@ pub(super) fn register(table: &mut Table) {
         |c| sorted(c.input(), c.int("dim"), c.flag("descending"))[1],
     );
     table.composite("aten.msort.default(Tensor self) -> Tensor", |c| sorted(c.input(), 0, false)[0]);
-    table.composite_many("aten.topk.default(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True) -> (Tensor values, Tensor indices)", |c| {
-        let (axis, count) = (c.int("dim"), c.size("k"));
-        let first = |all: Term<'_>| all.apply("narrow", args![axis, 0, &count]).id();
-        sorted(c.input(), axis, c.flag("largest")).map(|all| if all.rank() == 0 { all } else { c.term(first(all)) }).into()
-    });
     table.composite_many("aten.kthvalue.default(Tensor self, SymInt k, int dim=-1, bool keepdim=False) -> (Tensor values, Tensor indices)", |c| ranked(c, c.input(), c.int("dim"), c.size("k") - 1));
     table.composite_many(
         "aten.median.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)",

@@ -81,10 +81,9 @@ fn indexed(args: &Args<'_>) -> Result<(Strided, Lanes)> {
 fn gather(args: &Args<'_>) -> Result<Kernel> {
     let (starts, Lanes { length, step, .. }) = indexed(args)?;
     kernel(move |inputs, outputs| {
-        let width = inputs[0].dtype.size();
-        for (at, (start, target)) in starts.positions().zip(outputs[0].bytes.chunks_exact_mut(width)).enumerate() {
+        for (at, start) in starts.positions().enumerate() {
             let from = start + checked_index(inputs[1].get(at), length, false)? * step;
-            target.copy_from_slice(&inputs[0].bytes[from * width..][..width]);
+            outputs[0].copy_run(at, inputs[0], from, 1);
         }
         Ok(())
     })
@@ -137,15 +136,17 @@ impl Combine {
 fn scatter<S: Scalar>(args: &Args<'_>, combine: Combine) -> Result<Kernel> {
     let ((starts, Lanes { length, step, .. }), sources) = (indexed(args)?, covered(args, "src", None)?);
     let own_count = i64::from(!args.has("include_self") || args.flag("include_self")?);
-    let mut counts = vec![0; args.shape("self")?.iter().product()];
+    let needs_counts = own_count == 0 || combine == Combine::Mean;
+    let mut counts = vec![0; if needs_counts { args.shape("self")?.iter().product() } else { 0 }];
     kernel(move |inputs, outputs| {
         let output = &mut outputs[0];
         output.bytes.copy_from_slice(inputs[0].bytes);
         counts.fill(own_count);
         for (at, (start, from)) in starts.positions().zip(sources.positions()).enumerate() {
             let (to, new) = (start + checked_index(inputs[1].get(at), length, false)? * step, inputs[2].get::<S>(from));
-            output.set(to, if counts[to] == 0 { new } else { combine.apply(output.as_ref().get(to), new) });
-            counts[to] += 1;
+            let is_first = counts.get(to) == Some(&0);
+            output.set(to, if is_first { new } else { combine.apply(output.as_ref().get(to), new) });
+            counts.get_mut(to).into_iter().for_each(|count| *count += 1);
         }
         for (at, &count) in counts.iter().enumerate().filter(|(_, count)| combine == Combine::Mean && **count > 1) {
             let mean = output.as_ref().get::<f64>(at) / count as f64;

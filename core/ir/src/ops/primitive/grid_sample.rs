@@ -82,6 +82,7 @@ fn sample(args: &Args<'_>) -> Result<Kernel> {
     let (mode, padding) = (args.int("interpolation_mode")?, args.int("padding_mode")?);
     let sampler = Sampler { mode, padding, aligned: args.flag("align_corners")? };
     ensure!(mode != BICUBIC || args.tensor("input")?.rank() == 4, "bicubic sampling takes images only");
+    let mut taps = Vec::with_capacity(16);
     kernel(move |inputs, outputs| {
         let (input, grid) = (inputs[0], inputs[1]);
         let (channels, sizes) = (input.shape[1], &input.shape[2..]);
@@ -92,19 +93,16 @@ fn sample(args: &Args<'_>) -> Result<Kernel> {
                 Some(&size) => (sampler.taps(grid.get(point * sizes.len() + axis), size), size),
                 None => ([Some((0, 1.0)), None, None, None], 1),
             });
-            for channel in (0..channels).map(|channel| point / points * channels + channel) {
-                let mut sum = 0.0;
-                for (deep, tall) in
-                    z.0.iter().flatten().flat_map(|deep| y.0.iter().flatten().map(move |tall| (deep, tall)))
-                {
-                    let row = channel * plane + (deep.0 * y.1 + tall.0) * x.1;
-                    sum +=
-                        x.0.iter()
-                            .flatten()
-                            .map(|wide| deep.1 * tall.1 * wide.1 * input.get::<f64>(row + wide.0))
-                            .sum::<f64>();
-                }
-                outputs[0].set(channel * points + point % points, sum);
+            taps.clear();
+            for (deep, tall) in z.0.iter().flatten().flat_map(|deep| y.0.iter().flatten().map(move |tall| (deep, tall)))
+            {
+                let row = (deep.0 * y.1 + tall.0) * x.1;
+                taps.extend(x.0.iter().flatten().map(|wide| (row + wide.0, deep.1 * tall.1 * wide.1)));
+            }
+            let (first_channel, within) = (point / points * channels, point % points);
+            for channel in first_channel..first_channel + channels {
+                let terms = taps.iter().map(|(at, weight)| weight * input.get::<f64>(channel * plane + at));
+                outputs[0].set(channel * points + within, terms.fold(0.0, |sum, term| sum + term));
             }
         }
         Ok(())

@@ -94,6 +94,8 @@ struct Selection {
     source: Strided,
     before: Strided,
     after: Strided,
+    /// `after` as runs of adjacent elements: where they start, and their length.
+    runs: (Vec<usize>, usize),
     integer_shape: Vec<usize>,
     /// The broadcast shape of all the indices; the strides are those of the index being read.
     walk: Strided,
@@ -105,6 +107,8 @@ impl Selection {
     fn new(args: &Args<'_>) -> Result<Selection> {
         let (pattern, source) = (Pattern::of(args)?, Strided::contiguous(&args.shape("self")?));
         let (before, after) = (source.permuted(&pattern.before), source.permuted(&pattern.after));
+        let (starts, run) = after.runs(1);
+        let runs = (starts.collect(), run);
         let integer_shape = crate::Sizes::new().shape(&pattern.shape)?;
         let walk = Strided::contiguous(&[]);
         Ok(Selection {
@@ -112,6 +116,7 @@ impl Selection {
             source,
             before,
             after,
+            runs,
             integer_shape,
             walk,
             offsets: Vec::new(),
@@ -146,9 +151,18 @@ impl Selection {
         Ok(())
     }
 
-    fn positions(&self) -> impl Iterator<Item = usize> + '_ {
-        let starts = self.before.positions().flat_map(|before| self.offsets.iter().map(move |offset| before + offset));
-        starts.flat_map(|start| self.after.positions().map(move |after| start + after))
+    /// Visits the start of each run in order, with the number of elements that came before it.
+    #[inline(always)]
+    fn for_each_run(&self, mut visit: impl FnMut(usize, usize)) {
+        let mut done = 0;
+        for before in self.before.positions().filter(|_| self.after.numel() > 0) {
+            for offset in &self.offsets {
+                for after in &self.runs.0 {
+                    visit(before + offset + after, done);
+                    done += self.runs.1;
+                }
+            }
+        }
     }
 }
 
@@ -170,17 +184,16 @@ fn index(args: &Args<'_>) -> Result<Kernel> {
     let mut selection = Selection::new(args)?;
     kernel(move |inputs, outputs| {
         selection.resolve(inputs)?;
-        let width = inputs[0].dtype.size();
-        for (from, target) in selection.positions().zip(outputs[0].bytes.chunks_exact_mut(width)) {
-            target.copy_from_slice(&inputs[0].bytes[from * width..][..width]);
-        }
+        selection.for_each_run(|from, to| outputs[0].copy_run(to, inputs[0], from, selection.runs.1));
         Ok(())
     })
 }
 
 fn written(args: &Args<'_>) -> Result<crate::ops::Written> {
     let mut selection = Selection::new(args)?;
-    Ok(Box::new(move |inputs, visit| selection.resolve(inputs).map(|()| selection.positions().for_each(visit))))
+    Ok(Box::new(move |inputs, visit| {
+        selection.resolve(inputs).map(|()| selection.for_each_run(|start, _| visit(start..start + selection.runs.1)))
+    }))
 }
 
 /// It checks every index before it writes.
@@ -196,10 +209,17 @@ fn index_put<S: Scalar>(args: &Args<'_>) -> Result<Kernel> {
         if !inputs[0].bytes.is_empty() {
             output.bytes.copy_from_slice(inputs[0].bytes);
         }
-        for (to, from) in selection.positions().zip(spread.positions()) {
-            let value = values.get::<S>(from);
-            output.set(to, if accumulates { value.plus(output.as_ref().get(to)) } else { value });
+        if !accumulates && values.dtype == output.dtype && values.numel() == spread.numel() {
+            selection.for_each_run(|to, from| output.copy_run(to, values, from, selection.runs.1));
+            return Ok(());
         }
+        let mut sources = spread.positions();
+        selection.for_each_run(|start, _| {
+            for (to, from) in (start..start + selection.runs.1).zip(&mut sources) {
+                let value = values.get::<S>(from);
+                output.set(to, if accumulates { value.plus(output.as_ref().get(to)) } else { value });
+            }
+        });
         Ok(())
     })
 }

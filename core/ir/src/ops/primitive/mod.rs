@@ -49,10 +49,11 @@ fn like_self(args: &Args<'_>) -> Result<Val> {
 }
 
 /// An index as a position in a dim of `size`. Negative ones count from the end if `wraps`.
+#[inline(always)]
 fn checked_index(index: i64, size: usize, wraps: bool) -> Result<usize> {
     let position = if wraps && index < 0 { index.saturating_add(size as i64) } else { index };
     let inside = usize::try_from(position).ok().filter(|position| *position < size);
-    inside.ok_or_else(|| invalid!("index {index} is out of range for a dim of size {size}"))
+    inside.ok_or_else(move || invalid!("index {index} is out of range for a dim of size {size}"))
 }
 
 /// The one-dimensional slices of a tensor along one dim.

@@ -5,13 +5,18 @@ use std::cmp::Ordering;
 use super::{Args, Kernel, Lanes, Table, kernel};
 use crate::error::{ensure, unsupported};
 use crate::val::shapes_may_equal;
-use crate::{DType, Result, Scalar, Val};
+use crate::{DType, Result, Scalar, TensorType, Val};
 
 pub(super) fn register(table: &mut Table) {
     table.primitive(
         "aten.sort.default(Tensor self, int dim=-1, bool descending=False) -> (Tensor values, Tensor indices)",
         sort_shape,
-        |args| by_class!(args.tensor("self")?.dtype, sort(args)),
+        |args| by_class!(args.tensor("self")?.dtype, sort(args, "descending")),
+    );
+    table.primitive(
+        "aten.topk.default(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True) -> (Tensor values, Tensor indices)",
+        sort_shape,
+        |args| by_class!(args.tensor("self")?.dtype, sort(args, "largest")),
     );
     table.primitive("aten.searchsorted.Tensor(Tensor sorted_sequence, Tensor self, *, bool out_int32=False, bool right=False, str? side=None, Tensor? sorter=None) -> Tensor", search_shape, |args| {
         by_class!(args.tensor("self")?.dtype.promote(args.tensor("sorted_sequence")?.dtype), search(args))
@@ -24,22 +29,33 @@ fn compare<S: Scalar>(a: S, b: S) -> Ordering {
 
 fn sort_shape(args: &Args<'_>) -> Result<Val> {
     let source = args.tensor("self")?;
-    args.axis("dim", source.rank())?;
-    Ok([source.clone(), source.with_dtype(DType::I64)].into())
+    let (axis, mut shape) = (args.axis("dim", source.rank())?, source.shape.to_vec());
+    if let Some(size) = shape.get_mut(axis).filter(|_| args.has("k")) {
+        let count = args.size("k")?;
+        ensure!(!(&*size + 1).surely_at_most(&count), "there are no {count} largest among {size}");
+        *size = count;
+    }
+    Ok([source.dtype, DType::I64].map(|dtype| TensorType::new(dtype, &shape)).into())
 }
 
-/// Always stable.
-fn sort<S: Scalar>(args: &Args<'_>) -> Result<Kernel> {
-    let (lanes, descending) = (Lanes::of(args)?, args.flag("descending")?);
+/// Always stable. With a `k`, only that many come out.
+fn sort<S: Scalar>(args: &Args<'_>, descending: &str) -> Result<Kernel> {
+    let (lanes, descending) = (Lanes::of(args)?, args.flag(descending)?);
+    let kept = if args.has("k") && args.tensor("self")?.rank() > 0 { args.int("k")? as usize } else { lanes.length };
+    let order = move |a: &(S, i64), b: &(S, i64)| {
+        if descending { compare(b.0, a.0) } else { compare(a.0, b.0) }.then(a.1.cmp(&b.1))
+    };
     let mut entries: Vec<(S, i64)> = Vec::with_capacity(lanes.length);
     kernel(move |inputs, outputs| {
-        for start in lanes.starts.positions() {
+        for (lane, start) in lanes.starts.positions().enumerate() {
             entries.clear();
             entries.extend(lanes.lane(start).map(|at| inputs[0].get::<S>(at)).zip(0..));
-            entries.sort_unstable_by(|a, b| {
-                if descending { compare(b.0, a.0) } else { compare(a.0, b.0) }.then(a.1.cmp(&b.1))
-            });
-            for (at, (value, index)) in lanes.lane(start).zip(&entries) {
+            if kept < entries.len() {
+                entries.select_nth_unstable_by(kept, order);
+            }
+            entries[..kept].sort_unstable_by(order);
+            let first = lane / lanes.step * kept * lanes.step + lane % lanes.step;
+            for (at, (value, index)) in lanes.lane(first).zip(&entries[..kept]) {
                 outputs[0].set(at, *value);
                 outputs[1].set(at, *index);
             }

@@ -115,40 +115,72 @@ impl Patches {
         self.sizes.iter().product()
     }
 
-    /// For each output in order: where its input plane starts, its positions in that plane, and its divisor.
-    fn all(&self, input_count: usize) -> impl Iterator<Item = (usize, impl Iterator<Item = usize>, f64)> {
-        let ([deep, tall, wide], [_, height, width]) = (&self.spans, self.sizes);
-        let patches =
-            move || deep.iter().flat_map(move |d| tall.iter().flat_map(move |h| wide.iter().map(move |w| (d, h, w))));
-        (0..input_count).step_by(self.plane()).flat_map(move |start| {
-            patches().map(move |(d, h, w)| {
-                let rows =
-                    d.positions.iter().flat_map(move |z| h.positions.iter().map(move |y| (z * height + y) * width));
-                let positions = rows.flat_map(|row| w.positions.iter().map(move |x| row + x));
-                (start, positions, self.divisor.unwrap_or((d.divisor * h.divisor * w.divisor) as f64))
-            })
-        })
+    /// Calls `visit` for each output in order, with its position and what it covers.
+    #[inline(always)]
+    fn for_each(&self, input_count: usize, mut visit: impl FnMut(usize, Patch<'_>)) {
+        let ([deep, tall, wide], mut at) = (&self.spans, 0);
+        for start in (0..input_count).step_by(self.plane()) {
+            for (deep, tall) in deep.iter().flat_map(|deep| tall.iter().map(move |tall| (deep, tall))) {
+                for wide in wide {
+                    visit(at, Patch { start, spans: [deep, tall, wide], of: self });
+                    at += 1;
+                }
+            }
+        }
+    }
+}
+
+struct Patch<'a> {
+    /// Where its plane starts in the input.
+    start: usize,
+    spans: [&'a Span; 3],
+    of: &'a Patches,
+}
+
+impl Patch<'_> {
+    /// Calls `visit` on each of its positions in the plane.
+    #[inline(always)]
+    fn for_each(&self, mut visit: impl FnMut(usize)) {
+        let ([deep, tall, wide], [_, height, width]) = (self.spans, self.of.sizes);
+        for z in &deep.positions {
+            for y in &tall.positions {
+                wide.positions.iter().for_each(|x| visit((z * height + y) * width + x));
+            }
+        }
+    }
+
+    fn divisor(&self) -> f64 {
+        self.of.divisor.unwrap_or(self.spans.iter().map(|span| span.divisor).product::<usize>() as f64)
     }
 }
 
 fn maximum<S: Scalar>(patches: Patches) -> Result<Kernel> {
     kernel(move |inputs, outputs| {
-        for (at, (start, positions, _)) in patches.all(inputs[0].numel()).enumerate() {
-            let values = positions.map(|position| (position, inputs[0].get::<S>(start + position)));
-            let best = values.reduce(|old, new| if new.1 > old.1 || new.1.is_nan() { new } else { old });
+        let input = inputs[0];
+        patches.for_each(input.numel(), |at, patch| {
+            let mut best: Option<(usize, S)> = None;
+            patch.for_each(|position| {
+                let value = input.get::<S>(patch.start + position);
+                if best.is_none_or(|(_, old)| value > old || value.is_nan()) {
+                    best = Some((position, value));
+                }
+            });
             let (position, value) = best.unwrap_or((0, S::from_f64(f64::NEG_INFINITY)));
             outputs[0].set(at, value);
             outputs[1].set(at, position as i64);
-        }
+        });
         Ok(())
     })
 }
 
 fn average(patches: Patches) -> Result<Kernel> {
     kernel(move |inputs, outputs| {
-        for (at, (start, positions, divisor)) in patches.all(inputs[0].numel()).enumerate() {
-            outputs[0].set(at, positions.map(|position| inputs[0].get::<f64>(start + position)).sum::<f64>() / divisor);
-        }
+        let input = inputs[0];
+        patches.for_each(input.numel(), |at, patch| {
+            let mut sum = 0.0;
+            patch.for_each(|position| sum += input.get::<f64>(patch.start + position));
+            outputs[0].set(at, sum / patch.divisor());
+        });
         Ok(())
     })
 }
@@ -157,12 +189,12 @@ fn spread(patches: Patches) -> Result<Kernel> {
     kernel(move |inputs, outputs| {
         let output = &mut outputs[0];
         output.bytes.fill(0);
-        for (at, (start, positions, divisor)) in patches.all(output.numel()).enumerate() {
-            let share = inputs[0].get::<f64>(at) / divisor;
-            positions.for_each(|position| {
-                output.set(start + position, output.as_ref().get::<f64>(start + position) + share)
+        patches.for_each(output.numel(), |at, patch| {
+            let share = inputs[0].get::<f64>(at) / patch.divisor();
+            patch.for_each(|position| {
+                output.set(patch.start + position, output.as_ref().get::<f64>(patch.start + position) + share)
             });
-        }
+        });
         Ok(())
     })
 }

@@ -1,0 +1,138 @@
+//! Finds [`Activation`]s in a loop by what they compute, since models spell each of them in many ways.
+
+use depute_ir::formula::{Binary, Unary};
+
+use super::activation::Activation;
+use super::code::Operation;
+
+/// The coefficients of `1`, `x`, `x^2` and `x^3`.
+type Cubic = [f32; 4];
+
+/// A value in terms of one earlier value, `x`.
+#[derive(Clone, Copy)]
+enum Form {
+    Polynomial(Cubic),
+    Gated(Gated),
+}
+
+/// `scale * gate(inner) + shift`, all of it times `x` if `times_x`.
+#[derive(Clone, Copy)]
+struct Gated {
+    gate: Gate,
+    inner: Cubic,
+    scale: f32,
+    shift: f32,
+    times_x: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Gate {
+    Clamp(f32, f32),
+    Sigmoid,
+    Erf,
+}
+
+/// Replaces each operation that ends an activation. Those that led up to it may then be unused.
+pub fn recognize(operations: &mut [Operation]) {
+    let original = operations.to_vec();
+    // The earliest `x` comes last, since it covers the most.
+    for x in (0..original.len()).rev().filter(|x| !matches!(original[*x], Operation::Number(_))) {
+        let mut forms: Vec<Option<Form>> = Vec::with_capacity(original.len());
+        for (index, operation) in original.iter().enumerate() {
+            let form = if index == x { Some(Form::Polynomial([0.0, 1.0, 0.0, 0.0])) } else { form(operation, &forms) };
+            if let Some(Form::Gated(gated)) = form
+                && let Some(activation) = gated.as_activation()
+            {
+                operations[index] = Operation::Activate(activation, x);
+            }
+            forms.push(form);
+        }
+    }
+}
+
+fn form(operation: &Operation, earlier: &[Option<Form>]) -> Option<Form> {
+    let gated = |gate, inner: Cubic, scale, shift| {
+        (inner[1..] != [0.0; 3]).then_some(Form::Gated(Gated { gate, inner, scale, shift, times_x: false }))
+    };
+    match *operation {
+        Operation::Number([number, ..]) => number.is_finite().then_some(Form::Polynomial([number, 0.0, 0.0, 0.0])),
+        Operation::Unary(function, x) => match (function, earlier[x]?) {
+            (Unary::Sigmoid, Form::Polynomial(inner)) => gated(Gate::Sigmoid, inner, 1.0, 0.0),
+            (Unary::Tanh, Form::Polynomial(inner)) => gated(Gate::Sigmoid, inner.map(|c| 2.0 * c), 2.0, -1.0),
+            (Unary::Erf, Form::Polynomial(inner)) => gated(Gate::Erf, inner, 1.0, 0.0),
+            _ => None,
+        },
+        Operation::Binary(function, a, b) => match (function, earlier[a]?, earlier[b]?) {
+            (Binary::Add, a, b) => sum(a, b).or_else(|| sum(b, a)),
+            (Binary::Mul, a, b) => product(a, b).or_else(|| product(b, a)),
+            (Binary::Div, a, b) => product(a, Form::Polynomial([b.number()?.recip(), 0.0, 0.0, 0.0])),
+            (Binary::Max, Form::Polynomial(inner), low) => {
+                gated(Gate::Clamp(low.number()?, f32::INFINITY), inner, 1.0, 0.0)
+            }
+            (Binary::Min, Form::Polynomial(inner), high) => {
+                gated(Gate::Clamp(f32::NEG_INFINITY, high.number()?), inner, 1.0, 0.0)
+            }
+            (
+                Binary::Min,
+                Form::Gated(Gated { gate: Gate::Clamp(low, old), inner, scale: 1.0, shift: 0.0, times_x: false }),
+                high,
+            ) => gated(Gate::Clamp(low, old.min(high.number()?)), inner, 1.0, 0.0),
+            _ => None,
+        },
+        _ => None,
+    }
+}
+
+/// Terms never meet, so nothing cancels that would have rounded or overflowed.
+fn sum(a: Form, b: Form) -> Option<Form> {
+    match (a, b) {
+        (Form::Polynomial(a), Form::Polynomial(b)) if (0..4).all(|power| a[power] == 0.0 || b[power] == 0.0) => {
+            Some(Form::Polynomial(std::array::from_fn(|power| a[power] + b[power])))
+        }
+        (Form::Gated(a), _) if !a.times_x => Some(Form::Gated(Gated { shift: a.shift + b.number()?, ..a })),
+        _ => None,
+    }
+}
+
+/// `b` must be a single term, of a size that keeps the coefficients far from overflow and underflow.
+fn product(a: Form, b: Form) -> Option<Form> {
+    let Form::Polynomial(b) = b else { return None };
+    let power = b.iter().position(|c| *c != 0.0).filter(|power| b[power + 1..].iter().all(|c| *c == 0.0))?;
+    let times = |c: f32| Some(c * b[power]).filter(|new| c == 0.0 && *new == 0.0 || (1e-4..1e4).contains(&new.abs()));
+    match a {
+        Form::Polynomial(a) if a[4 - power..].iter().all(|c| *c == 0.0) => {
+            let mut shifted = [0.0; 4];
+            for (to, from) in shifted[power..].iter_mut().zip(a) {
+                *to = times(from)?;
+            }
+            Some(Form::Polynomial(shifted))
+        }
+        Form::Gated(a) if power + usize::from(a.times_x) <= 1 => {
+            let (scale, shift) = (times(a.scale)?, times(a.shift)?);
+            Some(Form::Gated(Gated { scale, shift, times_x: a.times_x || power == 1, ..a }))
+        }
+        _ => None,
+    }
+}
+
+impl Form {
+    fn number(self) -> Option<f32> {
+        if let Form::Polynomial([number, 0.0, 0.0, 0.0]) = self { Some(number) } else { None }
+    }
+}
+
+impl Gated {
+    fn as_activation(self) -> Option<Activation> {
+        Some(match (self.times_x, self.gate, self.inner, self.scale, self.shift) {
+            (false, Gate::Clamp(low, high), [0.0, 1.0, 0.0, 0.0], 1.0, 0.0) => Activation::Clamp { low, high },
+            (true, Gate::Clamp(low, high), [offset, slope, 0.0, 0.0], scale @ 0.0.., 0.0) => {
+                let [slope, offset, low, high] = [slope, offset, low, high].map(|number| number * scale);
+                Activation::HardSwish { slope, offset, low, high }
+            }
+            (true, Gate::Sigmoid, [0.0, slope, 0.0, 0.0], 1.0, 0.0) => Activation::Swish { slope },
+            (true, Gate::Sigmoid, [0.0, slope, 0.0, cubic], 1.0, 0.0) => Activation::CubicSwish { slope, cubic },
+            (true, Gate::Erf, [0.0, slope, 0.0, 0.0], 0.5, 0.5) => Activation::Gelu { slope },
+            _ => return None,
+        })
+    }
+}
