@@ -126,6 +126,16 @@ def dilated_transposed_convolutions(m, x):
     return m.a(x), m.b(x)
 
 
+@case(
+    calls=lambda: [(randn(1, 4, height, 6),) for height in (5, 8)],
+    parts=lambda: {"a": nn.Conv2d(4, 3, 3, 2, (1, 0)), "b": nn.Conv2d(4, 4, 3, 2, groups=4)},
+    dims=({2: Dim.DYNAMIC},),
+)
+def padding_before_convolutions(m, x):
+    padded = [F.pad(x, (0, 1, 2, 5)), F.pad(x, (4, -1, 0, 1)), F.pad(x, (1, 1, 1, 1), value=2)]
+    return [layer(image) for image in padded for layer in (m.a, m.b)]
+
+
 def spellings(x):
     """Activations as models spell them, and then functions that are nearly those."""
     return torch.stack(

@@ -10,8 +10,8 @@ use once_cell::sync::Lazy;
 pub const PANEL: usize = 16;
 
 macro_rules! fused {
-    ($(#[$doc:meta] $item:ident = $name:literal [$($parameter:ident),*];)*) => {$(
-        #[$doc]
+    ($($(#[$doc:meta])+ $item:ident = $name:literal [$($parameter:ident),*];)*) => {$(
+        $(#[$doc])+
         pub static $item: Lazy<Op> = Lazy::new(|| Op::opaque(concat!("cpu.", $name, ".default"), [$(stringify!($parameter)),*], None));
     )*};
 }
@@ -20,6 +20,7 @@ fused! {
     /// `input @ weight + bias`, per batch if there are batches. A `packed` weight is `[batch, panel, row, PANEL]`, of any float.
     MATMUL = "matmul" [input, weight, packed, bias, epilogue, extras];
     /// A product of each window with `weight`, which is `[group, tap * channel, output]` unless it is `packed`.
+    /// In every window op, `padding` is that at the start. The result's size implies that at the end.
     CONVOLUTION = "convolution" [input, weight, packed, bias, kernel_size, stride, padding, dilation, epilogue, extras];
     /// A convolution of each channel of an image with its own column of `weight`, which is `[tap, channel]`.
     DEPTHWISE = "depthwise" [input, weight, bias, kernel_size, stride, padding, dilation, epilogue, extras];

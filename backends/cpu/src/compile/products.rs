@@ -87,7 +87,7 @@ impl Selection {
     }
 
     fn convolution(&self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>) -> Result<()> {
-        let (Convolution { windows, groups, .. }, filter) = (Convolution::of(args)?, args.tensor("weight")?);
+        let (Convolution { mut windows, groups, .. }, filter) = (Convolution::of(args)?, args.tensor("weight")?);
         let (constant, mut affine) = (constant_of(node, "weight"), Affine::default());
         let Some(shape) = filter.static_shape() else { return rewriter.keep(node).map(drop) };
         let bias = match constant_of(node, "bias") {
@@ -98,8 +98,12 @@ impl Selection {
                 vector(rewriter.builder(), affine.shift.take())?.into()
             }
         };
-        let geometry = Window::to_args(&windows);
-        let input = operand(rewriter, args, "input")?;
+        let mut image = node.sibling(args.operand("input")?);
+        while let Some((inner, axis, before)) = inside_zeros(image) {
+            (image, windows[axis].padding) = (inner, windows[axis].padding + before);
+        }
+        let (geometry, input) = (Window::to_args(&windows), rewriter.get(image.id())?);
+        let input = rewriter.builder().cast(input, DType::F32)?;
         if let Some(constant) = constant.filter(|_| shape[..2] == [groups, 1] && groups > 1 && windows.len() <= 2) {
             let weight = rewriter.builder().constant("taps", taps_first(constant, affine.scale.take())?);
             return finish(rewriter, node, &affine, &DEPTHWISE, [args![input, weight, bias], geometry].concat());
@@ -150,6 +154,24 @@ impl Selection {
         rewriter.replace(node.id(), rows);
         Ok(())
     }
+}
+
+/// If `image` is another between zeros along a spatial axis, as padding leaves it: that one, the axis, and how many
+/// zeros come first.
+fn inside_zeros(image: NodeView<'_>) -> Option<(NodeView<'_>, usize, usize)> {
+    let axis = image.args().filter(|_| image.is("aten.cat"))?.axis("dim", image.tensor()?.rank()).ok()?;
+    let is_zeros = |part: &NodeView<'_>| {
+        let number = if part.is("aten.expand") { part.inputs().next().unwrap_or(*part) } else { *part };
+        let bytes = number.node().as_constant().and_then(|number| number.storage().bytes().ok());
+        bytes.is_some_and(|bytes| bytes.iter().all(|byte| *byte == 0))
+    };
+    let parts: Vec<NodeView<'_>> = image.inputs().collect();
+    let position = parts.iter().position(|part| !is_zeros(part))?;
+    let length = |part: &NodeView<'_>| usize::try_from(part.tensor()?.shape.get(axis)?.as_const()?).ok();
+    let before = parts[..position].iter().map(length).sum::<Option<usize>>()?;
+    let is_alike =
+        parts[position].tensor().zip(image.tensor()).is_some_and(|(a, b)| (a.dtype, a.rank()) == (b.dtype, b.rank()));
+    (is_alike && parts[position + 1..].iter().all(is_zeros)).then_some((parts[position], axis.checked_sub(2)?, before))
 }
 
 /// A depthwise filter as `[tap, channel]` in f32.

@@ -1,5 +1,7 @@
 //! The functions that commonly follow a product, each done in one pass rather than an instruction at a time.
 
+use std::f32::consts::LOG2_E;
+
 use crate::simd::{Routine, Vector, math};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,9 +72,9 @@ impl Routine for Activate {
             Activation::HardSwish { slope, offset, low, high } => {
                 map!(x => x * math::clamp(x.mul_add(V::splat(slope), V::splat(offset)), low, high))
             }
-            Activation::Swish { slope } => map!(x => x * math::sigmoid(x * V::splat(slope))),
+            Activation::Swish { slope } => map!(x => math::gated(x, x * V::splat(slope * -LOG2_E))),
             Activation::CubicSwish { slope, cubic } => {
-                map!(x => x * math::sigmoid(x * (x * x).mul_add(V::splat(cubic), V::splat(slope))))
+                map!(x => math::gated(x, x * (x * x).mul_add(V::splat(cubic * -LOG2_E), V::splat(slope * -LOG2_E))))
             }
             Activation::Gelu { slope } => {
                 map!(x => x * math::erf(x * V::splat(slope)).mul_add(V::splat(0.5), V::splat(0.5)))

@@ -69,7 +69,7 @@ impl Matmul {
         let wanted = if threads == 1 { 1 } else { (work / TASK_WORK).min(4 * threads) };
         // A thread that keeps to its own rows, layer after layer, finds them in its own cache.
         let by_rows = rows > columns || threads > 1 && rows >= threads * THREAD_ROWS;
-        if by_rows && wanted > 1 && batches == 1 {
+        if by_rows && wanted > 1 && (batches == 1 || side_by_side) {
             row_tasks = row_tasks.next_multiple_of(threads).min(rows.div_ceil(TILE_ROWS));
         }
         // Each cut makes the other matrix be read once more, so the longer side is cut.
@@ -88,11 +88,12 @@ impl Matmul {
     }
 
     unsafe fn run_task(&self, task: Task<'_>, index: usize) {
-        let (batch, within) =
-            (index / (self.row_tasks * self.column_tasks), index % (self.row_tasks * self.column_tasks));
-        let (row_task, column_task) = match self.by_rows {
-            true => (within / self.column_tasks, within % self.column_tasks),
-            false => (within % self.row_tasks, within / self.row_tasks),
+        let ([batches, across, down], are_groups) =
+            ([self.left.batches.len(), self.column_tasks, self.row_tasks], self.batch_step.0 == 0);
+        let (batch, row_task, column_task) = match (self.by_rows, are_groups) {
+            (true, true) => (index / across % batches, index / across / batches, index % across),
+            (true, false) => (index / across / down, index / across % down, index % across),
+            (false, _) => (index / down / across, index % down, index / down % across),
         };
         let (rows, unit) =
             (share(self.left.rows.len(), self.row_tasks, row_task), task.instructions.tile_panels() * PANEL);

@@ -105,17 +105,13 @@ pub fn convolution(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) 
     require(input.rank() == shape.len() && count > 0, "a convolution's rank")?;
     let (windows, groups) =
         (Window::listed(args, count)?, planner.value(args.operand("weight")?)?.shape().first().copied().unwrap_or(0));
-    let fits = |axis: usize| {
-        let room = (input.shape()[axis + 2] + 2 * windows[axis].padding).checked_sub(windows[axis].span());
-        room.map(|room| room / windows[axis].stride + 1) == Some(shape[axis + 2])
-    };
-    if input.shape()[0] != shape[0] || !(0..count).all(fits) || input.shape()[1].checked_rem(groups) != Some(0) {
+    if input.shape()[0] != shape[0] || input.shape()[1].checked_rem(groups) != Some(0) {
         return Err(mismatch(&input, shape));
     }
     if let Some(output) = by_winograd(planner, args, &input, &windows, shape)? {
         return Ok(output);
     }
-    let image = padded(planner, input.permuted(&channels_last(shape.len())), &windows)?;
+    let image = padded(planner, input.permuted(&channels_last(shape.len())), &windows, &shape[2..])?;
     let (strides, channels) = (image.strides(), image.shape()[count + 1] / groups);
     let spatial = |size: &dyn Fn(usize) -> usize, step: fn(&Window) -> usize| Strided {
         shape: (0..count).map(size).collect(),
@@ -174,19 +170,21 @@ fn by_winograd(
     planner.push(kernel, values.iter().chain(&bias).chain(&output.extras)).map(|()| Some(output.whole))
 }
 
-/// A channels-last image with dense channels and its padding of zeros in place.
-fn padded(planner: &mut Planner<'_>, image: Value, windows: &[Window]) -> Result<Value> {
-    if windows.iter().all(|window| window.padding == 0) {
+/// A channels-last image with dense channels, and with zeros as far around it as `counts` windows reach.
+fn padded(planner: &mut Planner<'_>, image: Value, windows: &[Window], counts: &[usize]) -> Result<Value> {
+    let mut shape = image.shape().to_vec();
+    for ((window, count), size) in windows.iter().zip(counts).zip(&mut shape[1..]) {
+        *size = (*size + window.padding).max((count - 1).saturating_mul(window.stride).saturating_add(window.span()));
+    }
+    if shape == image.shape() {
         return planner.with_dense_rows(image);
     }
-    let mut shape = image.shape().to_vec();
-    windows.iter().zip(&mut shape[1..]).for_each(|(window, size)| *size += 2 * window.padding);
     let (whole, zero) =
         (planner.allocate(DType::F32, &shape)?, planner.constant(&Tensor::from_values(DType::F32, &[], &[0.0])?));
     let mut inside = whole.clone();
     for (window, axis) in windows.iter().zip(1..) {
-        for start in [0, shape[axis] - window.padding] {
-            let margin = inside.narrowed(axis, start, window.padding);
+        let end = window.padding + image.shape()[axis];
+        for margin in [inside.narrowed(axis, 0, window.padding), inside.narrowed(axis, end, shape[axis] - end)] {
             planner.copy(zero.broadcast_to(margin.shape()), margin)?;
         }
         inside = inside.narrowed(axis, window.padding, image.shape()[axis]);

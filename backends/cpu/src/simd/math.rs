@@ -12,6 +12,9 @@ const ROUNDER: f32 = 12_582_912.0;
 const LN_2_HIGH: f32 = 0.693_359_4;
 const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
 
+/// `e^x` within half of ln 2 from zero.
+const EXP: [f32; 6] = [1.0, 0.999_999_5, 0.499_991_42, 0.166_681_14, 0.041_898_772, 0.008_261_534];
+
 #[inline(always)]
 fn polynomial<V: Vector, const N: usize>(x: V, coefficients: [f32; N]) -> V {
     let mut sum = V::splat(coefficients[N - 1]);
@@ -31,7 +34,7 @@ pub fn clamp<V: Vector>(x: V, low: f32, high: f32) -> V {
 fn split_exp<V: Vector>(x: V) -> (V, V) {
     let n = x.mul_add(V::splat(LOG2_E), V::splat(ROUNDER)) - V::splat(ROUNDER);
     let rest = n.mul_add(V::splat(-LN_2_LOW), n.mul_add(V::splat(-LN_2_HIGH), x));
-    (polynomial(rest, [1.0, 0.999_999_5, 0.499_991_42, 0.166_681_14, 0.041_898_772, 0.008_261_534]), n)
+    (polynomial(rest, EXP), n)
 }
 
 #[inline(always)]
@@ -112,6 +115,18 @@ pub fn sigmoid<V: Vector>(x: V) -> V {
     let (zero, one) = (V::splat(0.0), V::splat(1.0));
     let small = exp_of_negative(zero - x.abs());
     x.if_less(zero, small, one) / (one + small)
+}
+
+/// `x * sigmoid(y)`, given `-y / ln 2`. It is shorter than [`sigmoid`], and less exact only where the result is tiny.
+#[inline(always)]
+pub fn gated<V: Vector>(x: V, exponent: V) -> V {
+    let exponent = clamp(exponent, -127.0, 128.0);
+    let n = (exponent + V::splat(ROUNDER)) - V::splat(ROUNDER);
+    let (mut in_twos, mut factor) = (EXP, 1.0);
+    for coefficient in &mut in_twos {
+        (*coefficient, factor) = (*coefficient * factor, factor * LN_2);
+    }
+    x / polynomial(exponent - n, in_twos).mul_add(n.pow2(), V::splat(1.0))
 }
 
 #[inline(always)]

@@ -53,7 +53,7 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     fn sqrt(self) -> Self;
     fn abs(self) -> Self;
     fn floor(self) -> Self;
-    /// Two to the power of a whole number in `-127..=127`; zero for -127.
+    /// Two to the power of a whole number in `-127..=128`; zero and infinity at the ends.
     fn pow2(self) -> Self;
     /// For a positive normal number, `(m, n)` such that it is `m * 2^n`, with `m` within a factor of `sqrt(2)` of one.
     fn split_exponent(self) -> (Self, Self);
