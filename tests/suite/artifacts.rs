@@ -72,8 +72,22 @@ fn a_later_format_asks_for_an_upgrade() {
 /// These files were written by the first format version, and must never be written again.
 #[test]
 fn format_version_1_still_runs() {
-    for name in ["convolution-stack", "attention-forms", "dynamic-batch", "key-value-cache", "cond", "tied-weights"] {
+    for name in [
+        "convolution-stack",
+        "attention-forms",
+        "dynamic-batch",
+        "key-value-cache",
+        "cond",
+        "tied-weights",
+        "linear-sin-linear",
+    ] {
         case(name).check(&depute::load(fixture(&format!("format-1/{name}.dpt"))).unwrap());
+    }
+    for name in ["dynamic-batch", "key-value-cache"] {
+        let program = depute::load(fixture(&format!("format-1/{name}.cuda.dpt"))).unwrap();
+        crate::standin::standin()
+            .into_iter()
+            .for_each(|standin| case(name).check_on(standin.backends().runtime(), 1, &program));
     }
 }
 

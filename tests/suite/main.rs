@@ -3,13 +3,16 @@
 mod allocations;
 mod answers;
 mod artifacts;
+mod cuda;
 mod decomposition;
 mod delegation;
 mod operators;
+mod placement;
 mod plugins;
 mod random_programs;
 mod random_regions;
 mod sessions;
+mod standin;
 mod text_form;
 
 /// Compares text with its file in the top-level `snapshots` folder.

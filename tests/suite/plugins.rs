@@ -18,14 +18,14 @@ pub fn with(simulators: &[&Simulator]) -> Backends {
         .fold(Backends::default(), |backends, simulator| backends.with((*simulator).clone(), (*simulator).clone()))
 }
 
-fn route(
+pub fn route(
     program: &Program,
     backends: &Backends,
     targets: &[&str],
     mode: Mode,
 ) -> Result<(Program, Vec<Report>), depute::lower::Error> {
     let partitioners: Vec<_> =
-        targets.iter().map(|target| Target::parse(target).unwrap().partitioner(backends).unwrap()).collect();
+        targets.iter().flat_map(|target| Target::parse(target).unwrap().partitioners(backends).unwrap()).collect();
     to_backends(program, &partitioners.iter().map(|boxed| &**boxed).collect::<Vec<_>>(), mode)
 }
 

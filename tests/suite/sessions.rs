@@ -54,14 +54,14 @@ fn a_failed_call_leaves_state_as_it_was_even_when_a_cache_was_updated_in_place()
         let program = lower(&case.program(), targets);
         let (mut session, calls) = (session(&program), case.inputs(&program));
         run(&mut session, &calls[0]).unwrap();
-        let state = |session: &depute::runtime::Session| {
-            session.state().map(|(_, tensor)| tensor.to_vec::<f64>()).collect::<Vec<_>>()
+        let state = |session: &mut depute::runtime::Session| {
+            session.state().unwrap().into_iter().map(|(_, tensor)| tensor.to_vec::<f64>()).collect::<Vec<_>>()
         };
-        let (before, mut inputs) = (state(&session), calls[1].clone());
+        let (before, mut inputs) = (state(&mut session), calls[1].clone());
         inputs[2] = Tensor::from_values(DType::I64, &[1], &[5]).unwrap();
         let error = run(&mut session, &inputs).unwrap_err().to_string();
         assert!(error.contains("index 5 is out of range") && error.contains("shapes.py:"), "{error}");
-        assert_eq!(state(&session), before);
+        assert_eq!(state(&mut session), before);
     }
 }
 
@@ -84,13 +84,13 @@ fn a_decode_step_copies_no_cache() {
     let total = builder.call("aten.sum", depute::ir::args![updated]).unwrap();
     builder.write_back(cache, updated);
     let mut session = session(&lower(&Program::new(builder.finish(vec![total])).unwrap(), &["cpu"]));
-    let address = |session: &depute::runtime::Session| session.state().next().unwrap().1.bytes.as_ptr();
-    let before = address(&session);
+    let address = |session: &mut depute::runtime::Session| session.state().unwrap()[0].1.bytes.as_ptr();
+    let before = address(&mut session);
     for step in 1..=3 {
         let inputs = [ones(&[1, 16]), Tensor::from_values(DType::I64, &[1], &[step]).unwrap()];
         let (outputs, allocated) = crate::allocations::counting(|| run(&mut session, &inputs).unwrap());
         assert_eq!(values(&outputs), [[16.0 * step as f64]]);
-        assert!(allocated < 1 << 20 && address(&session) == before, "{allocated} bytes");
+        assert!(allocated < 1 << 20 && address(&mut session) == before, "{allocated} bytes");
     }
 }
 

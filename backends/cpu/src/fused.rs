@@ -26,10 +26,7 @@ fused! {
     DEPTHWISE = "depthwise" [input, weight, bias, kernel_size, stride, padding, dilation, epilogue, extras];
     /// The `mode` "max" or "mean" of each window of an image.
     POOL = "pool" [input, mode, kernel_size, stride, padding, dilation, count_include_pad, divisor_override];
-    /// Attention with an additive `mask`. Keys and values may have fewer heads than queries.
-    ATTENTION = "attention" [query, key, value, mask, is_causal, scale];
-    /// The `mode` "layer", "rms" or "softmax" over the dims `dim`.
-    NORMALIZE = "normalize" [input, mode, dim, weight, bias, eps];
+
     /// The columns of a packed `weight` at `index`, as rows. It lets an embedding share the weights of a tied head.
     LOOKUP = "lookup" [weight, index, count];
 }

@@ -14,7 +14,7 @@ mod simd;
 use std::sync::Arc;
 
 use depute_ir::{Compiled, Delegate, NodeView, Options, Program, Sizes};
-use depute_lower::{Backend, Declined, PluginError};
+use depute_lower::{Backend, Declined, DeviceProfile, PluginError, Work};
 use depute_runtime::{BackendError, Executable, Loader, Prepared};
 
 pub use simd::InstructionSet;
@@ -47,6 +47,16 @@ impl Backend for CpuBackend {
         }
         compile::region(region)
     }
+
+    fn profile(&self) -> Option<DeviceProfile> {
+        DeviceProfile::from_json(include_str!("../profile.json")).ok()
+    }
+
+    fn work(&self, node: NodeView<'_>) -> Work {
+        let mut work = Work::of(node);
+        node.for_each_part(&mut |part| work.flops -= plan::saved_by_winograd(part).unwrap_or(0.0));
+        work
+    }
 }
 
 /// Runs what [`CpuBackend`] compiled. The default uses the best instruction set that this processor has.
@@ -75,6 +85,10 @@ impl Loader for CpuLoader {
 
     fn load(&self, delegate: &Delegate) -> Result<Box<dyn Executable>, BackendError> {
         Ok(Box::new(Loaded(Arc::new(plan::Source::load(delegate, self.instructions)?))))
+    }
+
+    fn probe(&self) -> Result<String, BackendError> {
+        Ok(format!("{} instructions", self.instructions.name()))
     }
 }
 

@@ -9,6 +9,7 @@
 
 mod blockers;
 mod components;
+mod cost;
 mod error;
 mod late;
 mod limits;
@@ -21,6 +22,7 @@ mod tags;
 mod to_backend;
 mod view;
 
+pub use cost::{DeviceProfile, Link, Work};
 pub use error::Error;
 use error::Result;
 pub use outline::isolate;

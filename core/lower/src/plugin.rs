@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use depute_ir::{Compiled, NodeView, Options, Program};
 
-use crate::{GraphView, RegionView, Tags};
+use crate::{DeviceProfile, GraphView, RegionView, Tags, Work};
 
 /// Any error of a plugin's own.
 pub type PluginError = Box<dyn std::error::Error + Send + Sync>;
@@ -39,6 +39,16 @@ pub trait Backend: Send + Sync {
     ///
     /// `options` are the partitioner's [compile options](Settings::options).
     fn compile(&self, region: &Program, options: &Options) -> Result<Compiled, PluginError>;
+
+    /// How fast its usual device is. Without one, placement by cost needs a profile from the user.
+    fn profile(&self) -> Option<DeviceProfile> {
+        None
+    }
+
+    /// What a call comes to once it is compiled, for a backend whose algorithm differs from the op's definition.
+    fn work(&self, node: NodeView<'_>) -> Work {
+        Work::of(node)
+    }
 }
 
 /// How a partitioner's claims become delegates. The default fuses as much as it can.
@@ -79,6 +89,11 @@ pub trait Partitioner {
     fn warnings(&self, _program: &Program) -> Vec<String> {
         Vec::new()
     }
+
+    /// Lines for an explanation that concern the whole program, such as the sums behind a choice. Only a dry run asks.
+    fn notes(&self, _program: &Program) -> Vec<String> {
+        Vec::new()
+    }
 }
 
 impl<P: Partitioner + ?Sized> Partitioner for Box<P> {
@@ -100,6 +115,10 @@ impl<P: Partitioner + ?Sized> Partitioner for Box<P> {
 
     fn warnings(&self, program: &Program) -> Vec<String> {
         (**self).warnings(program)
+    }
+
+    fn notes(&self, program: &Program) -> Vec<String> {
+        (**self).notes(program)
     }
 }
 

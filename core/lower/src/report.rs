@@ -21,6 +21,8 @@ pub struct Report {
     pub left: Vec<LeftNode>,
     /// The partitioner's [warnings](crate::Partitioner::warnings).
     pub warnings: Vec<String>,
+    /// After a dry run, the partitioner's [notes](crate::Partitioner::notes).
+    pub notes: Vec<String>,
 }
 
 /// A region that became a delegate. Its amounts are for [typical](depute_ir::Dim::typical) sizes.

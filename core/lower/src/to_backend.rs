@@ -69,13 +69,14 @@ fn attempt(
     mode: Mode,
 ) -> Result<(Draft, Report)> {
     let backend = partitioner.backend().name().to_owned();
-    let asked = guarded(|| Ok((partitioner.warnings(program), partitioner.settings())));
-    let (warnings, settings) = asked.map_err(|cause| failure(partitioner, cause))?;
+    let notes = || if mode.dry_run { partitioner.notes(program) } else { Vec::new() };
+    let asked = guarded(|| Ok((partitioner.warnings(program), notes(), partitioner.settings())));
+    let (warnings, notes, settings) = asked.map_err(|cause| failure(partitioner, cause))?;
     let mut request = Request { partitioner, later, settings, uncompilable: HashMap::new() };
     loop {
         let names = program.graph().delegates().into_iter().map(|delegate| delegate.name.clone()).collect();
         let (backend, warnings, options) = (backend.clone(), warnings.clone(), request.settings.options.clone());
-        let report = Report { backend, warnings, options, ..Report::default() };
+        let report = Report { backend, warnings, notes: notes.clone(), options, ..Report::default() };
         let mut lowering = Lowering { request: &request, mode, names, report, planned: 0, culprits: Vec::new() };
         let graph = lowering.graph(GraphView { graph: program.graph(), enclosing: &[], path: "" })?;
         let Lowering { mut report, culprits, .. } = lowering;

@@ -1,8 +1,10 @@
 //! The run-time half of a backend.
 
+use std::sync::Arc;
+
 use depute_ir::{Delegate, Sizes, TensorMut, TensorRef};
 
-use crate::{Profile, Workers};
+use crate::{Device, DeviceCall, Profile, Workers};
 
 /// Any error of a backend's own.
 pub type BackendError = Box<dyn std::error::Error + Send + Sync>;
@@ -14,12 +16,22 @@ pub trait Loader: Send + Sync {
 
     /// Called once for each delegate, when the program is loaded.
     fn load(&self, delegate: &Delegate) -> Result<Box<dyn Executable>, BackendError>;
+
+    /// What it would run on here, in a line, or why it cannot run here.
+    fn probe(&self) -> Result<String, BackendError> {
+        Ok(String::new())
+    }
 }
 
 /// A loaded delegate. All the sessions of a module share it.
 pub trait Executable: Send + Sync {
     /// Plans for one set of values of the delegate's symbols. A session keeps its latest few plans.
     fn prepare(&self, sizes: &Sizes, threads: usize) -> Result<Box<dyn Prepared>, BackendError>;
+
+    /// The device in whose memory it wants its tensors. They then have no bytes, and [`Context::device`] locates them.
+    fn device(&self) -> Option<Arc<dyn Device>> {
+        None
+    }
 }
 
 /// A delegate that is ready to run on fixed shapes, in one session.
@@ -43,7 +55,7 @@ pub trait Prepared: Send {
     ///
     /// It is called when that run or a later step of the same call fails, so that the session's state stays as it
     /// was. A delegate that overwrites inputs must implement it.
-    fn undo(&mut self, _outputs: &mut [TensorMut<'_>]) {}
+    fn undo(&mut self, _outputs: &mut [TensorMut<'_>], _context: Context<'_>) {}
 }
 
 /// What a session lends to a running delegate.
@@ -55,4 +67,6 @@ pub struct Context<'a> {
     pub workers: &'a Workers,
     /// Where to record the delegate's own parts, while the session is being profiled.
     pub profile: Option<&'a mut Profile>,
+    /// Present if the delegate has a [device](Executable::device).
+    pub device: Option<DeviceCall<'a>>,
 }

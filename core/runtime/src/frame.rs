@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use depute_ir::{Buffer, DType, TensorMut, TensorRef};
 
-use crate::Result;
 use crate::control::Bodies;
+use crate::device::{Port, Remote};
 use crate::plan::{Action, Place, Plan, Step, ValueId};
 use crate::step::{Cache, Resources, mismatch};
+use crate::{Address, Result};
 
 pub(crate) struct Frame {
     pub plan: Arc<Plan>,
@@ -26,6 +27,8 @@ enum StepState {
 
 pub(crate) struct Memory {
     pub buffers: Vec<Buffer>,
+    /// For each buffer, what stands in for it if its values are on a device.
+    pub remotes: Vec<Remote>,
     /// The shape of each value in the current call.
     pub shapes: Vec<Vec<usize>>,
 }
@@ -42,7 +45,7 @@ pub(crate) fn byte_count(dtype: DType, shape: &[usize]) -> usize {
 }
 
 impl Memory {
-    /// A value's tensor. It has no bytes while its buffer is lent out as a result.
+    /// A value's tensor. It has no bytes if it is on a device, or while its buffer is lent out as a result.
     pub fn tensor<'a>(&'a self, plan: &'a Plan, value: ValueId, inputs: &[TensorRef<'a>]) -> TensorRef<'a> {
         let (dtype, shape) = (plan.values[value].tensor.dtype, &self.shapes[value][..]);
         let bytes = match &plan.values[value].place {
@@ -51,6 +54,44 @@ impl Memory {
             Place::Buffer(buffer) => self.buffers[*buffer].get(..byte_count(dtype, shape)).unwrap_or_default(),
         };
         TensorRef { dtype, shape, bytes }
+    }
+
+    fn address(&self, plan: &Plan, value: ValueId) -> Address {
+        plan.buffer_of(value).map_or(0, |buffer| self.remotes[buffer].address)
+    }
+
+    /// Copies one value over another of the same type that has a buffer. At most one device is involved.
+    pub fn copy(
+        &mut self,
+        plan: &Plan,
+        [from, to]: [ValueId; 2],
+        inputs: &[TensorRef<'_>],
+        ports: &mut [Port],
+    ) -> Result<()> {
+        let Some(buffer) = plan.buffer_of(to).filter(|buffer| Some(*buffer) != plan.buffer_of(from)) else {
+            return Ok(());
+        };
+        let (bytes, mut target) =
+            (byte_count(plan.values[to].tensor.dtype, &self.shapes[to]), std::mem::take(&mut self.buffers[buffer]));
+        let source = self.tensor(plan, from, inputs).bytes;
+        let outcome = match (plan.values[from].space, plan.values[to].space) {
+            (None, None) => {
+                target[..bytes].copy_from_slice(source);
+                Ok(())
+            }
+            (None, Some(port)) => ports[port].upload(source, self.address(plan, to)),
+            (Some(port), None) => ports[port].download(self.address(plan, from), &mut target[..bytes]),
+            (Some(port), Some(_)) => ports[port].copy(self.address(plan, from), self.address(plan, to), bytes),
+        };
+        self.buffers[buffer] = target;
+        outcome
+    }
+
+    fn locate(&self, plan: &Plan, step: &Step, addresses: &mut Vec<Address>) {
+        if step.space.is_some() {
+            addresses.clear();
+            addresses.extend(step.operands.iter().chain(&step.results).map(|value| self.address(plan, *value)));
+        }
     }
 
     fn take_results(&mut self, plan: &Plan, step: &Step, taken: &mut Vec<Buffer>) {
@@ -71,7 +112,11 @@ impl Memory {
     ) -> impl Iterator<Item = TensorMut<'a>> {
         step.results.iter().zip(taken).map(|(value, buffer)| {
             let (dtype, shape) = (plan.values[*value].tensor.dtype, &self.shapes[*value][..]);
-            TensorMut { dtype, shape, bytes: &mut buffer[..byte_count(dtype, shape)] }
+            TensorMut {
+                dtype,
+                shape,
+                bytes: &mut buffer[..if step.space.is_none() { byte_count(dtype, shape) } else { 0 }],
+            }
         })
     }
 }
@@ -83,7 +128,11 @@ impl Frame {
             _ => StepState::Plain(Cache::default()),
         };
         let shapes = plan.values.iter().map(|value| value.tensor.static_shape().unwrap_or_default()).collect();
-        let memory = Memory { buffers: (0..plan.buffer_count).map(|_| Buffer::default()).collect(), shapes };
+        let memory = Memory {
+            buffers: (0..plan.buffer_count).map(|_| Buffer::default()).collect(),
+            remotes: vec![Remote::default(); plan.buffer_count],
+            shapes,
+        };
         let (taken, operands, results) = Default::default();
         Frame { steps: plan.steps.iter().map(state).collect(), plan, memory, taken, operands, results }
     }
@@ -106,11 +155,11 @@ impl Frame {
         }
         for (index, step) in plan.steps.iter().enumerate() {
             if let Err(error) = self.prepare(index, step, inputs, resources) {
-                self.undo(index);
+                self.undo(index, resources);
                 return Err(error);
             }
             if let Err(error) = self.execute(index, step, inputs, resources) {
-                self.undo(index + 1);
+                self.undo(index + 1, resources);
                 return Err(error);
             }
         }
@@ -118,20 +167,22 @@ impl Frame {
     }
 
     /// Undoes the in-place writes of the first `count` steps, the latest first.
-    pub fn undo(&mut self, count: usize) {
+    pub fn undo(&mut self, count: usize, resources: &mut Resources) {
         let (plan, memory) = (&*self.plan, &mut self.memory);
         for (step, state) in plan.steps.iter().zip(&mut self.steps).take(count).rev() {
             if let StepState::Plain(cache) = state
                 && let Some(ready) = cache.latest().filter(|_| step.overwrites.iter().any(|(_, shares)| *shares))
             {
                 memory.take_results(plan, step, &mut self.taken);
-                ready.undo(&mut memory.results(plan, step, &mut self.taken).collect::<Vec<_>>());
+                memory.locate(plan, step, &mut resources.addresses);
+                ready.undo(step, &mut memory.results(plan, step, &mut self.taken).collect::<Vec<_>>(), resources);
                 memory.return_results(plan, step, &mut self.taken);
             }
         }
     }
 
-    /// Finds the size that the step defines and makes room for its results. A control-flow op does both as it runs.
+    /// Finds the size that the step defines, makes room for its results and starts those that overwrite an operand.
+    /// A control-flow op does all that as it runs.
     fn prepare(
         &mut self,
         index: usize,
@@ -150,14 +201,21 @@ impl Frame {
             resources.define(symbol, size, node)?;
         }
         let ready = cache.ready(plan, step, &memory.shapes, resources)?;
-        resources.scratch.reserve(ready.scratch_bytes())?;
+        match step.space {
+            None => resources.scratch.reserve(ready.scratch_bytes())?,
+            Some(port) => resources.ports[port].reserve_scratch(ready.scratch_bytes())?,
+        }
         for (value, shape) in step.results.iter().zip(&ready.shapes) {
             memory.shapes[*value].clone_from(shape);
-            if let Some(buffer) = plan.buffer_of(*value) {
-                memory.buffers[buffer]
-                    .reserve(byte_count(plan.values[*value].tensor.dtype, shape))
-                    .map_err(|error| error.at(node))?;
+            let bytes = byte_count(plan.values[*value].tensor.dtype, shape);
+            match (plan.buffer_of(*value), step.space) {
+                (Some(buffer), None) => memory.buffers[buffer].reserve(bytes).map_err(|error| error.at(node))?,
+                (Some(buffer), Some(port)) => resources.ports[port].reserve(&mut memory.remotes[buffer], bytes)?,
+                (None, _) => {}
             }
+        }
+        for (pair, _) in step.overwrites.iter().filter(|(_, shares)| !shares) {
+            memory.copy(plan, [step.operands[pair.input], step.results[pair.output]], inputs, &mut resources.ports)?;
         }
         Ok(())
     }
@@ -171,6 +229,13 @@ impl Frame {
     ) -> Result<()> {
         let (plan, memory) = (&*self.plan, &mut self.memory);
         let node = plan.graph.node(step.node);
+        if let Action::Copy = step.action {
+            let start = resources.profile.as_ref().map(|_| std::time::Instant::now());
+            memory.copy(plan, [step.operands[0], step.results[0]], inputs, &mut resources.ports)?;
+            resources.profile.iter_mut().zip(start).for_each(|(profile, start)| profile.record_copy(node, start));
+            return Ok(());
+        }
+        memory.locate(plan, step, &mut resources.addresses);
         memory.take_results(plan, step, &mut self.taken);
         let mut operands = recycle(std::mem::take(&mut self.operands));
         operands.extend(step.operands.iter().map(|value| memory.tensor(plan, *value, inputs)));
@@ -179,9 +244,7 @@ impl Frame {
             StepState::Plain(cache) => {
                 let mut results = recycle(std::mem::take(&mut self.results));
                 results.extend(memory.results(plan, step, &mut self.taken));
-                for (pair, _) in step.overwrites.iter().filter(|(_, shares)| !shares) {
-                    results[pair.output].bytes.copy_from_slice(std::mem::take(&mut operands[pair.input].bytes));
-                }
+                step.overwrites.iter().for_each(|(pair, _)| operands[pair.input].bytes = &[]);
                 let outcome =
                     cache.latest().map_or(Ok(()), |ready| ready.run(node, step, &operands, &mut results, resources));
                 self.results = recycle(results);

@@ -17,6 +17,7 @@
 pub mod artifact;
 mod backend;
 mod control;
+mod device;
 mod error;
 mod frame;
 mod inputs;
@@ -29,6 +30,7 @@ mod step;
 mod workers;
 
 pub use backend::{BackendError, Context, Executable, Loader, Prepared};
+pub use device::{Address, Device, DeviceCall, Queue};
 pub use error::Error;
 use error::Result;
 pub use frame::recycle;

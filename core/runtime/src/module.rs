@@ -6,7 +6,7 @@ use depute_ir::{Graph, NodeView, Op, Program, TensorMut, TensorRef, passes};
 use hashbrown::HashMap;
 
 use crate::plan::Plan;
-use crate::{BackendError, Error, Loader, Result, Session, inputs};
+use crate::{BackendError, Device, Error, Loader, Result, Session, inputs};
 
 pub(crate) type CustomKernel =
     dyn Fn(&Args<'_>, &[TensorRef<'_>], &mut [TensorMut<'_>]) -> Result<(), BackendError> + Send + Sync;
@@ -23,6 +23,7 @@ pub struct Runtime {
 pub struct Module {
     pub(crate) program: Program,
     pub(crate) plan: Arc<Plan>,
+    pub(crate) devices: Vec<Arc<dyn Device>>,
 }
 
 impl Runtime {
@@ -79,10 +80,13 @@ impl Runtime {
         self.check_ops(program)?;
         inputs::check_bindable(program.graph())?;
         let primitive: Graph = passes::remove_dead_nodes(passes::decompose(program.graph(), |_| false)?);
-        Ok(Module { program: program.clone(), plan: Arc::new(Plan::new(Arc::new(primitive), self)?) })
+        let mut devices = Vec::new();
+        let plan = Arc::new(Plan::new(Arc::new(primitive), self, &mut devices)?);
+        Ok(Module { program: program.clone(), plan, devices })
     }
 
-    pub(crate) fn loader(&self, backend: &str) -> Option<&dyn Loader> {
+    /// The loader of this name.
+    pub fn loader(&self, backend: &str) -> Option<&dyn Loader> {
         self.loaders.iter().map(|loader| &**loader).find(|loader| loader.name() == backend)
     }
 

@@ -5,11 +5,16 @@ use std::sync::Arc;
 use depute_ir::ops::Control;
 use depute_ir::{Delegate, Graph, NodeId, NodeKind, NodeView, Overwrite, Symbol, Tensor, TensorType};
 
+use hashbrown::HashMap;
+
 use crate::module::CustomKernel;
-use crate::{Error, Executable, Lifetime, Result, Runtime, Slots};
+use crate::{Device, Error, Executable, Lifetime, Result, Runtime, Slots};
 
 /// A position in [`Plan::values`].
 pub(crate) type ValueId = usize;
+
+/// The position of a device among the module's, or `None` for the host.
+pub(crate) type Space = Option<usize>;
 
 pub(crate) struct Plan {
     pub graph: Arc<Graph>,
@@ -18,16 +23,19 @@ pub(crate) struct Plan {
     /// The value of each input; `None` for one that is a size.
     pub inputs: Vec<Option<ValueId>>,
     pub outputs: Vec<ValueId>,
-    /// State lives in the first buffers. Each has its initial contents and the node that names it.
-    pub state: Vec<(Tensor, NodeId)>,
+    /// State lives in the first buffers. Each has its initial contents, the node that names it, and its space.
+    pub state: Vec<(Tensor, NodeId, Space)>,
     /// The target's value, and the value that it takes.
     pub write_backs: Vec<(ValueId, ValueId)>,
     pub buffer_count: usize,
+    /// The copy of a value in another space, once there is one.
+    moved: HashMap<(ValueId, Space), ValueId>,
 }
 
 pub(crate) struct Value {
     pub tensor: TensorType,
     pub place: Place,
+    pub space: Space,
 }
 
 #[derive(Clone)]
@@ -40,6 +48,8 @@ pub(crate) enum Place {
 pub(crate) struct Step {
     pub node: NodeId,
     pub action: Action,
+    /// Where its results are. Its operands are there too, unless it is a copy.
+    pub space: Space,
     pub operands: Vec<ValueId>,
     pub results: Vec<ValueId>,
     /// The symbols on which its preparation depends.
@@ -60,52 +70,97 @@ pub(crate) enum Action {
 const UNPLACED: Place = Place::Buffer(usize::MAX);
 
 impl Plan {
-    pub fn new(graph: Arc<Graph>, runtime: &Runtime) -> Result<Plan> {
-        let (values, steps, inputs, outputs, state, write_backs) = Default::default();
+    /// `devices` gains those that the graph's delegates use.
+    pub fn new(graph: Arc<Graph>, runtime: &Runtime, devices: &mut Vec<Arc<dyn Device>>) -> Result<Plan> {
+        let (values, steps, inputs, outputs, state, write_backs, moved) = Default::default();
         let mut plan =
-            Plan { graph: graph.clone(), values, steps, inputs, outputs, state, write_backs, buffer_count: 0 };
+            Plan { graph: graph.clone(), values, steps, inputs, outputs, state, write_backs, buffer_count: 0, moved };
+        let actions = graph.nodes().map(|node| action(node, runtime, devices)).collect::<Result<Vec<_>>>()?;
+        let mut spaces: Vec<Space> = actions.iter().map(|action| space_of(action.as_ref()?, devices)).collect();
+        // State lives where its next value is made, so that it never has to move.
+        for write in
+            graph.write_backs().iter().filter(|write| matches!(graph.node(write.target).kind, NodeKind::State(_)))
+        {
+            spaces[write.target.index()] = spaces[graph.node(write.value).producer().id().index()];
+        }
         let mut first_value = Vec::with_capacity(graph.node_count());
-        for node in graph.nodes() {
-            let first = plan.add(node, &first_value, runtime)?;
+        for ((node, action), space) in graph.nodes().zip(actions).zip(spaces) {
+            let first = plan.add(node, action, space, &first_value)?;
             first_value.push(first);
         }
-        plan.outputs = graph.outputs().iter().map(|id| first_value[id.index()]).collect();
-        plan.write_backs = graph
-            .write_backs()
-            .iter()
-            .map(|write| (first_value[write.target.index()], first_value[write.value.index()]))
-            .collect();
+        plan.outputs =
+            graph.outputs().iter().map(|id| plan.bring(graph.node(*id), first_value[id.index()], None)).collect();
+        for write in graph.write_backs() {
+            let target = first_value[write.target.index()];
+            let value =
+                plan.bring(graph.node(write.value), first_value[write.value.index()], plan.values[target].space);
+            plan.write_backs.push((target, value));
+        }
         let owners = plan.share_overwritten();
         plan.assign_buffers(owners);
         Ok(plan)
     }
 
     /// Gives the node's first value.
-    fn add(&mut self, node: NodeView<'_>, first_value: &[ValueId], runtime: &Runtime) -> Result<ValueId> {
-        let first = self.values.len();
+    fn add(
+        &mut self,
+        node: NodeView<'_>,
+        action: Option<Action>,
+        space: Space,
+        first_value: &[ValueId],
+    ) -> Result<ValueId> {
         let place = match &node.kind {
             NodeKind::GetItem { tuple, index } => return Ok(first_value[tuple.index()] + index),
             NodeKind::Input => {
-                self.inputs.push(node.tensor().map(|_| first));
+                self.inputs.push(node.tensor().map(|_| self.values.len()));
                 Place::Input(self.inputs.len() - 1)
             }
             NodeKind::Constant(weight) => Place::Constant(weight.tensor.contiguous()?),
             NodeKind::State(weight) => {
-                self.state.push((weight.tensor.contiguous()?, node.id()));
+                self.state.push((weight.tensor.contiguous()?, node.id(), space));
                 Place::Buffer(self.state.len() - 1)
             }
-            _ => {
-                let operands = node.operands().iter().map(|id| first_value[id.index()]).collect();
-                self.add_step(node, action(node, runtime)?, operands, node.val.tensors().len());
-                UNPLACED
-            }
+            _ => UNPLACED,
         };
-        self.values
-            .extend(node.val.tensors().iter().map(|tensor| Value { tensor: tensor.clone(), place: place.clone() }));
+        if let Some(action) = action {
+            let operands =
+                node.inputs().map(|input| self.bring(input, first_value[input.id().index()], space)).collect();
+            self.add_step(node, action, space, operands, node.val.tensors().len());
+        }
+        let first = self.values.len();
+        let value = |tensor: &TensorType| Value { tensor: tensor.clone(), place: place.clone(), space };
+        self.values.extend(node.val.tensors().iter().map(value));
         Ok(first)
     }
 
-    fn add_step(&mut self, node: NodeView<'_>, action: Action, operands: Vec<ValueId>, result_count: usize) {
+    /// The value of `node` in `space`. Between two devices it goes by way of the host.
+    fn bring(&mut self, node: NodeView<'_>, mut value: ValueId, space: Space) -> ValueId {
+        if self.values[value].space == space {
+            return value;
+        }
+        if space.is_some() {
+            value = self.bring(node, value, None);
+        }
+        let known = self.moved.get(&(value, space)).copied();
+        let copy = known.unwrap_or_else(|| self.add_copy(node, value, space));
+        self.moved.insert((value, space), copy);
+        copy
+    }
+
+    fn add_copy(&mut self, node: NodeView<'_>, value: ValueId, space: Space) -> ValueId {
+        self.add_step(node, Action::Copy, space, vec![value], 1);
+        self.values.push(Value { tensor: self.values[value].tensor.clone(), place: UNPLACED, space });
+        self.values.len() - 1
+    }
+
+    fn add_step(
+        &mut self,
+        node: NodeView<'_>,
+        action: Action,
+        space: Space,
+        operands: Vec<ValueId>,
+        result_count: usize,
+    ) {
         let mut symbols = node.defines().to_vec();
         let mut note = |symbol: &Symbol| symbols.extend((!symbols.contains(symbol)).then(|| symbol.clone()));
         node.for_each_symbol(&mut note);
@@ -114,7 +169,7 @@ impl Plan {
             if let Action::Delegate(delegate, _) = &action { &delegate.compiled.overwrites[..] } else { &[] };
         let overwrites = declared.iter().map(|pair| (*pair, false)).collect();
         let results = (self.values.len()..).take(result_count).collect();
-        self.steps.push(Step { node: node.id(), action, operands, results, symbols, overwrites });
+        self.steps.push(Step { node: node.id(), action, space, operands, results, symbols, overwrites });
     }
 
     /// For each value, the step that reads it last; past the end for the graph's results.
@@ -168,9 +223,7 @@ impl Plan {
             if !in_state || target == Some(owners[value]) {
                 continue;
             }
-            let copy = self.values.len();
-            self.add_step(graph.node(node), Action::Copy, vec![value], 1);
-            self.values.push(Value { tensor: self.values[value].tensor.clone(), place: UNPLACED });
+            let copy = self.add_copy(graph.node(node), value, self.values[value].space);
             owners.push(copy);
             match position.checked_sub(self.outputs.len()) {
                 Some(write) => self.write_backs[write].1 = copy,
@@ -186,20 +239,25 @@ impl Plan {
             .iter()
             .enumerate()
             .flat_map(|(first, step)| step.results.iter().map(move |value| (first, *value)));
-        let own: Vec<(usize, ValueId)> = results.filter(|(_, value)| owners[*value] == *value).collect();
-        let lifetime = |&(first, value): &(usize, ValueId)| Lifetime {
-            bytes: self.values[value].tensor.bytes().typical() as usize,
-            first,
-            last: last_reads[value],
-        };
-        let slots = Slots::plan(&own.iter().map(lifetime).collect::<Vec<_>>());
-        for ((_, value), slot) in own.iter().zip(&slots.of_value) {
-            self.values[*value].place = Place::Buffer(self.state.len() + slot);
+        let mut own: Vec<(usize, ValueId)> = results.filter(|(_, value)| owners[*value] == *value).collect();
+        own.sort_by_key(|(_, value)| self.values[*value].space);
+        let spaces: Vec<Space> = self.values.iter().map(|value| value.space).collect();
+        self.buffer_count = self.state.len();
+        for in_one_space in own.chunk_by(|a, b| spaces[a.1] == spaces[b.1]) {
+            let lifetime = |&(first, value): &(usize, ValueId)| Lifetime {
+                bytes: self.values[value].tensor.bytes().typical() as usize,
+                first,
+                last: last_reads[value],
+            };
+            let slots = Slots::plan(&in_one_space.iter().map(lifetime).collect::<Vec<_>>());
+            for ((_, value), slot) in in_one_space.iter().zip(&slots.of_value) {
+                self.values[*value].place = Place::Buffer(self.buffer_count + slot);
+            }
+            self.buffer_count += slots.bytes.len();
         }
         for (value, owner) in owners.into_iter().enumerate() {
             self.values[value].place = self.values[owner].place.clone();
         }
-        self.buffer_count = self.state.len() + slots.bytes.len();
     }
 
     pub fn buffer_of(&self, value: ValueId) -> Option<usize> {
@@ -207,18 +265,29 @@ impl Plan {
     }
 }
 
-fn action(node: NodeView<'_>, runtime: &Runtime) -> Result<Action> {
+fn space_of(action: &Action, devices: &mut Vec<Arc<dyn Device>>) -> Space {
+    let Action::Delegate(_, executable) = action else { return None };
+    let device = executable.device()?;
+    devices.iter().position(|known| Arc::ptr_eq(known, &device)).or_else(|| {
+        devices.push(device);
+        Some(devices.len() - 1)
+    })
+}
+
+/// `None` for a leaf or a getitem.
+fn action(node: NodeView<'_>, runtime: &Runtime, devices: &mut Vec<Arc<dyn Device>>) -> Result<Option<Action>> {
     if let Some(delegate) = node.as_delegate() {
         let missing = || Error::MissingBackend { delegate: delegate.name.clone(), backend: delegate.backend.clone() };
         let loaded = runtime.loader(&delegate.backend).ok_or_else(missing)?.load(delegate);
-        return Ok(Action::Delegate(delegate.clone(), loaded.map_err(|cause| failure(delegate, cause))?));
+        return Ok(Some(Action::Delegate(delegate.clone(), loaded.map_err(|cause| failure(delegate, cause))?)));
     }
-    if let Some(control) = node.op().and_then(|op| op.control()) {
-        let bodies = node.bodies().map(|body| Plan::new(body.clone(), runtime).map(Arc::new));
-        return Ok(Action::Control(control, bodies.collect::<Result<_>>()?));
+    let Some(op) = node.op() else { return Ok(None) };
+    if let Some(control) = op.control() {
+        let bodies = node.bodies().map(|body| Plan::new(body.clone(), runtime, devices).map(Arc::new));
+        return Ok(Some(Action::Control(control, bodies.collect::<Result<_>>()?)));
     }
-    let custom = node.op().filter(|op| op.is_opaque()).and_then(|op| runtime.kernel(op));
-    Ok(custom.map_or(Action::Reference, |kernel| Action::Custom(kernel.clone())))
+    let custom = runtime.kernel(op).filter(|_| op.is_opaque());
+    Ok(Some(custom.map_or(Action::Reference, |kernel| Action::Custom(kernel.clone()))))
 }
 
 pub(crate) fn failure(delegate: &Delegate, cause: crate::BackendError) -> Error {

@@ -41,10 +41,15 @@ impl Profile {
         self.push(node, start, false);
     }
 
+    pub(crate) fn record_copy(&mut self, node: NodeView<'_>, start: Instant) {
+        self.push(node, start, false);
+        self.events.last_mut().into_iter().for_each(|event| event.name = "copy".into());
+    }
+
     fn push(&mut self, node: NodeView<'_>, start: Instant, is_inner: bool) {
         let (duration, delegate) = (start.elapsed(), node.node().as_delegate());
         let name =
-            node.op().map(|op| op.name()).or(delegate.map(|delegate| &*delegate.name)).unwrap_or("copy").to_owned();
+            node.op().map(|op| op.name()).or(delegate.map(|delegate| &*delegate.name)).unwrap_or_default().to_owned();
         let (backend, start) =
             (delegate.map(|delegate| delegate.backend.clone()), start.saturating_duration_since(self.began));
         self.events.push(Event { name, backend, is_inner, origin: node.origin.clone(), start, duration });

@@ -1,5 +1,6 @@
 use depute_ir::{Buffer, NodeId, NodeKind, Sizes, Tensor, TensorRef};
 
+use crate::device::Port;
 use crate::frame::Frame;
 use crate::plan::Place;
 use crate::step::{Resources, mismatch};
@@ -30,6 +31,8 @@ impl Session {
             scratch: Buffer::default(),
             workers: Workers::new(threads),
             profile: None,
+            ports: module.devices.iter().map(|device| Port::open(&**device)).collect::<Result<_>>()?,
+            addresses: Vec::new(),
         };
         let mut session = Session { frame: Frame::new(module.plan.clone()), module, input_nodes, resources };
         session.reset()?;
@@ -53,25 +56,35 @@ impl Session {
 
     /// Puts the model's state back to what was exported.
     pub fn reset(&mut self) -> Result<()> {
-        for ((initial, _), buffer) in self.module.plan.state.iter().zip(&mut self.frame.memory.buffers) {
+        let memory = &mut self.frame.memory;
+        for (buffer, (initial, _, space)) in self.module.plan.state.iter().enumerate() {
             let bytes = initial.as_ref()?.bytes;
-            buffer.reserve(bytes.len())?;
-            buffer.copy_from_slice(bytes);
+            if let Some(port) = space.map(|port| &mut self.resources.ports[port]) {
+                port.reserve(&mut memory.remotes[buffer], bytes.len())?;
+                port.upload(bytes, memory.remotes[buffer].address)?;
+            } else {
+                memory.buffers[buffer].reserve(bytes.len())?;
+                memory.buffers[buffer].copy_from_slice(bytes);
+            }
         }
         Ok(())
     }
 
-    /// Each piece of state as it is now, with PyTorch's name for it.
-    pub fn state(&self) -> impl Iterator<Item = (&str, TensorRef<'_>)> {
-        let plan = &*self.module.plan;
-        plan.state.iter().zip(&self.frame.memory.buffers).filter_map(|((initial, node), bytes)| {
-            match &plan.graph.node(*node).node().kind {
-                NodeKind::State(weight) => {
-                    Some((&*weight.name, TensorRef { dtype: initial.dtype(), shape: initial.shape(), bytes }))
-                }
-                _ => None,
+    /// Each piece of state as it is now, with PyTorch's name for it. What is on a device is fetched.
+    pub fn state(&mut self) -> Result<Vec<(&str, TensorRef<'_>)>> {
+        let (plan, memory) = (&*self.module.plan, &mut self.frame.memory);
+        let mut all = Vec::new();
+        for (((initial, node, space), bytes), remote) in plan.state.iter().zip(&mut memory.buffers).zip(&memory.remotes)
+        {
+            if let Some(port) = space {
+                bytes.reserve(initial.as_ref()?.bytes.len())?;
+                self.resources.ports[*port].download(remote.address, bytes)?;
             }
-        })
+            if let NodeKind::State(weight) = &plan.graph.node(*node).node().kind {
+                all.push((&*weight.name, TensorRef { dtype: initial.dtype(), shape: initial.shape(), bytes }));
+            }
+        }
+        Ok(all)
     }
 
     /// Calls the model with its inputs in order. An integer input is a 0-dim i64 tensor.
@@ -79,19 +92,15 @@ impl Session {
     /// A call that fails leaves the state as it was.
     pub fn run<'a>(&'a mut self, inputs: &'a [TensorRef<'a>]) -> Result<Outputs<'a>> {
         inputs::bind(&self.module.program, &self.input_nodes, inputs, &mut self.resources.sizes)?;
-        self.frame.run(inputs, &mut self.resources)?;
-        if let Err(error) = self.check_write_backs() {
-            self.frame.undo(usize::MAX);
-            return Err(error);
-        }
-        let (plan, memory) = (&*self.module.plan, &mut self.frame.memory);
+        let outcome = self.frame.run(inputs, &mut self.resources).and_then(|()| {
+            let finished = self.resources.wait().and_then(|()| self.check_write_backs());
+            finished.inspect_err(|_| self.frame.undo(usize::MAX, &mut self.resources))
+        });
+        // What else a device has to report of a failed call must not be blamed on the next.
+        outcome.inspect_err(|_| drop(self.resources.wait()))?;
+        let plan = &*self.module.plan;
         for &(target, value) in &plan.write_backs {
-            let Some(buffer) = plan.buffer_of(target).filter(|buffer| Some(*buffer) != plan.buffer_of(value)) else {
-                continue;
-            };
-            let mut state = std::mem::take(&mut memory.buffers[buffer]);
-            state.copy_from_slice(memory.tensor(plan, value, inputs).bytes);
-            memory.buffers[buffer] = state;
+            self.frame.memory.copy(plan, [value, target], inputs, &mut self.resources.ports)?;
         }
         Ok(Outputs { frame: &self.frame, inputs })
     }

@@ -3,8 +3,9 @@
 use depute_ir::ops::{Kernel, Specialized};
 use depute_ir::{Buffer, Dim, NodeView, Sizes, Symbol, TensorMut, TensorRef};
 
+use crate::device::Port;
 use crate::plan::{Action, Plan, Step, failure};
-use crate::{Context, Error, Prepared, Profile, Result, Workers};
+use crate::{Address, Context, DeviceCall, Error, Prepared, Profile, Result, Workers};
 
 /// How many sets of sizes a step stays ready for.
 const KEPT: usize = 16;
@@ -15,9 +16,29 @@ pub(crate) struct Resources {
     pub scratch: Buffer,
     pub workers: Workers,
     pub profile: Option<Profile>,
+    pub ports: Vec<Port>,
+    /// Those of the running step's operands and then of its results, if it is on a device.
+    pub addresses: Vec<Address>,
 }
 
 impl Resources {
+    fn context(&mut self, step: &Step) -> Context<'_> {
+        let device = step.space.map(|space| {
+            let (port, (inputs, outputs)) = (&mut self.ports[space], self.addresses.split_at(step.operands.len()));
+            port.is_busy = true;
+            DeviceCall { queue: &mut *port.queue, inputs, outputs, scratch: port.scratch.address }
+        });
+        Context { scratch: &mut self.scratch, workers: &self.workers, profile: self.profile.as_mut(), device }
+    }
+
+    /// Waits for every device, and gives the first failure.
+    pub fn wait(&mut self) -> Result<()> {
+        let mut outcome = Ok(());
+        for port in &mut self.ports {
+            outcome = outcome.and(port.wait());
+        }
+        outcome
+    }
     /// Gives a value to a size that depends on data.
     pub fn define(&mut self, symbol: &Symbol, value: i64, node: NodeView<'_>) -> Result<()> {
         if !symbol.range().contains(&value) {
@@ -48,6 +69,8 @@ pub(crate) struct Ready {
 
 enum Runner {
     Kernel(Kernel),
+    /// The frame does it.
+    Copy,
     Custom(Specialized),
     Delegate(Box<dyn Prepared>),
 }
@@ -114,10 +137,7 @@ impl Runner {
                 Runner::Delegate(prepared.map_err(|cause| failure(delegate, cause))?)
             }
             Action::Custom(_) => Runner::Custom(node.specialize(&resources.sizes)?),
-            Action::Copy => Runner::Kernel(Box::new(|inputs, outputs| {
-                outputs[0].bytes.copy_from_slice(inputs[0].bytes);
-                Ok(())
-            })),
+            Action::Copy => Runner::Copy,
             _ => Runner::Kernel(node.specialize(&resources.sizes)?.kernel().map_err(|error| error.at(node))?),
         })
     }
@@ -139,12 +159,11 @@ impl Ready {
                 kernel(&call.args(), inputs, outputs).map_err(|cause| Error::Plugin { what: node.describe(), cause })
             }
             (Runner::Delegate(prepared), Action::Delegate(delegate, _)) => {
-                let context = Context {
-                    scratch: &mut resources.scratch,
-                    workers: &resources.workers,
-                    profile: resources.profile.as_mut(),
-                };
-                prepared.run(inputs, outputs, context).map_err(|cause| failure(delegate, cause))
+                let outcome = prepared.run(inputs, outputs, resources.context(step));
+                // Work that is only queued would otherwise count for whichever step waits next.
+                outcome
+                    .map_err(|cause| failure(delegate, cause))
+                    .and_then(|()| start.map_or(Ok(()), |_| resources.wait()))
             }
             _ => unreachable!("a runner is made from its step's action"),
         };
@@ -156,9 +175,9 @@ impl Ready {
         if let Runner::Delegate(prepared) = &self.runner { prepared.scratch_bytes() } else { 0 }
     }
 
-    pub fn undo(&mut self, outputs: &mut [TensorMut<'_>]) {
+    pub fn undo(&mut self, step: &Step, outputs: &mut [TensorMut<'_>], resources: &mut Resources) {
         if let Runner::Delegate(prepared) = &mut self.runner {
-            prepared.undo(outputs);
+            prepared.undo(outputs, resources.context(step));
         }
     }
 }

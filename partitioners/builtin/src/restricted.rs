@@ -138,6 +138,10 @@ impl<P: Partitioner> Partitioner for Restricted<P> {
         self.settings.clone()
     }
 
+    fn notes(&self, program: &Program) -> Vec<String> {
+        self.inner.notes(program)
+    }
+
     fn warnings(&self, program: &Program) -> Vec<String> {
         let (origins, mut warnings) = (Origins::of(program), self.inner.warnings(program));
         for (key, names) in

@@ -6,6 +6,7 @@
 //! - [`Simulator`] is an accelerator with memory of its own, for testing partitioners and tools with no hardware.
 
 mod boundaries;
+mod device;
 mod samples;
 mod simulator;
 
@@ -16,9 +17,10 @@ use depute::explain::Explanation;
 use depute::lower::{Mode, to_backends};
 use depute::partitioners::CapabilityPartitioner;
 use depute::{Backends, Partitioner, Program, Tensor, verify};
+pub use device::Transfers;
 #[doc(hidden)]
 pub use insta;
-pub use simulator::{Simulator, Transfers};
+pub use simulator::Simulator;
 
 /// What [`check`] found.
 #[derive(Clone, Debug, Default)]
@@ -51,10 +53,15 @@ impl fmt::Display for Outcome {
     }
 }
 
-/// Checks the backend `name` of `backends`. The samples are the same on every run.
+/// The programs that [`check`] uses. They are the same on every run.
+pub fn samples() -> Vec<Program> {
+    [boundaries::all(), samples::all()].concat()
+}
+
+/// Checks the backend `name` of `backends`.
 pub fn check(backends: &Backends, name: &str) -> Outcome {
     let mut outcome = Outcome::default();
-    for program in boundaries::all().into_iter().chain(samples::all()) {
+    for program in samples() {
         outcome.samples += 1;
         if let Err(problem) = check_one(&program, backends, name, &mut outcome) {
             outcome.failures.push(format!("{problem}, in\n{program}"));

@@ -1,40 +1,48 @@
+use std::any::Any;
 use std::sync::{Arc, PoisonError};
 
 use depute::ir::{
     Compiled, DType, Delegate, NodeView, Options, Rewriter, Sizes, Symbol, TensorMut, TensorRef, Val, args,
 };
-use depute::lower::{Declined, PluginError};
-use depute::runtime::{BackendError, Context, Executable, Loader, Module, Prepared, Runtime, Session, artifact};
+use depute::lower::{Declined, DeviceProfile, PluginError};
+use depute::runtime::{
+    BackendError, Context, Device, Executable, Loader, Module, Prepared, Runtime, Session, artifact,
+};
 use depute::{Backend, Program, Tensor};
 
-/// An accelerator that exists only in software. It copies its operands into memory of its own, computes with the
-/// reference kernels, copies the results back and counts those transfers. Clones share the counts.
+use crate::device::{Board, Memory, Transfers};
+
+/// An accelerator that exists only in software. It has memory of its own, computes with the reference kernels, and
+/// counts transfers. Clones share the memory and the counts.
 #[derive(Clone)]
 pub struct Simulator {
-    name: String,
+    board: Arc<Board>,
+    profile: Option<DeviceProfile>,
     ops: Option<Vec<String>>,
     wrong_op: Option<String>,
     uncompilable_op: Option<String>,
-    transfers: Arc<std::sync::Mutex<Transfers>>,
-}
-
-/// The tensors that have crossed a [`Simulator`]'s boundary.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Transfers {
-    /// From the host.
-    pub uploads: u64,
-    /// To the host.
-    pub downloads: u64,
-    /// In both directions.
-    pub bytes: u64,
 }
 
 impl Simulator {
     /// One that supports every op with a reference kernel.
     pub fn new(name: &str) -> Simulator {
-        let (ops, wrong_op, uncompilable_op, transfers) = Default::default();
-        Simulator { name: name.to_owned(), ops, wrong_op, uncompilable_op, transfers }
+        let (ops, wrong_op, uncompilable_op, profile) = Default::default();
+        Simulator {
+            board: Arc::new(Board { name: name.to_owned(), ..Board::default() }),
+            profile,
+            ops,
+            wrong_op,
+            uncompilable_op,
+        }
+    }
+
+    /// Gives it a profile for placement by cost. Its transfers then really take as long as that says.
+    pub fn with_profile(self, profile: DeviceProfile) -> Simulator {
+        Simulator {
+            board: Arc::new(Board { link: profile.host_link, ..Board::clone(&self.board) }),
+            profile: Some(profile),
+            ..self
+        }
     }
 
     /// Supports only these ops, named as `aten.add` or `aten.add.Tensor`.
@@ -54,19 +62,23 @@ impl Simulator {
 
     /// The transfers so far.
     pub fn transfers(&self) -> Transfers {
-        *self.transfers.lock().unwrap_or_else(PoisonError::into_inner)
+        *self.board.transfers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Backend for Simulator {
     fn name(&self) -> &str {
-        &self.name
+        &self.board.name
     }
 
     fn supports(&self, node: NodeView<'_>) -> Result<(), Declined> {
         let is_listed = self.ops.as_ref().is_none_or(|ops| ops.iter().any(|op| node.is(op)));
         let has_kernel = node.op().is_some_and(|op| !op.is_opaque() && op.control().is_none());
         if is_listed && has_kernel { Ok(()) } else { Err(Declined::because("the simulator does not have this op")) }
+    }
+
+    fn profile(&self) -> Option<DeviceProfile> {
+        self.profile.clone()
     }
 
     /// The code is the region itself, with the values of its symbols as its first inputs.
@@ -93,17 +105,17 @@ impl Backend for Simulator {
 
 impl Loader for Simulator {
     fn name(&self) -> &str {
-        &self.name
+        &self.board.name
     }
 
     fn load(&self, delegate: &Delegate) -> Result<Box<dyn Executable>, BackendError> {
         let module = Runtime::new().load(&artifact::extract(&delegate.compiled)?)?;
-        Ok(Box::new(Loaded { simulator: self.clone(), module, symbols: delegate.symbols.clone() }))
+        Ok(Box::new(Loaded { board: self.board.clone(), module, symbols: delegate.symbols.clone() }))
     }
 }
 
 struct Loaded {
-    simulator: Simulator,
+    board: Arc<Board>,
     module: Module,
     symbols: Vec<Symbol>,
 }
@@ -112,35 +124,37 @@ impl Executable for Loaded {
     fn prepare(&self, sizes: &Sizes, _: usize) -> Result<Box<dyn Prepared>, BackendError> {
         let size = |symbol: &Symbol| Tensor::from_values(DType::I64, &[], &[sizes.eval(&symbol.clone().into())?]);
         let sizes = self.symbols.iter().map(size).collect::<Result<_, _>>()?;
-        Ok(Box::new(Device { simulator: self.simulator.clone(), session: self.module.session()?, sizes }))
+        Ok(Box::new(Ready { session: self.module.session()?, sizes }))
+    }
+
+    fn device(&self) -> Option<Arc<dyn Device>> {
+        Some(self.board.clone())
     }
 }
 
-struct Device {
-    simulator: Simulator,
+struct Ready {
     session: Session,
     sizes: Vec<Tensor>,
 }
 
-impl Prepared for Device {
+impl Prepared for Ready {
     fn run(
         &mut self,
         inputs: &[TensorRef<'_>],
-        outputs: &mut [TensorMut<'_>],
-        _: Context<'_>,
+        _: &mut [TensorMut<'_>],
+        context: Context<'_>,
     ) -> Result<(), BackendError> {
-        let uploaded = inputs.iter().map(|input| Tensor::copy_of(*input)).collect::<Result<Vec<_>, _>>()?;
-        let operands = self.sizes.iter().chain(&uploaded).map(Tensor::as_ref).collect::<Result<Vec<_>, _>>()?;
-        outputs
-            .iter_mut()
-            .zip(self.session.run(&operands)?.iter())
-            .for_each(|(output, result)| output.bytes.copy_from_slice(result.bytes));
-
-        let sizes = inputs.iter().map(|input| input.bytes.len()).chain(outputs.iter().map(|output| output.bytes.len()));
-        let mut transfers = self.simulator.transfers.lock().unwrap_or_else(PoisonError::into_inner);
-        transfers.uploads += inputs.len() as u64;
-        transfers.downloads += outputs.len() as u64;
-        transfers.bytes += sizes.sum::<usize>() as u64;
+        let call = context.device.ok_or("the simulator was not given its memory")?;
+        let memory = (call.queue as &mut dyn Any).downcast_mut::<Memory>().ok_or("that is another device's queue")?;
+        let mut operands = self.sizes.clone();
+        for (input, address) in inputs.iter().zip(call.inputs) {
+            let bytes = memory.bytes(*address, input.shape.iter().product::<usize>() * input.dtype.size())?;
+            operands.push(Tensor::copy_of(TensorRef { bytes, ..*input })?);
+        }
+        let operands = operands.iter().map(Tensor::as_ref).collect::<Result<Vec<_>, _>>()?;
+        for (result, address) in self.session.run(&operands)?.iter().zip(call.outputs) {
+            memory.bytes(*address, result.bytes.len())?.copy_from_slice(result.bytes);
+        }
         Ok(())
     }
 }

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use depute_cpu::{CpuBackend, CpuLoader};
+use depute_cuda::{CudaBackend, CudaLoader};
 use depute_lower::Backend;
 use depute_runtime::{Loader, Runtime};
 
@@ -15,7 +16,9 @@ pub struct Backends {
 
 impl Default for Backends {
     fn default() -> Self {
-        Backends { compilers: Vec::new(), runtime: Runtime::new() }.with(CpuBackend::default(), CpuLoader::default())
+        Backends { compilers: Vec::new(), runtime: Runtime::new() }
+            .with(CpuBackend::default(), CpuLoader::default())
+            .with(CudaBackend::default(), CudaLoader::default())
     }
 }
 
@@ -30,9 +33,23 @@ impl Backends {
     /// The backend of this name, in any case.
     pub fn get(&self, name: &str) -> Result<Arc<dyn Backend>> {
         self.compilers.iter().find(|backend| backend.name().eq_ignore_ascii_case(name)).cloned().ok_or_else(|| {
-            let known: Vec<&str> = self.compilers.iter().map(|backend| backend.name()).collect();
+            let known: Vec<&str> = self.names().collect();
             Error::Usage(format!("unknown backend `{name}`; the backends are: {}", known.join(", ")))
         })
+    }
+
+    /// Their names.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.compilers.iter().map(|backend| backend.name())
+    }
+
+    /// What a backend runs on here, or why it cannot run here.
+    pub fn probe(&self, name: &str) -> Result<String> {
+        let loader = self
+            .runtime
+            .loader(self.get(name)?.name())
+            .ok_or_else(|| Error::Check("it has no loader of its name".into()))?;
+        loader.probe().map_err(|cause| Error::Check(cause.to_string()))
     }
 
     /// A runtime that can load what any of them compiled.

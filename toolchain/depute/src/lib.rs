@@ -15,6 +15,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod auto;
 mod backends;
 pub mod cli;
 mod error;
@@ -26,8 +27,10 @@ mod target;
 pub mod tensor_file;
 pub mod verify;
 
+pub use auto::device_profile;
 pub use backends::Backends;
 pub use depute_cpu as cpu;
+pub use depute_cuda as cuda;
 pub use depute_ir::{self as ir, Program, Tensor};
 pub use depute_lower::{self as lower, Backend, Partitioner, to_backend};
 pub use depute_partitioners as partitioners;

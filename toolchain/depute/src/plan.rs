@@ -46,15 +46,12 @@ impl Plan {
 
     /// Reads a plan file.
     pub fn load(path: impl AsRef<Path>) -> Result<Plan> {
-        about(path.as_ref(), || {
-            let text = std::fs::read_to_string(path.as_ref())?;
-            match serde_json::from_str::<Plan>(text.trim_start_matches('\u{feff}')) {
-                Ok(plan) if plan.version == VERSION => Ok(plan),
-                Ok(plan) => {
-                    Err(Error::Format(format!("the plan has version {}, and version {VERSION} is read", plan.version)))
-                }
-                Err(error) => Err(Error::Format(format!("not a plan: {error}"))),
+        about(path.as_ref(), || match serde_json::from_str::<Plan>(&crate::files::read_text(path.as_ref())?) {
+            Ok(plan) if plan.version == VERSION => Ok(plan),
+            Ok(plan) => {
+                Err(Error::Format(format!("the plan has version {}, and version {VERSION} is read", plan.version)))
             }
+            Err(error) => Err(Error::Format(format!("not a plan: {error}"))),
         })
     }
 

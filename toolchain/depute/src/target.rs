@@ -16,10 +16,13 @@ const KEYS: [&str; 10] = [
     "option",
 ];
 
+const AUTO: &str = "auto";
+const AUTO_KEYS: [&str; 3] = ["backend", "profile", "memory_mb"];
+
 fn is_valid(key: &str, value: &str) -> bool {
     match key {
         "min_nodes" | "max_regions" => value.parse::<usize>().is_ok(),
-        "max_weight_mb" => value.parse::<f64>().is_ok_and(|megabytes| megabytes >= 0.0),
+        "max_weight_mb" | "memory_mb" => value.parse::<f64>().is_ok_and(|megabytes| megabytes >= 0.0),
         "regions" => ["connected", "per_match"].contains(&value),
         "option" => value.contains('='),
         _ => !value.is_empty(),
@@ -30,6 +33,8 @@ fn is_valid(key: &str, value: &str) -> bool {
 ///
 /// The keys are `source_fn`, `op`, `module`, `except_op`, `except_module`, `min_nodes`, `max_regions`, `max_weight_mb`,
 /// `regions` (`connected` or `per_match`) and `option` (`NAME=VALUE`, for the backend).
+///
+/// In place of a backend, `auto` places nodes by predicted time. Its keys are `backend`, `profile` and `memory_mb`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
     backend: String,
@@ -44,11 +49,12 @@ impl Target {
         let text = text.replace("::", ".");
         let mut parts = text.split(':').map(str::trim);
         let mut target = Target { backend: parts.next().unwrap_or_default().to_owned(), settings: Vec::new() };
+        let keys = if target.is_auto() { &AUTO_KEYS[..] } else { &KEYS };
         for part in parts {
             let (key, values) = part.split_once('=').ok_or_else(|| wrong(format!("`{part}` is not KEY=VALUE")))?;
-            let known = KEYS.into_iter().find(|known| *known == key.trim().replace('-', "_"));
+            let known = keys.iter().copied().find(|known| *known == key.trim().replace('-', "_"));
             let key = known
-                .ok_or_else(|| wrong(format!("unknown key `{}`; the keys are: {}", key.trim(), KEYS.join(", "))))?;
+                .ok_or_else(|| wrong(format!("unknown key `{}`; the keys are: {}", key.trim(), keys.join(", "))))?;
             for value in values.split(',').map(str::trim) {
                 if !is_valid(key, value) {
                     return Err(wrong(format!("`{key}` cannot be `{value}`")));
@@ -59,11 +65,26 @@ impl Target {
         Ok(target)
     }
 
-    /// The partitioner that this target stands for.
+    fn is_auto(&self) -> bool {
+        self.backend.eq_ignore_ascii_case(AUTO)
+    }
+
+    fn values(&self, key: &str) -> Vec<&str> {
+        self.settings.iter().filter(|(own, _)| *own == key).map(|(_, value)| value.as_str()).collect()
+    }
+
+    /// The partitioners that this target stands for, in order. Only `auto` may have more than one.
+    pub fn partitioners(&self, backends: &Backends) -> Result<Vec<Box<dyn Partitioner>>> {
+        if !self.is_auto() {
+            return Ok(vec![self.partitioner(backends)?]);
+        }
+        let memory_mb = self.values("memory_mb").last().and_then(|megabytes| megabytes.parse().ok());
+        crate::auto::partitioners(backends, &self.values("backend"), &self.values("profile"), memory_mb)
+    }
+
+    /// The partitioner of a target that names a backend.
     pub fn partitioner(&self, backends: &Backends) -> Result<Box<dyn Partitioner>> {
-        let backend = backends.get(&self.backend)?;
-        let sources: Vec<&String> =
-            self.settings.iter().filter(|(key, _)| *key == "source_fn").map(|(_, name)| name).collect();
+        let (backend, sources) = (backends.get(&self.backend)?, self.values("source_fn"));
         let chooser: Box<dyn Partitioner> = match sources.is_empty() {
             true => Box::new(CapabilityPartitioner::new(backend)),
             false => Box::new(SourceFnPartitioner::new(backend, sources)),

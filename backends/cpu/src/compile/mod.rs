@@ -1,30 +1,27 @@
 //! The passes that run ahead of time, in order.
 
 mod affine;
-mod epilogues;
-mod in_place;
+
 mod pack;
 mod products;
 mod recognize;
 mod transposed;
 
-use depute_fusion::{fuse_loops, simplify};
+use depute_fusion::{attach_epilogues, fuse_loops, overwrites, simplify, with_fused_ops};
 use depute_ir::{Arg, Builder, Compiled, DType, NodeId, NodeView, Op, Program, Result, TensorType, passes};
 use depute_lower::PluginError;
 use depute_runtime::artifact;
 
+use crate::fused::{CONVOLUTION, DEPTHWISE, MATMUL};
+
 pub fn region(region: &Program) -> Result<Compiled, PluginError> {
-    // Everything that is folded or packed needs values, so this fails early and plainly for a model without them.
-    for constant in region.graph().nodes().filter_map(|node| node.node().as_constant()) {
-        constant.storage().bytes()?;
-    }
-    let graph = simplify(&passes::decompose(region.graph(), recognize::wants_whole)?)?;
-    let graph = simplify(&passes::decompose(&recognize::kernels(&graph)?, |_| false)?)?;
-    let graph = epilogues::attach(&fuse_loops(&products::select(&graph)?)?)?;
+    let graph = recognize::kernels(&with_fused_ops(region.graph(), is_tuned)?)?;
+    let graph = simplify(&passes::decompose(&graph, |_| false)?)?;
+    let graph = attach_epilogues(&fuse_loops(&products::select(&graph)?)?, &[&MATMUL, &CONVOLUTION, &DEPTHWISE])?;
     let program = Program::new(passes::remove_dead_nodes(graph))?;
     log::debug!("compiled for the CPU:\n{program}");
     let mut compiled = artifact::embed(&program)?;
-    compiled.overwrites = in_place::overwrites(program.graph());
+    compiled.overwrites = overwrites(program.graph());
     Ok(compiled)
 }
 

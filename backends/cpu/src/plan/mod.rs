@@ -11,7 +11,7 @@ mod schedule;
 
 use std::sync::Arc;
 
-use depute_fusion::{Expression, LOOP};
+use depute_fusion::{Expression, LOOP, updates_in_place};
 use depute_ir::{Delegate, Error, NodeId, NodeKind, NodeView, Overwrite, Program, Result, Sizes, Tensor};
 use depute_runtime::{BackendError, artifact};
 use hashbrown::{HashMap, HashSet};
@@ -19,6 +19,7 @@ use once_cell::sync::OnceCell;
 
 use crate::InstructionSet;
 use planner::Planner;
+pub use products::saved_by_winograd;
 pub use schedule::Schedule;
 
 /// What all the plans of one delegate share.
@@ -50,13 +51,8 @@ impl Source {
             graph.inputs().count() == delegate.inputs.len() && graph.outputs().len() == delegate.outputs.len(),
             "its signature",
         )?;
-        let (mut in_place, mut constants, mut expressions) = (HashSet::new(), HashMap::new(), HashMap::new());
-        for pair in &overwrites {
-            let is_update = |node: &NodeView<'_>| node.op().is_some_and(|op| op.is_update());
-            let chain =
-                std::iter::successors(Some(graph.node(graph.outputs()[pair.output])), |node| node.inputs().next());
-            in_place.extend(chain.take_while(is_update).map(NodeView::id));
-        }
+        let (in_place, mut constants, mut expressions) =
+            (updates_in_place(graph, &overwrites), HashMap::new(), HashMap::new());
         for node in graph.nodes() {
             if let Some(tensor) = node.as_constant() {
                 let is_aligned = tensor.storage().bytes()?.as_ptr().addr().is_multiple_of(tensor.dtype().size());
@@ -105,8 +101,8 @@ fn call(planner: &mut Planner<'_>, node: NodeView<'_>) -> Result<Vec<crate::kern
         "cpu.matmul.default" => products::matmul(planner, &args, &shape),
         "cpu.convolution.default" => products::convolution(planner, &args, &shape),
         "cpu.depthwise.default" | "cpu.pool.default" => products::windowed(planner, &args, &shape),
-        "cpu.attention.default" => rows::attention(planner, &args, &shape),
-        "cpu.normalize.default" => rows::normalize(planner, &args, &shape),
+        "fused.attention.default" => rows::attention(planner, &args, &shape),
+        "fused.normalize.default" => rows::normalize(planner, &args, &shape),
         "cpu.lookup.default" => rows::lookup(planner, &args, &shape),
         _ => Err(Error::Unsupported("this op is from a later release of the CPU backend".into())),
     };

@@ -183,10 +183,12 @@ impl<'a> Planner<'a> {
         let slots = Slots::plan(&buffers.iter().map(|buffer| self.lifetimes[*buffer]).collect::<Vec<_>>());
         let mut starts = vec![0];
         slots.bytes.iter().for_each(|bytes| starts.push(starts[starts.len() - 1] + bytes.next_multiple_of(LINE)));
-        buffers
-            .into_iter()
-            .zip(slots.of_value)
-            .for_each(|(buffer, slot)| self.homes[buffer] = Home::Scratch(starts[slot]));
+        for (buffer, slot) in buffers.into_iter().zip(slots.of_value) {
+            // Threads split a value evenly. With every value centred in its slot, each thread keeps writing to lines
+            // that it wrote last, which matters where cores do not share a cache.
+            let margin = (slots.bytes[slot] - self.lifetimes[buffer].bytes) / 2 / LINE * LINE;
+            self.homes[buffer] = Home::Scratch(starts[slot] + margin);
+        }
         let sizes = self.lifetimes.iter().map(|lifetime| lifetime.bytes);
         Schedule::new(
             source,

@@ -1,8 +1,8 @@
 //! Plans matrix products, convolutions and pools. Images are channels-last inside a delegate.
 
 use depute_fusion::MOST_OPERANDS;
-use depute_ir::ops::{Args, Window};
-use depute_ir::{DType, Error, Result, Strided, Tensor};
+use depute_ir::ops::{Args, Convolution, Window};
+use depute_ir::{DType, Error, NodeView, Result, Strided, Tensor};
 
 use super::general::code;
 use super::planner::Planner;
@@ -133,6 +133,20 @@ pub fn convolution(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) 
     multiply(planner, args, left, output, true)
 }
 
+fn suits_winograd(windows: &[Window], channels: usize, shape: &[usize]) -> bool {
+    let is_plain = |window: &Window| (window.kernel, window.stride, window.dilation) == (3, 1, 1);
+    windows.len() == 2 && windows.iter().all(is_plain) && Winograd::pays(channels, shape)
+}
+
+/// The arithmetic that a convolution will not have to do. Its transforms take about half as long as its products.
+pub fn saved_by_winograd(node: NodeView<'_>) -> Option<f64> {
+    let args = node.args().filter(|_| node.is("aten.convolution"))?;
+    let (Convolution { windows, groups, transposed, .. }, result) = (Convolution::of(&args).ok()?, node.tensor()?);
+    let shape: Vec<usize> = result.shape.iter().map(|size| size.typical() as usize).collect();
+    let suits = suits_winograd(&windows, args.tensor("input").ok()?.shape[1].typical() as usize, &shape);
+    (suits && groups == 1 && !transposed && result.dtype == DType::F32).then(|| node.flops() as f64 * (1.0 - 1.5 / 4.0))
+}
+
 /// `None` if the convolution is of another kind, or too small to gain.
 fn by_winograd(
     planner: &mut Planner<'_>,
@@ -141,14 +155,12 @@ fn by_winograd(
     windows: &[Window],
     shape: &[usize],
 ) -> Result<Option<Value>> {
-    let is_plain = |window: &Window| (window.kernel, window.stride, window.dilation) == (3, 1, 1);
     let (source, weight, channels) = (planner.source, args.operand("weight")?, input.shape()[1]);
     let packed = source.constants.get(&weight).filter(|packed| {
         packed.dtype() == DType::F32
             && *packed.layout() == Strided::contiguous(&[1, shape[1] / PANEL, 9 * channels, PANEL])
     });
-    let suits =
-        windows.len() == 2 && windows.iter().all(is_plain) && args.flag("packed")? && Winograd::pays(channels, shape);
+    let suits = suits_winograd(windows, channels, shape) && args.flag("packed")?;
     let Some(packed) = packed.filter(|_| suits) else { return Ok(None) };
     let filters = source.transformed[&weight].get_or_try_init(|| {
         Tensor::filled(DType::F32, &[winograd::POINTS, shape[1] / PANEL, channels, PANEL], |mut to| {

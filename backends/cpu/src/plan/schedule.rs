@@ -113,7 +113,7 @@ impl Prepared for Schedule {
         Ok(())
     }
 
-    fn undo(&mut self, outputs: &mut [TensorMut<'_>]) {
+    fn undo(&mut self, outputs: &mut [TensorMut<'_>], _: Context<'_>) {
         let begun = if self.bind_outputs(outputs) { std::mem::take(&mut self.begun) } else { 0 };
         for (_, kernel) in self.kernels[..begun].iter_mut().rev() {
             // SAFETY: the outputs have just been bound and checked.

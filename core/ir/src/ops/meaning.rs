@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::expansion::Expansion;
 use super::table::Shared;
 use super::term::Term;
-use super::{Args, Control, FreshSizes, Measure, promotion};
+use super::{Args, Control, FreshSizes, Measure, Op, promotion};
 use crate::error::{ensure, invalid};
 use crate::formula::{Expr, Formula, Rule};
 use crate::{Builder, Dim, Layout, Node, NodeKind, NodeView, Result, TensorMut, TensorRef, TensorType, Val, Values};
@@ -152,6 +152,14 @@ impl Args<'_> {
 }
 
 impl NodeView<'_> {
+    /// Visits the calls that this one comes to when it is expanded all the way: itself, if it is no composite op.
+    pub fn for_each_part(self, visit: &mut dyn FnMut(NodeView<'_>)) {
+        let Some(args) = self.args() else { return };
+        let expanded = args.op().is_composite().then(|| args.expand_apart(&mut FreshSizes::offering(self.defines())));
+        let Some(Ok((scratch, _))) = expanded else { return visit(self) };
+        let parts = (0..scratch.node_count()).map(|index| scratch.node(crate::NodeId::new(index)));
+        parts.filter(|part| part.op().is_some()).for_each(visit);
+    }
     /// The arithmetic that this node does, for [typical](Dim::typical) sizes. Bodies count once, and views are free.
     pub fn flops(self) -> u64 {
         let sum =
@@ -161,9 +169,11 @@ impl NodeView<'_> {
         match &args.op().0.meaning {
             Meaning::View(_) => 0,
             Meaning::Composite(_) => {
-                args.expand_apart(&mut FreshSizes::offering(self.defines())).map_or(0, |(scratch, _)| {
-                    sum(&mut (0..scratch.node_count()).map(|index| scratch.node(crate::NodeId::new(index))))
-                })
+                let mut total = 0u64;
+                self.for_each_part(&mut |part| {
+                    total = total.saturating_add(if part.op().is_some_and(Op::is_composite) { 0 } else { part.flops() })
+                });
+                total
             }
             Meaning::Control(_) => sum(&mut self.bodies().flat_map(|body| body.nodes())),
             Meaning::Primitive(Primitive { terms: Some(terms), .. }) => {

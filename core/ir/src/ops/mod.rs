@@ -30,7 +30,7 @@ use std::sync::Arc;
 pub use args::Args;
 pub use control::Control;
 pub use meaning::{Kernel, Kind, Written};
-pub use primitive::{Convolution, Window};
+pub use primitive::{Convolution, Indexing, Window};
 pub use schema::{Parameter, Schema};
 pub use specialize::{Measure, Specialized};
 

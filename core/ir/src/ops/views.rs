@@ -9,8 +9,6 @@ use crate::error::{ensure, invalid};
 use crate::val::shapes_may_equal;
 use crate::{Dim, Layout, Result, Sizes, Val};
 
-type Rule = fn(&Args<'_>, &Layout) -> Result<Option<Layout>>;
-
 pub(super) fn register(table: &mut Table) {
     table.view("aten.view.default(Tensor(a) self, SymInt[] size) -> Tensor(a)", view, |c, new| {
         new.view(&c.input().shape())
@@ -45,29 +43,12 @@ pub(super) fn register(table: &mut Table) {
             c.input().apply("as_strided_scatter", crate::args![new, shape, strides, offset])
         },
     );
-    for (schema, rule) in [
-        (
-            "aten.slice_scatter.default(Tensor self, Tensor src, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor",
-            slice as Rule,
-        ),
-        (
-            "aten.diagonal_scatter.default(Tensor self, Tensor src, int offset=0, int dim1=0, int dim2=1) -> Tensor",
-            diagonal,
-        ),
-        (
-            "aten.as_strided_scatter.default(Tensor self, Tensor src, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None) -> Tensor",
-            as_strided,
-        ),
+    for schema in [
+        "aten.slice_scatter.default(Tensor self, Tensor src, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor",
+        "aten.diagonal_scatter.default(Tensor self, Tensor src, int offset=0, int dim1=0, int dim2=1) -> Tensor",
+        "aten.as_strided_scatter.default(Tensor self, Tensor src, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None) -> Tensor",
     ] {
-        let written = move |args: &Args<'_>| -> Result<super::Written> {
-            let region = scatter_region(args, rule)?.eval(&Sizes::new())?;
-            Ok(Box::new(move |_, visit| {
-                let (starts, length) = region.runs(1);
-                starts.for_each(|start| visit(start..start + length));
-                Ok(())
-            }))
-        };
-        table.update(schema, move |args| scatter_shape(args, rule), written, move |args| scatter_kernel(args, rule));
+        table.update(schema, scatter_shape, scatter_written, scatter_kernel);
     }
 }
 
@@ -75,18 +56,37 @@ fn scattered<'c>(c: &'c Expansion<'c>, op: &str, new: Term<'c>) -> Term<'c> {
     c.forward(op, vec![("src", new.into())])[0]
 }
 
-fn scatter_region(args: &Args<'_>, rule: Rule) -> Result<Layout> {
-    rule(args, &Layout::contiguous(&args.tensor("self")?.shape))?.ok_or_else(|| invalid!("is not a view"))
+impl Args<'_> {
+    /// For an op that writes through a view, such as `aten.slice_scatter`, where `src` goes in a contiguous `self`.
+    pub fn scatter_region(&self) -> Result<Layout> {
+        let whole = Layout::contiguous(&self.tensor("self")?.shape);
+        let region = match self.op().family() {
+            "aten.slice_scatter" => slice(self, &whole)?,
+            "aten.diagonal_scatter" => diagonal(self, &whole)?,
+            "aten.as_strided_scatter" => as_strided(self, &whole)?,
+            _ => None,
+        };
+        region.ok_or_else(|| invalid!("does not write through a view"))
+    }
 }
 
-fn scatter_shape(args: &Args<'_>, rule: Rule) -> Result<Val> {
-    let (source, region) = (args.tensor("src")?, scatter_region(args, rule)?);
+fn scatter_written(args: &Args<'_>) -> Result<super::Written> {
+    let region = args.scatter_region()?.eval(&Sizes::new())?;
+    Ok(Box::new(move |_, visit| {
+        let (starts, length) = region.runs(1);
+        starts.for_each(|start| visit(start..start + length));
+        Ok(())
+    }))
+}
+
+fn scatter_shape(args: &Args<'_>) -> Result<Val> {
+    let (source, region) = (args.tensor("src")?, args.scatter_region()?);
     ensure!(shapes_may_equal(&source.shape, &region.shape), "{source} does not fill the region {:?}", region.shape);
     Ok(args.tensor("self")?.clone().into())
 }
 
-fn scatter_kernel(args: &Args<'_>, rule: Rule) -> Result<Kernel> {
-    let region = scatter_region(args, rule)?.eval(&Sizes::new())?;
+fn scatter_kernel(args: &Args<'_>) -> Result<Kernel> {
+    let region = args.scatter_region()?.eval(&Sizes::new())?;
     Ok(Box::new(move |inputs, outputs| {
         let (source, output) = (inputs[1], &mut outputs[0]);
         if !inputs[0].bytes.is_empty() {

@@ -1,5 +1,6 @@
 //! The command line, which a plugin's own `main` can run with its backends added.
 
+mod backends;
 mod bench;
 mod decompose;
 mod explain;
@@ -46,6 +47,8 @@ enum Command {
     Verify(verify::Verify),
     /// Write a model as a functional .pt2 archive in Core ATen
     Decompose(decompose::Decompose),
+    /// Say which backends are built in and usable here, and why not
+    Backends(backends::List),
 }
 
 #[derive(clap::Args)]
@@ -97,6 +100,7 @@ impl Command {
             Command::Explain(command) => command.run(backends, out)?,
             Command::Verify(command) => command.run(backends, out)?,
             Command::Decompose(command) => command.run(out)?,
+            Command::Backends(command) => command.run(backends, out)?,
         }
         Ok(out.flush()?)
     }

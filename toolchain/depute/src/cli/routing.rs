@@ -11,7 +11,7 @@ use crate::{Backends, Plan, Result, Target};
 #[derive(clap::Args)]
 pub(super) struct Routing {
     /// BACKEND[:KEY=VALUE[,VALUE]...]..., one delegation for each, in order. Keys: source_fn, op, module, except_op,
-    /// except_module, min_nodes, max_regions, max_weight_mb, regions, option
+    /// except_module, min_nodes, max_regions, max_weight_mb, regions, option. Or `auto`, with the keys backend, profile, memory_mb
     #[arg(long = "to", value_name = "TARGET", default_value = "cpu")]
     targets: Vec<String>,
     /// Follow a plan that `explain --save-plan` wrote, in place of targets
@@ -29,12 +29,10 @@ impl Routing {
     pub fn resolve<'a>(&self, backends: &'a Backends) -> Result<Route<'a>> {
         match &self.plan {
             Some(path) => Ok(Route::Plan(Plan::load(path)?, backends)),
-            None => self
-                .targets
-                .iter()
-                .map(|target| Target::parse(target)?.partitioner(backends))
-                .collect::<Result<_>>()
-                .map(Route::Targets),
+            None => {
+                let each = self.targets.iter().map(|target| Target::parse(target)?.partitioners(backends));
+                Ok(Route::Targets(each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect()))
+            }
         }
     }
 }

@@ -22,6 +22,8 @@ pub struct Explanation {
     pub blockers: Vec<ExplainedBlocker>,
     /// The partitioners' warnings.
     pub warnings: Vec<String>,
+    /// The partitioners' notes, such as predicted times. Only a dry run gives these.
+    pub notes: Vec<String>,
 }
 
 /// A delegate.
@@ -98,6 +100,7 @@ impl Explanation {
                 bytes_saved: blocker.bytes_saved,
             }));
             explanation.warnings.extend_from_slice(&report.warnings);
+            explanation.notes.extend_from_slice(&report.notes);
         }
         explanation.add(program.graph(), "", &mut reasons);
         explanation

@@ -23,7 +23,12 @@ impl fmt::Display for Explanation {
         if count > MOST_DELEGATES {
             writeln!(f, "  and {} more", count - MOST_DELEGATES)?;
         }
-        for (heading, lines) in [("left", left_lines(&left)), ("blockers", blocker_lines(self))] {
+        for (heading, lines) in [
+            ("left", left_lines(&left)),
+            ("passed over", passed_over(self)),
+            ("blockers", blocker_lines(self)),
+            ("notes", self.notes.clone()),
+        ] {
             if !lines.is_empty() {
                 writeln!(f, "{heading}:\n  {}", lines.join("\n  "))?;
             }
@@ -66,6 +71,18 @@ pub(super) fn left_lines(left: &[&ExplainedNode]) -> Vec<String> {
         }
     }
     lines
+}
+
+/// The reasons for which nodes went to a later backend, the commonest first.
+fn passed_over(explanation: &Explanation) -> Vec<String> {
+    let mut groups = BTreeMap::<_, Vec<&str>>::new();
+    for node in explanation.nodes.iter().filter(|node| node.delegate.is_some()) {
+        node.reasons.iter().for_each(|reason| groups.entry(reason).or_default().push(&node.name));
+    }
+    let mut groups = Vec::from_iter(groups);
+    groups.sort_by_key(|(_, nodes)| std::cmp::Reverse(nodes.len()));
+    let lines = groups.into_iter().take(MOST_BLOCKERS);
+    lines.map(|(reason, nodes)| format!("{} ({}: {})", abridged(nodes, 2), reason.backend, reason.message)).collect()
 }
 
 /// Only the ops that no backend got.

@@ -36,17 +36,23 @@ fn mask_count(indices: &[TensorRef<'_>]) -> usize {
 }
 
 /// Which dims the index tensors consume, and where the others go in the result.
-struct Pattern {
-    indices: Vec<(NodeId, Range<usize>)>,
-    before: Vec<usize>,
-    after: Vec<usize>,
-    has_mask: bool,
+#[non_exhaustive]
+pub struct Indexing {
+    /// Each index tensor with the dims that it consumes.
+    pub indices: Vec<(NodeId, Range<usize>)>,
+    /// The dims that come before the indices' in the result.
+    pub before: Vec<usize>,
+    /// Those that come after.
+    pub after: Vec<usize>,
+    /// Whether an index is a mask.
+    pub has_mask: bool,
     /// The broadcast shape of the integer indices.
-    shape: Vec<Dim>,
+    pub shape: Vec<Dim>,
 }
 
-impl Pattern {
-    fn of(args: &Args<'_>) -> Result<Pattern> {
+impl Indexing {
+    /// Reads a call of `aten.index` or `aten.index_put`.
+    pub fn of(args: &Args<'_>) -> Result<Indexing> {
         let source = args.tensor("self")?;
         let (mut indices, mut shape, mut has_mask, mut axis) = (Vec::new(), Vec::new(), false, 0);
         for item in args.list("indices") {
@@ -71,26 +77,26 @@ impl Pattern {
         let first = indices.first().filter(|_| adjacent).map_or(0, |(_, axes)| axes.start);
         let after =
             (first..source.rank()).filter(|axis| !indices.iter().any(|(_, axes)| axes.contains(axis))).collect();
-        Ok(Pattern { indices, before: (0..first).collect(), after, has_mask, shape })
+        Ok(Indexing { indices, before: (0..first).collect(), after, has_mask, shape })
     }
 }
 
 fn index_shape(args: &Args<'_>, fresh: &mut FreshSizes) -> Result<Val> {
-    let (source, pattern) = (args.tensor("self")?, Pattern::of(args)?);
+    let (source, pattern) = (args.tensor("self")?, Indexing::of(args)?);
     let selected = if pattern.has_mask { broadcast(&pattern.shape, &[fresh.take(0)])? } else { pattern.shape };
     let sizes = |axes: &[usize]| axes.iter().map(|&axis| source.shape[axis].clone()).collect::<Vec<_>>();
     Ok(TensorType::new(source.dtype, [sizes(&pattern.before), selected, sizes(&pattern.after)].concat()).into())
 }
 
 fn index_put_shape(args: &Args<'_>) -> Result<Val> {
-    Pattern::of(args)?;
+    Indexing::of(args)?;
     args.tensor("values")?;
     like_self(args)
 }
 
 /// The positions that a pattern selects in a tensor, worked out anew for each call.
 struct Selection {
-    pattern: Pattern,
+    pattern: Indexing,
     source: Strided,
     before: Strided,
     after: Strided,
@@ -105,7 +111,7 @@ struct Selection {
 
 impl Selection {
     fn new(args: &Args<'_>) -> Result<Selection> {
-        let (pattern, source) = (Pattern::of(args)?, Strided::contiguous(&args.shape("self")?));
+        let (pattern, source) = (Indexing::of(args)?, Strided::contiguous(&args.shape("self")?));
         let (before, after) = (source.permuted(&pattern.before), source.permuted(&pattern.after));
         let (starts, run) = after.runs(1);
         let runs = (starts.collect(), run);

@@ -20,6 +20,7 @@ mod sizes;
 mod window;
 
 pub use convolution::Convolution;
+pub use index::Indexing;
 pub use window::Window;
 
 use super::table::Table;

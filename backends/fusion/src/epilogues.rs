@@ -1,19 +1,20 @@
 //! Moves a loop into the product that feeds it, so that the product's result is not written out and read back.
 
-use depute_fusion::LOOP;
-use depute_ir::{Arg, DType, Graph, NodeId, NodeKind, NodeView, Result, Rewriter, rewrite};
+use depute_ir::{Arg, Graph, NodeId, NodeKind, NodeView, Op, Result, Rewriter, rewrite};
 
-use crate::fused::{CONVOLUTION, DEPTHWISE, MATMUL};
+use crate::LOOP;
 
-pub fn attach(graph: &Graph) -> Result<Graph> {
+/// The last two parameters of each of `products` must be `epilogue` and `extras`. They get the loop's body, whose first
+/// input is the product's own result, and its other operands.
+pub fn attach_epilogues(graph: &Graph, products: &[&Op]) -> Result<Graph> {
     let use_counts = graph.use_counts();
     rewrite(graph, |rewriter, node| {
         let feeds = |operand: &NodeView<'_>| {
-            let is_product = [&MATMUL, &CONVOLUTION, &DEPTHWISE].iter().any(|op| operand.is(op.name()));
+            let is_product = products.iter().any(|op| operand.is(op.name()));
             let same_type = operand
                 .tensor()
                 .zip(node.tensor())
-                .is_some_and(|(from, to)| from.shape == to.shape && to.dtype == DType::F32);
+                .is_some_and(|(from, to)| from.shape == to.shape && from.dtype == to.dtype);
             is_product && same_type && use_counts[operand.id().index()] == 1
         };
         let product = node

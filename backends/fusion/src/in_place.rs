@@ -3,6 +3,18 @@
 use depute_ir::ops::Kind;
 use depute_ir::{Graph, NodeId, NodeView, Overwrite};
 
+use hashbrown::HashSet;
+
+/// The updates that lead from each overwritten input to its output.
+pub fn updates_in_place(graph: &Graph, overwrites: &[Overwrite]) -> HashSet<NodeId> {
+    let is_update = |node: &NodeView<'_>| node.op().is_some_and(|op| op.is_update());
+    let outputs = overwrites.iter().filter_map(|pair| graph.outputs().get(pair.output)).map(|id| graph.node(*id));
+    let chain =
+        |output| std::iter::successors(Some(output), |node: &NodeView<'_>| node.inputs().next()).take_while(is_update);
+    outputs.flat_map(chain).map(NodeView::id).collect()
+}
+
+/// The inputs whose old value nothing needs once a chain of updates has made an output from them.
 pub fn overwrites(graph: &Graph) -> Vec<Overwrite> {
     // A view reads the memory of its base, whenever it is used.
     let (mut bases, mut last_reads): (Vec<NodeId>, _) = (Vec::new(), vec![0; graph.node_count()]);

@@ -1,0 +1,231 @@
+//! The driver, on the primary context of the first device. That is the context which PyTorch uses too.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ptr::{null, null_mut};
+
+use depute_runtime::Address;
+
+use super::{Handle, Search, call, functions};
+use crate::{Error, Result};
+
+const OUT_OF_MEMORY: c_int = 2;
+const NO_DEVICE: c_int = 100;
+const COMPUTE_CAPABILITY: [c_int; 2] = [75, 76];
+const STREAM_NON_BLOCKING: c_uint = 1;
+const CAPTURE_THREAD_LOCAL: c_int = 1;
+const HOST_DEVICE_MAP: c_uint = 2;
+
+functions!(Table {
+    cuInit(c_uint);
+    cuDriverGetVersion(*mut c_int);
+    cuGetErrorName(c_int, *mut *const c_char);
+    cuGetErrorString(c_int, *mut *const c_char);
+    cuDeviceGet(*mut c_int, c_int);
+    cuDeviceGetName(*mut c_char, c_int, c_int);
+    cuDeviceGetAttribute(*mut c_int, c_int, c_int);
+    cuDevicePrimaryCtxRetain(*mut Handle, c_int);
+    cuDevicePrimaryCtxRelease_v2(c_int);
+    cuCtxPushCurrent_v2(Handle);
+    cuCtxPopCurrent_v2(*mut Handle);
+    cuModuleLoadData(*mut Handle, *const c_void);
+    cuModuleUnload(Handle);
+    cuModuleGetFunction(*mut Handle, Handle, *const c_char);
+    cuMemAlloc_v2(*mut Address, usize);
+    cuMemFree_v2(Address);
+    cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
+    cuMemHostGetDevicePointer_v2(*mut Address, *mut c_void, c_uint);
+    cuMemFreeHost(*mut c_void);
+    cuMemcpyHtoDAsync_v2(Address, *const c_void, usize, Handle);
+    cuMemcpyDtoHAsync_v2(*mut c_void, Address, usize, Handle);
+    cuMemcpyDtoDAsync_v2(Address, Address, usize, Handle);
+    cuStreamCreate(*mut Handle, c_uint);
+    cuStreamDestroy_v2(Handle);
+    cuStreamSynchronize(Handle);
+    cuLaunchKernel(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void);
+    cuStreamBeginCapture_v2(Handle, c_int);
+    cuStreamEndCapture(Handle, *mut Handle);
+    cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);
+    cuGraphDestroy(Handle);
+    cuGraphLaunch(Handle, Handle);
+    cuGraphExecDestroy(Handle);
+});
+
+pub struct Driver {
+    table: Table,
+    device: c_int,
+    context: Handle,
+    pub name: String,
+    /// Such as 90 for 9.0.
+    pub capability: u32,
+    /// The newest CUDA release that it runs, such as 12040 for 12.4.
+    pub version: u32,
+}
+
+/// The driver while its context is current on this thread. Handles that are given to it must be live ones of its own.
+pub struct Current<'a> {
+    driver: &'a Driver,
+    /// Not `Send`, since the context must be popped by the thread that pushed it.
+    thread: std::marker::PhantomData<*const ()>,
+}
+
+impl Driver {
+    pub fn open(search: &Search) -> Result<Driver> {
+        let library = search.open(&[if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" }.to_owned()]);
+        let table = library
+            .and_then(Table::of)
+            .map_err(|cause| Error::Unusable(format!("there is no usable NVIDIA driver: {cause}")))?;
+        let mut driver =
+            Driver { table, device: 0, context: Handle::NULL, name: String::new(), capability: 0, version: 0 };
+        let (mut name, mut capability, mut version) = ([0; 256], [0; 2], 0);
+        // SAFETY: every pointer is to a local of the type that is written, and the name's last byte stays zero.
+        unsafe {
+            match (driver.table.cuInit)(0) {
+                NO_DEVICE => {
+                    return Err(Error::Unusable("the NVIDIA driver finds no GPU; see CUDA_VISIBLE_DEVICES".into()));
+                }
+                status => driver.check("cuInit", status)?,
+            }
+            call!(driver.cuDriverGetVersion(&mut version))?;
+            call!(driver.cuDeviceGet(&raw mut driver.device, 0))?;
+            call!(driver.cuDeviceGetName(name.as_mut_ptr(), 255, driver.device))?;
+            for (part, attribute) in capability.iter_mut().zip(COMPUTE_CAPABILITY) {
+                call!(driver.cuDeviceGetAttribute(part, attribute, driver.device))?;
+            }
+            let mut context = Handle::NULL;
+            call!(driver.cuDevicePrimaryCtxRetain(&mut context, driver.device))?;
+            (driver.context, driver.name) = (context, CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned());
+        }
+        (driver.capability, driver.version) = ((capability[0] * 10 + capability[1]) as u32, version as u32);
+        Ok(driver)
+    }
+
+    fn check(&self, function: &'static str, status: c_int) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        let [name, meaning] = [self.table.cuGetErrorName, self.table.cuGetErrorString].map(|describe| {
+            let mut text = null();
+            // SAFETY: on success the driver points `text` at a static string.
+            unsafe {
+                if describe(status, &mut text) == 0 { CStr::from_ptr(text).to_string_lossy() } else { "unknown".into() }
+            }
+        });
+        Err(Error::Call { function, cause: format!("{meaning} ({name}, {status})") })
+    }
+
+    pub fn enter(&self) -> Result<Current<'_>> {
+        // SAFETY: the context is retained for as long as `self` lives.
+        unsafe { call!(self.cuCtxPushCurrent_v2(self.context)) }
+            .map(|()| Current { driver: self, thread: Default::default() })
+    }
+
+    /// Frees something. A failure means that the context is lost, which frees it too.
+    pub fn clean_up(&self, work: impl FnOnce(&Current<'_>) -> Result<()>) {
+        if let Err(error) = self.enter().and_then(|current| work(&current)) {
+            log::debug!("{error}");
+        }
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        if self.context != Handle::NULL {
+            // SAFETY: it was retained once.
+            unsafe { (self.table.cuDevicePrimaryCtxRelease_v2)(self.device) };
+        }
+    }
+}
+
+impl Drop for Current<'_> {
+    fn drop(&mut self) {
+        // SAFETY: this thread pushed the context.
+        unsafe { (self.driver.table.cuCtxPopCurrent_v2)(&mut { Handle::NULL }) };
+    }
+}
+
+/// Methods that are one call. A method with a `made` gives what the call wrote there.
+macro_rules! methods {
+    ($($(#[$doc:meta])* fn $method:ident($($name:ident: $type:ty),*) $(-> $made:ident: $result:ty = $start:expr)? => $function:ident($($argument:expr),*);)*) => {$(
+        $(#[$doc])*
+        #[allow(unused_parens, reason = "they are empty if nothing is made")]
+        pub fn $method(&self, $($name: $type),*) -> Result<($($result)?)> {
+            let driver = self.driver;
+            $(let mut $made: $result = $start;)?
+            // SAFETY: the context is current, handles are live as the type documents, and pointers come from references.
+            unsafe { call!(driver.$function($($argument),*))? };
+            Ok(($($made)?))
+        }
+    )*};
+}
+
+impl Current<'_> {
+    methods! {
+        /// `image` is what NVRTC made.
+        fn load_module(image: &[u8]) -> module: Handle = Handle::NULL => cuModuleLoadData(&mut module, image.as_ptr().cast());
+        fn unload_module(module: Handle) => cuModuleUnload(module);
+        fn function(module: Handle, name: &CStr) -> found: Handle = Handle::NULL => cuModuleGetFunction(&mut found, module, name.as_ptr());
+        fn free(address: Address) => cuMemFree_v2(address);
+        fn allocate_mapped(bytes: usize) -> memory: Handle = Handle::NULL => cuMemHostAlloc(&mut memory.0, bytes, HOST_DEVICE_MAP);
+        fn address_of_mapped(memory: Handle) -> address: Address = 0 => cuMemHostGetDevicePointer_v2(&mut address, memory.0, 0);
+        fn free_mapped(memory: Handle) => cuMemFreeHost(memory.0);
+        /// The driver has taken a copy of pageable memory by the time that it returns.
+        fn upload(from: &[u8], to: Address, stream: Handle) => cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), stream);
+        fn start_download(from: Address, to: &mut [u8], stream: Handle) => cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), stream);
+        fn copy(from: Address, to: Address, bytes: usize, stream: Handle) => cuMemcpyDtoDAsync_v2(to, from, bytes, stream);
+        fn create_stream() -> stream: Handle = Handle::NULL => cuStreamCreate(&mut stream, STREAM_NON_BLOCKING);
+        fn destroy_stream(stream: Handle) => cuStreamDestroy_v2(stream);
+        fn synchronize(stream: Handle) => cuStreamSynchronize(stream);
+        fn begin_capture(stream: Handle) => cuStreamBeginCapture_v2(stream, CAPTURE_THREAD_LOCAL);
+        fn end_capture(stream: Handle) -> graph: Handle = Handle::NULL => cuStreamEndCapture(stream, &mut graph);
+        fn instantiate(graph: Handle) -> replay: Handle = Handle::NULL => cuGraphInstantiateWithFlags(&mut replay, graph, 0);
+        fn destroy_graph(graph: Handle) => cuGraphDestroy(graph);
+        fn replay(replay: Handle, stream: Handle) => cuGraphLaunch(replay, stream);
+        fn destroy_replay(replay: Handle) => cuGraphExecDestroy(replay);
+    }
+
+    pub fn allocate(&self, bytes: usize) -> Result<Address> {
+        let mut address = 0;
+        // SAFETY: the context is current.
+        match unsafe { (self.driver.table.cuMemAlloc_v2)(&mut address, bytes) } {
+            OUT_OF_MEMORY => Err(Error::OutOfMemory(bytes)),
+            status => self.driver.check("cuMemAlloc", status).map(|()| address),
+        }
+    }
+
+    /// `words` are the kernel's arguments, all of them 64 bits wide. `pointers` is room for a pointer to each.
+    pub fn launch(
+        &self,
+        function: Handle,
+        [blocks, threads]: [u32; 2],
+        words: &mut [u64],
+        pointers: &mut Vec<Handle>,
+        stream: Handle,
+    ) -> Result<()> {
+        let driver = self.driver;
+        pointers.clear();
+        pointers.extend(words.iter_mut().map(|word| Handle(std::ptr::from_mut(word).cast())));
+        // SAFETY: the driver copies the arguments before it returns.
+        unsafe {
+            call!(driver.cuLaunchKernel(
+                function,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                stream,
+                pointers.as_mut_ptr().cast(),
+                null_mut()
+            ))
+        }
+    }
+
+    /// Takes what kernels have reported in the mapped `memory`, and leaves zeros. No kernel may be running.
+    pub fn take_fault(&self, memory: Handle) -> [i64; 4] {
+        let fault = memory.0.cast::<[i64; 4]>();
+        // SAFETY: the memory was allocated for this, and nothing else is using it.
+        unsafe { (fault.read_volatile(), fault.write_volatile([0; 4])).0 }
+    }
+}

@@ -1,0 +1,77 @@
+//! Attention, on the prelude's tiled `attend`.
+
+use depute_ir::ops::Args;
+use depute_ir::{Dim, NodeView, Result};
+
+use super::kernel::{Kernel, code};
+use super::scalar::float;
+use super::{Planner, Value};
+
+/// The queries of one block, and its threads.
+const BAND: usize = 16;
+const THREADS: usize = 128;
+/// Wider heads would not fit a block's shared memory.
+const WIDEST: i64 = 128;
+
+/// False for attention that has to be taken apart.
+pub fn fits(node: NodeView<'_>) -> bool {
+    let is_narrow = |operand: NodeView<'_>| {
+        operand
+            .tensor()
+            .and_then(|tensor| tensor.shape.last()?.as_const())
+            .is_some_and(|width| (1..=WIDEST).contains(&width))
+    };
+    !node.is("aten.scaled_dot_product_attention") || node.inputs().take(3).all(is_narrow)
+}
+
+pub fn attention(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+    let ([query, key, value], result) = (
+        [planner.operand(args, "query")?, planner.operand(args, "key")?, planner.operand(args, "value")?],
+        &node.val.tensors()[0],
+    );
+    let (rank, from_end) = (result.rank(), |value: &Value, back: usize| value.shape()[value.rank() - back].clone());
+    let (heads, queries, keys) = (&result.shape[..rank - 2], &result.shape[rank - 2], from_end(&key, 2));
+    // The heads of one query lie side by side, so that joining them afterwards is a view.
+    let mut order: Vec<usize> = (0..rank).collect();
+    if rank > 3 {
+        order.swap(rank - 3, rank - 2);
+    }
+    let stored: Vec<Dim> = order.iter().map(|axis| result.shape[*axis].clone()).collect();
+    let output = planner.buffer(result.dtype, &stored, false).permuted(&order);
+
+    let (mut kernel, bands) = (Kernel::default(), queries.ceil_div(BAND));
+    let mut head = kernel.split("(I)blockIdx.x", &[heads, std::slice::from_ref(&bands)].concat());
+    let band = head.pop().unwrap_or_default();
+    let at = |head: &[String]| [head, &["row".to_owned(), "column".to_owned()]].concat();
+    for (name, matrix) in [("query", &query), ("key", &key), ("value", &value)] {
+        let (mut shape, mut own) = ([heads, &[from_end(matrix, 2), from_end(matrix, 1)]].concat(), head.clone());
+        // If there are fewer, each serves several heads in a row.
+        if matrix.rank() > 2 && from_end(matrix, 3) != shape[rank - 3] {
+            let sharing =
+                std::mem::replace(&mut shape[rank - 3], from_end(matrix, 3)).floor_div(from_end(matrix, 3).at_least(1));
+            own[rank - 3] = format!("({} / {})", own[rank - 3], kernel.size(&sharing.at_least(1)));
+        }
+        kernel.function(name, "(I row, I column) -> float", |kernel| {
+            kernel.load(&matrix.broadcast_to(&shape), &at(&own))
+        });
+    }
+    let mask = planner
+        .optional(args, "mask")
+        .map(|mask| mask.broadcast_to(&[&result.shape[..rank - 1], std::slice::from_ref(&keys)].concat()));
+    kernel.function("mask", "(I row, I column) -> float", |kernel| {
+        mask.map_or("0".into(), |mask| kernel.load(&mask, &at(&head)))
+    });
+    kernel.function("store", "(I row, I column, float sum)", |kernel| {
+        kernel.store(&output, &at(&head), "sum");
+        String::new()
+    });
+    let (depth, width) = (from_end(&query, 1), from_end(&value, 1));
+    let scale = float(args.get("scale").as_f64().unwrap_or((depth.typical() as f64).sqrt().recip()));
+    let (is_causal, queries, keys) = (args.flag("is_causal")?, kernel.size(queries), kernel.size(&keys));
+    code!(
+        kernel,
+        "attend<{depth}, {width}, {is_causal}>(I({band} * {BAND}), {queries}, {keys}, {scale}, query, key, value, mask, store);"
+    );
+    planner.launch(kernel, Dim::product(heads) * bands, THREADS);
+    Ok(vec![output])
+}

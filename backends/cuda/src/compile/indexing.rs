@@ -1,0 +1,185 @@
+//! Reading and writing at indices, and writing through views.
+//!
+//! Writes to the same place happen in PyTorch's order, without atomics: one thread takes all those that could meet.
+
+use depute_ir::ops::{Args, Indexing};
+use depute_ir::{DType, Dim, Error, NodeView, Result};
+
+use super::kernel::{Kernel, Point, code};
+use super::scalar::class;
+use super::{Planner, Value};
+
+/// The position that an element of `index` stands for in a dim of `size`. If it is out of range, the kernel does `skip`.
+fn position(kernel: &mut Kernel, index: &Value, at: &[String], size: &Dim, wraps: bool, skip: &str) -> String {
+    let (given, size) = (kernel.load(index, at), kernel.size(size));
+    let position = kernel.bind("I", &format!("checked((i64){given}, {size}, {wraps}, fault, site)"));
+    code!(kernel, "if ({position} < 0) {skip};");
+    position
+}
+
+/// `aten.gather` and `aten.index_select`.
+pub fn gather(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+    let (source, index) = (planner.operand(args, "self")?.with_a_dim(), planner.operand(args, "index")?.with_a_dim());
+    let (results, axis) = (planner.results(node), args.axis("dim", source.rank())?);
+    let result = results[0].with_a_dim();
+
+    let (mut kernel, point) = Kernel::over(result.shape());
+    let (mut from, at) = (point.clone(), if node.is("aten.gather") { &point[..] } else { &point[axis..=axis] });
+    if node.is("aten.gather") {
+        covers(planner, &source, &index, Some(axis))?;
+    }
+    from[axis] = position(&mut kernel, &index, at, &source.shape()[axis], false, "return");
+    let element = kernel.load(&source, &from);
+    kernel.store(&result, &point, &element);
+    planner.launch_over(kernel, result.shape());
+    Ok(results)
+}
+
+/// Requires `index` to be no larger than `whole`, but along `free`.
+fn covers(planner: &mut Planner<'_>, whole: &Value, index: &Value, free: Option<usize>) -> Result<()> {
+    let message = format!("an index of shape {:?} does not fit the shape {:?}", index.shape(), whole.shape());
+    if whole.rank() != index.rank() {
+        return Err(Error::Invalid(message));
+    }
+    for axis in (0..whole.rank()).filter(|axis| Some(*axis) != free) {
+        planner.require(
+            index.shape()[axis].less_than(&whole.shape()[axis] + 1).at_least(Dim::product(index.shape()).equals(0)),
+            &message,
+        )?;
+    }
+    Ok(())
+}
+
+/// The place in `whole` for a position among those that `pattern` selects.
+fn selected(
+    planner: &Planner<'_>,
+    kernel: &mut Kernel,
+    pattern: &Indexing,
+    whole: &Value,
+    point: &[String],
+    skip: &str,
+) -> Point {
+    let (before, rest) = point.split_at(pattern.before.len());
+    let ((among, after), mut place) = (rest.split_at(pattern.shape.len()), vec![String::new(); whole.rank()]);
+    pattern
+        .before
+        .iter()
+        .zip(before)
+        .chain(pattern.after.iter().zip(after))
+        .for_each(|(axis, at)| place[*axis] = at.clone());
+    for (id, axes) in &pattern.indices {
+        let index = planner.value(*id).broadcast_to(&pattern.shape);
+        place[axes.start] = position(kernel, &index, among, &whole.shape()[axes.start], true, skip);
+    }
+    place
+}
+
+pub fn index(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+    let (source, results) = (planner.operand(args, "self")?, planner.results(node));
+    let (mut kernel, point) = Kernel::over(results[0].shape());
+    let from = selected(planner, &mut kernel, &Indexing::of(args)?, &source, &point, "return");
+    let element = kernel.load(&source, &from);
+    kernel.store(&results[0], &point, &element);
+    planner.launch_over(kernel, results[0].shape());
+    Ok(results)
+}
+
+/// What an update writes into: its first operand itself, or a copy.
+fn target(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Value> {
+    let old = planner.operand(args, "self")?;
+    Ok(if planner.in_place.contains(&node.id()) { old } else { planner.copy_of(&old) })
+}
+
+fn write(kernel: &mut Kernel, whole: &Value, place: &[String], new: &str, combine: Option<&str>) {
+    let c_type = class(whole.dtype);
+    let combined = combine.map_or(new.to_owned(), |combine| {
+        format!("{combine}(({c_type}){}, ({c_type}){new})", kernel.load(whole, place))
+    });
+    kernel.store(whole, place, &combined);
+}
+
+pub fn index_put(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+    let (pattern, whole, values) =
+        (Indexing::of(args)?, target(planner, node, args)?, planner.operand(args, "values")?);
+    let sizes = |axes: &[usize]| axes.iter().map(|axis| whole.shape()[*axis].clone()).collect::<Vec<_>>();
+    let (lanes, count) = ([sizes(&pattern.before), sizes(&pattern.after)].concat(), Dim::product(&pattern.shape));
+    let shape = [sizes(&pattern.before), pattern.shape.clone(), sizes(&pattern.after)].concat();
+    for (from_end, size) in values.shape().iter().rev().enumerate() {
+        let fits =
+            size.equals(1).at_least(shape.iter().rev().nth(from_end).map_or(0.into(), |wanted| size.equals(wanted)));
+        planner.require(fits, &format!("the shape {:?} does not broadcast to {shape:?}", values.shape()))?;
+    }
+    let entries = [count.clone(), Dim::product(&lanes)];
+    let journal = planner
+        .in_place
+        .contains(&node.id())
+        .then(|| [DType::I64, whole.dtype].map(|dtype| planner.buffer(dtype, &entries, true)));
+
+    let ((mut kernel, lane), entry) = (Kernel::over(&lanes), ["at".to_owned(), "thread".to_owned()]);
+    code!(kernel, "for (I at = 0; at < {}; ++at) {{", kernel.size(&count));
+    journal.iter().for_each(|[places, _]| kernel.store(places, &entry, "-1"));
+    let point =
+        [&lane[..pattern.before.len()], &kernel.split("at", &pattern.shape), &lane[pattern.before.len()..]].concat();
+    let place = selected(planner, &mut kernel, &pattern, &whole, &point, "continue");
+    if let Some([places, saved]) = &journal {
+        let (offset, old) = (kernel.offset(&whole.layout, &place), kernel.load(&whole, &place));
+        kernel.store(places, &entry, &offset);
+        kernel.store(saved, &entry, &old);
+    }
+    let new = kernel.load(&values.broadcast_to(&shape), &point);
+    write(&mut kernel, &whole, &place, &new, args.flag("accumulate")?.then_some("plus"));
+    code!(kernel, "}}");
+    planner.launch_over(kernel, &lanes);
+
+    if let Some([places, saved]) = &journal {
+        let (mut kernel, _) = Kernel::over(&lanes);
+        code!(kernel, "for (I at = {} - 1; at >= 0; --at) {{", kernel.size(&count));
+        let (place, old, pointer) =
+            (kernel.load(places, &entry), kernel.load(saved, &entry), kernel.pointer(&whole, true));
+        code!(kernel, "if ({place} >= 0) {pointer}[{place}] = {old};\n    }}");
+        planner.for_undoing(|planner| planner.launch_over(kernel, &lanes));
+    }
+    Ok(vec![whole])
+}
+
+pub fn scatter(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+    let (index, source) = (planner.operand(args, "index")?.with_a_dim(), planner.operand(args, "src")?.with_a_dim());
+    let result = target(planner, node, args)?;
+    let (whole, mut lanes) = (result.with_a_dim(), index.shape().to_vec());
+    let axis = args.axis("dim", whole.rank())?;
+    if Dim::product(&lanes) == 0 {
+        return Ok(vec![result]);
+    }
+    covers(planner, &whole, &index, Some(axis))?;
+    covers(planner, &source, &index, None)?;
+    let combine = match args.string("reduce") {
+        None => node.is("aten.scatter_add").then_some("plus"),
+        Some("sum") => Some("plus"),
+        Some("prod") => Some("times"),
+        Some("amax") => Some("larger"),
+        Some("amin") => Some("smaller"),
+        Some(other) => return Err(Error::Invalid(format!("unknown reduction {other:?}"))),
+    };
+    let length = std::mem::replace(&mut lanes[axis], 1.into());
+    let (mut kernel, mut point) = Kernel::over(&lanes);
+    point[axis] = "at".into();
+    code!(kernel, "for (I at = 0; at < {}; ++at) {{", kernel.size(&length));
+    let (mut place, new) = (point.clone(), kernel.load(&source, &point));
+    place[axis] = position(&mut kernel, &index, &point, &whole.shape()[axis], false, "continue");
+    write(&mut kernel, &whole, &place, &new, combine);
+    code!(kernel, "}}");
+    planner.launch_over(kernel, &lanes);
+    Ok(vec![result])
+}
+
+pub fn scatter_through_view(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+    let (whole, source) = (target(planner, node, args)?, planner.operand(args, "src")?);
+    let region = whole.with_layout(args.scatter_region()?);
+    if planner.in_place.contains(&node.id()) {
+        let saved = planner.buffer(region.dtype, region.shape(), true);
+        planner.copy(&region, &saved);
+        planner.for_undoing(|planner| planner.copy(&saved, &region));
+    }
+    planner.copy(&source, &region);
+    Ok(vec![whole])
+}

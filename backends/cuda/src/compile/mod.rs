@@ -1,0 +1,114 @@
+//! From a region to CUDA C and a launch plan.
+//!
+//! Every tensor is a [`Value`]: symbolic strides over a buffer. A view makes a new one and no work, since a generated
+//! kernel reads any strides.
+
+mod attention;
+mod indexing;
+mod kernel;
+mod planner;
+mod pointwise;
+mod pools;
+mod products;
+mod rows;
+mod scalar;
+mod value;
+
+use depute_fusion::{attach_epilogues, fuse_loops, overwrites, simplify, with_fused_ops};
+use depute_ir::ops::{Args, Indexing, Kind};
+use depute_ir::{Compiled, DType, Error, NodeKind, NodeView, Program, Result, passes};
+use depute_runtime::artifact;
+
+use planner::Planner;
+use value::Value;
+
+pub fn region(region: &Program, allows_tf32: bool) -> crate::Result<Compiled> {
+    let graph = simplify(&passes::decompose(&with_fused_ops(region.graph(), has_fused_kernel)?, |_| false)?)?;
+    let graph = attach_epilogues(&fuse_loops(&products::select(&graph)?)?, &[&products::CONVOLUTION])?;
+    let graph = passes::remove_dead_nodes(graph);
+    let overwrites = overwrites(&graph);
+    let mut planner = Planner::new(&graph, &overwrites, allows_tf32);
+    region.graph().nodes().for_each(|node| planner.check_later(node));
+    for node in graph.nodes() {
+        planner.begin(node);
+        let values = match (&node.kind, node.args()) {
+            (NodeKind::GetItem { tuple, index }, _) => vec![planner.values[tuple.index()][*index].clone()],
+            (_, Some(args)) => call(&mut planner, node, &args).map_err(|error| error.at(node))?,
+            _ => vec![planner.leaf(node)?],
+        };
+        planner.values.push(values);
+    }
+    let plan = planner.finish()?;
+    log::debug!("compiled for CUDA:\n{plan}\n{}", crate::plan::source(&plan)?);
+    let mut compiled = artifact::embed(&plan)?;
+    compiled.overwrites = overwrites;
+    Ok(compiled)
+}
+
+fn has_fused_kernel(node: NodeView<'_>) -> bool {
+    node.tensor().is_some_and(|tensor| tensor.dtype.is_float() && tensor.dtype != DType::F64) && attention::fits(node)
+}
+
+type Lower = fn(&mut Planner<'_>, NodeView<'_>, &Args<'_>) -> Result<Vec<Value>>;
+
+/// The one list of what has a kernel.
+fn lowering(args: &Args<'_>) -> Option<Lower> {
+    Some(match args.op().family() {
+        _ if args.op().kind() == Kind::View => pointwise::view,
+        _ if args.op().kind() == Kind::Pointwise => pointwise::typed,
+        "fused.loop" => pointwise::fused_loop,
+        "aten.cat" => pointwise::cat,
+        "aten.arange" => pointwise::arange,
+        "aten._assert_async" | "aten._assert_scalar" => pointwise::assertion,
+        "aten.sum" | "aten.prod" | "aten.amax" | "aten.amin" | "aten.argmax" | "aten.argmin" => rows::reduce,
+        "aten.cumsum" | "aten.cumprod" => rows::accumulate,
+        "aten.sort" | "aten.topk" => rows::sort,
+        "fused.normalize" => rows::normalize,
+        "fused.attention" => attention::attention,
+        "aten.mm" | "aten.bmm" | "cuda.matmul" => products::matmul,
+        "aten.convolution" | "cuda.convolution" => products::convolution,
+        "aten.max_pool2d_with_indices"
+        | "aten.max_pool3d_with_indices"
+        | "aten.adaptive_max_pool2d"
+        | "aten.adaptive_max_pool3d" => pools::pool,
+        "aten.avg_pool2d" | "aten.avg_pool3d" | "aten._adaptive_avg_pool2d" | "aten._adaptive_avg_pool3d" => {
+            pools::pool
+        }
+        "aten.index_select" | "aten.gather" => indexing::gather,
+        "aten.index" => indexing::index,
+        "aten.index_put" => indexing::index_put,
+        "aten.scatter" | "aten.scatter_add" | "aten.scatter_reduce" => indexing::scatter,
+        "aten.slice_scatter" | "aten.diagonal_scatter" | "aten.as_strided_scatter" => indexing::scatter_through_view,
+        _ => return None,
+    })
+}
+
+fn call(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+    let results = node.val.tensors();
+    if !results.is_empty() && results.iter().all(|result| result.numel() == 0) {
+        return Ok(if planner.in_place.contains(&node.id()) {
+            vec![planner.operand(args, "self")?]
+        } else {
+            planner.results(node)
+        });
+    }
+    lowering(args).ok_or_else(|| Error::Unsupported("it has no CUDA kernel".into()))?(planner, node, args)
+}
+
+/// Why a call that is no composite op cannot be compiled.
+pub fn objection(node: NodeView<'_>) -> Option<String> {
+    let args = node.args()?;
+    let (op, name) = (args.op(), args.op().family());
+    Some(match name {
+        _ if op.control().is_some() => "control flow runs outside delegates; its bodies are offered".into(),
+        _ if op.is_opaque() => op.why_opaque().unwrap_or("unknown op").into(),
+        _ if lowering(&args).is_none() => format!("{name} has no CUDA kernel"),
+        "aten.index" | "aten.index_put" if Indexing::of(&args).ok()?.has_mask => {
+            "indexing by a mask has no CUDA kernel".into()
+        }
+        "aten.scatter_reduce" if args.string("reduce") == Some("mean") || !args.flag("include_self").ok()? => {
+            "a scatter that counts what it writes has no CUDA kernel".into()
+        }
+        _ => return None,
+    })
+}

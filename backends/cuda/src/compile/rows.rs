@@ -1,0 +1,187 @@
+//! Ops that work along some dims: reductions, norms, running totals and sorts.
+
+use depute_ir::ops::Args;
+use depute_ir::{DType, Dim, Layout, NodeView, Result};
+
+use super::kernel::{Kernel, Point, THREADS, code};
+use super::pointwise::Source;
+use super::scalar::{class, float};
+use super::{Planner, Value};
+
+/// Whether this is a reduction that reads each element once, and so may compute it too.
+pub fn reads_once(node: NodeView<'_>) -> bool {
+    ["aten.sum", "aten.prod", "aten.amax", "aten.amin"].iter().any(|op| node.is(op))
+}
+
+/// A kernel in which `threads` threads share each row of a shape. A row runs over the `inner` dims.
+struct Rows {
+    kernel: Kernel,
+    threads: usize,
+    inner: Vec<usize>,
+    inner_shape: Vec<Dim>,
+    /// The row's first position.
+    point: Point,
+    count: Dim,
+    /// The C expression of a row's length.
+    length: String,
+}
+
+impl Rows {
+    /// If rows are `interleaved` in memory and there are many, a thread for each reads best.
+    fn new(shape: &[Dim], inner: Vec<usize>, interleaved: bool) -> Rows {
+        let outer: Vec<Dim> =
+            (0..shape.len()).map(|axis| if inner.contains(&axis) { 1.into() } else { shape[axis].clone() }).collect();
+        let (count, inner_shape): (_, Vec<Dim>) =
+            (Dim::product(&outer), inner.iter().map(|axis| shape[*axis].clone()).collect());
+        let length = Dim::product(&inner_shape);
+        let threads = match length.as_const() {
+            Some(..=8) => 1,
+            Some(..=4096) if interleaved && count.typical() >= 4096 => 1,
+            Some(..=256) => 32,
+            Some(16384..) => 1024,
+            _ => THREADS,
+        };
+        let mut kernel = Kernel::default();
+        if threads == 1 {
+            kernel.only_threads_below(&count);
+        }
+        let point = kernel.split(if threads == 1 { "thread" } else { "(I)blockIdx.x" }, &outer);
+        Rows { length: kernel.size(&length), kernel, threads, inner, inner_shape, point, count }
+    }
+
+    /// Declares `name(at)`, for the `at`th position of the row. `body` also gets that position within the row alone.
+    fn function(
+        &mut self,
+        name: &str,
+        returns: &str,
+        body: impl FnOnce(&mut Kernel, &[String], &[String]) -> Result<String>,
+    ) -> Result<()> {
+        let mut outcome = Ok(());
+        self.kernel.function(name, &format!("(I at) -> {returns}"), |kernel| {
+            let (mut point, within) = (self.point.clone(), kernel.split("at", &self.inner_shape));
+            self.inner.iter().zip(&within).for_each(|(axis, at)| point[*axis] = at.clone());
+            body(kernel, &point, &within).map_err(|error| outcome = Err(error)).unwrap_or_default()
+        });
+        outcome
+    }
+
+    fn fold(&mut self, c_type: &str, identity: &str, term: &str, combine: &str) -> String {
+        let (threads, length) = (self.threads, &self.length);
+        let call = format!(
+            "fold<{threads}>({length}, ({c_type})({identity}), [&](I at) -> {c_type} {{ return {term}; }}, BY({combine}))"
+        );
+        self.kernel.bind(c_type, &call)
+    }
+
+    fn launch(self, planner: &mut Planner<'_>) {
+        if self.threads == 1 {
+            planner.launch_over(self.kernel, &[self.count])
+        } else {
+            planner.launch(self.kernel, self.count, self.threads)
+        }
+    }
+}
+
+pub fn reduce(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+    let (input, source) = (args.tensor("self")?, Source::of(planner, node.sibling(args.operand("self")?))?);
+    let (inner, results) = (args.reduced_axes("dim", input.rank())?, planner.results(node));
+    let kept: Vec<Dim> = (0..input.rank())
+        .map(|axis| if inner.contains(&axis) { 1.into() } else { input.shape[axis].clone() })
+        .collect();
+    let interleaved = !inner.iter().any(|axis| source.is_dense_along(*axis));
+    let (mut rows, name) = (Rows::new(&input.shape, inner, interleaved), args.op().family());
+    let dtype = if matches!(name, "aten.sum" | "aten.prod") { results[0].dtype } else { input.dtype };
+    let (identity, combine) = match (name, dtype.is_float()) {
+        ("aten.sum", _) => ("0", "plus"),
+        ("aten.prod", _) => ("1", "times"),
+        ("aten.amax" | "aten.argmax", true) => ("-INF", "larger"),
+        ("aten.amax" | "aten.argmax", false) => ("1ULL << 63", "larger"),
+        (_, true) => ("INF", "smaller"),
+        (_, false) => ("~0ULL >> 1", "smaller"),
+    };
+    rows.function("x", class(dtype), |kernel, point, _| source.element(kernel, point, &[]))?;
+    let mut result = rows.fold(class(dtype), identity, "x(at)", combine);
+    if !reads_once(node) {
+        let length = rows.length.clone();
+        result = rows.fold("I", &length, &format!("x(at) == {result} || x(at) != x(at) ? at : {length}"), "smaller");
+    }
+    if rows.threads > 1 {
+        code!(rows.kernel, "if (threadIdx.x != 0) return;");
+    }
+    rows.kernel.store(&results[0].with_layout(Layout::contiguous(&kept)), &rows.point, &result);
+    rows.launch(planner);
+    Ok(results)
+}
+
+pub fn normalize(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+    let (input, results) = (planner.operand(args, "input")?, planner.results(node));
+    let mut rows = Rows::new(input.shape(), args.reduced_axes("dim", input.rank())?, false);
+    rows.function("x", "float", |kernel, point, _| Ok(kernel.load(&input, point)))?;
+    let (length, mode) = (rows.length.clone(), args.string("mode"));
+    let normalized = if mode == Some("softmax") {
+        let greatest = rows.fold("float", "-INF", "x(at)", "larger");
+        let power = format!("expf(x(at) - {greatest})");
+        format!("{power} / {}", rows.fold("float", "0", &power, "plus"))
+    } else {
+        let total = if mode == Some("layer") { rows.fold("float", "0", "x(at)", "plus") } else { "0.0f".into() };
+        let distance = format!("(x(at) - {})", rows.kernel.bind("float", &format!("{total} / {length}")));
+        let squares = rows.fold("float", "0", &format!("{distance} * {distance}"), "plus");
+        let factor = format!("1 / sqrtf({squares} / {length} + (float){})", float(args.float("eps")?));
+        format!("{distance} * {}", rows.kernel.bind("float", &factor))
+    };
+    let [weight, bias] = ["weight", "bias"].map(|name| planner.optional(args, name));
+    rows.function("finish", "void", |kernel, point, within| {
+        let scaled = weight.iter().fold(normalized, |x, weight| format!("{x} * {}", kernel.load(weight, within)));
+        let shifted = bias.iter().fold(scaled, |x, bias| format!("{x} + {}", kernel.load(bias, within)));
+        kernel.store(&results[0], point, &shifted);
+        Ok(String::new())
+    })?;
+    let first = if rows.threads == 1 { "0" } else { "threadIdx.x" };
+    code!(rows.kernel, "for (I at = {first}; at < {length}; at += {}) finish(at);", rows.threads);
+    rows.launch(planner);
+    Ok(results)
+}
+
+/// A thread for each lane, which it walks in order.
+pub fn accumulate(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+    let (input, results) = (planner.operand(args, "self")?.with_a_dim(), planner.results(node));
+    let (axis, mut lanes) = (args.axis("dim", input.rank())?, input.shape().to_vec());
+    let length = std::mem::replace(&mut lanes[axis], 1.into());
+    let (mut kernel, mut point) = Kernel::over(&lanes);
+    let total = class(if results[0].dtype.is_float() { DType::F64 } else { DType::I64 });
+    let (identity, combine) = if node.is("aten.cumsum") { (0, "plus") } else { (1, "times") };
+    point[axis] = "at".into();
+    code!(kernel, "{total} total = {identity};\n    for (I at = 0; at < {}; ++at) {{", kernel.size(&length));
+    code!(kernel, "total = {combine}(total, ({total}){});", kernel.load(&input, &point));
+    kernel.store(&results[0].with_a_dim(), &point, "total");
+    code!(kernel, "}}");
+    planner.launch_over(kernel, &lanes);
+    Ok(results)
+}
+
+/// Each element counts those that come before it, which is stable, and quadratic in the lane's length.
+pub fn sort(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+    let (input, results) = (planner.operand(args, "self")?.with_a_dim(), planner.results(node));
+    let (axis, c_type) = (args.axis("dim", input.rank())?, class(input.dtype));
+    let (mut kernel, point) = Kernel::over(input.shape());
+    let moved = |to: &str| [&point[..axis], &[to.to_owned()], &point[axis + 1..]].concat();
+    let (own, length) = (kernel.load(&input, &point), kernel.size(&input.shape()[axis]));
+    let kept = kernel.size(&results[0].with_a_dim().shape()[axis]);
+    let (first, second) =
+        if args.flag("descending")? || args.flag("largest")? { ("own", "other") } else { ("other", "own") };
+    code!(
+        kernel,
+        "const {c_type} own = {own};\n    I rank = 0;\n    for (I at = 0; at < {length} && rank < {kept}; ++at) {{"
+    );
+    code!(kernel, "const {c_type} other = {};", kernel.load(&input, &moved("at")));
+    code!(
+        kernel,
+        "rank += sorts_before({first}, {second}) || (at < {} && !sorts_before({second}, {first}));",
+        point[axis]
+    );
+    code!(kernel, "}}\n    if (rank >= {kept}) return;");
+    kernel.store(&results[0].with_a_dim(), &moved("rank"), "own");
+    kernel.store(&results[1].with_a_dim(), &moved("rank"), &point[axis]);
+    planner.launch_over(kernel, input.shape());
+    Ok(results)
+}

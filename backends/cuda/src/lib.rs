@@ -1,0 +1,141 @@
+//! The CUDA backend. Compiling needs no GPU and no toolkit, and NVIDIA's libraries are opened only to run.
+//!
+//! - `compile` turns a region into CUDA C and a launch plan, both for symbolic sizes.
+//! - `plan` defines that plan, which is what an artifact holds.
+//! - `run` compiles the C for the device at hand, and queues the plan's launches.
+//! - `api` binds the driver, NVRTC and cuBLASLt.
+
+mod api;
+mod compile;
+mod error;
+mod plan;
+mod run;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use depute_ir::{Compiled, Delegate, NodeView, Options, Program};
+use depute_lower::{Backend, Declined, DeviceProfile, PluginError};
+use depute_runtime::{BackendError, Executable, Loader};
+use once_cell::sync::OnceCell;
+
+use api::Search;
+pub use error::Error;
+use error::Result;
+use run::Gpu;
+
+const NAME: &str = "cuda";
+
+/// Published figures by the GPU's name, the default first.
+const PROFILES: [(&str, &str); 3] = [
+    ("a100", include_str!("../profiles/a100.json")),
+    ("h100", include_str!("../profiles/h100.json")),
+    ("t4", include_str!("../profiles/t4.json")),
+];
+
+/// Compiles regions for NVIDIA's GPUs. With the option `tf32=true`, cuBLASLt may round f32 operands to TF32.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct CudaBackend;
+
+impl CudaBackend {
+    /// The built-in profiles by name, such as `h100`.
+    pub fn profiles() -> impl Iterator<Item = (&'static str, DeviceProfile)> {
+        PROFILES.into_iter().filter_map(|(name, text)| Some((name, DeviceProfile::from_json(text).ok()?)))
+    }
+
+    /// The CUDA C of a delegate that this backend compiled.
+    pub fn source(delegate: &Delegate) -> Result<String> {
+        plan::source(&plan::read(delegate)?).map(str::to_owned)
+    }
+}
+
+impl Backend for CudaBackend {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn supports(&self, node: NodeView<'_>) -> Result<(), Declined> {
+        let mut objection = None;
+        node.for_each_part(&mut |part| objection = objection.take().or_else(|| compile::objection(part)));
+        objection.map_or(Ok(()), |why| Err(Declined::because(why)))
+    }
+
+    fn compile(&self, region: &Program, options: &Options) -> Result<Compiled, PluginError> {
+        let mut allows_tf32 = false;
+        for (name, value) in options {
+            allows_tf32 = match (name.as_str(), value.to_lowercase().parse()) {
+                ("tf32", Ok(value)) => value,
+                _ => return Err(format!("there is no option `{name}={value}`; the only one is `tf32=true`").into()),
+            };
+        }
+        Ok(compile::region(region, allows_tf32)?)
+    }
+
+    fn profile(&self) -> Option<DeviceProfile> {
+        CudaBackend::profiles().next().map(|(_, profile)| profile)
+    }
+}
+
+/// Runs what [`CudaBackend`] compiled, on the first visible GPU. Clones share that GPU and the weights on it.
+#[derive(Clone)]
+pub struct CudaLoader {
+    search: Search,
+    cache: Option<PathBuf>,
+    gpu: Arc<OnceCell<Arc<Gpu>>>,
+}
+
+impl Default for CudaLoader {
+    /// Looks for libraries in `DEPUTE_CUDA_PATH` and then in the usual places, and caches in the user's cache folder.
+    fn default() -> CudaLoader {
+        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let user = || {
+            variable("XDG_CACHE_HOME")
+                .or_else(|| variable("LOCALAPPDATA"))
+                .or_else(|| Some(variable("HOME")?.join(".cache")))
+        };
+        let cache = variable("DEPUTE_CACHE_DIR").or_else(|| Some(user()?.join("depute")));
+        CudaLoader { search: Search::Usual(Vec::new()), cache, gpu: Arc::default() }
+    }
+}
+
+impl CudaLoader {
+    /// Takes NVIDIA's libraries from these folders and no others.
+    pub fn only_in(self, folders: Vec<PathBuf>) -> CudaLoader {
+        CudaLoader { search: Search::Only(folders), gpu: Arc::default(), ..self }
+    }
+
+    /// Also looks in a Python environment's `site-packages`, where PyTorch's wheels put the libraries.
+    pub fn with_site_packages(self, folders: Vec<PathBuf>) -> CudaLoader {
+        CudaLoader { search: Search::Usual(folders), gpu: Arc::default(), ..self }
+    }
+
+    /// Keeps compiled kernels in this folder, or nowhere.
+    pub fn with_cache(self, cache: Option<PathBuf>) -> CudaLoader {
+        CudaLoader { cache, gpu: Arc::default(), ..self }
+    }
+
+    /// Compiles CUDA C for a compute capability such as 90, and fills the cache. It needs NVRTC, but no GPU.
+    pub fn precompile(&self, source: &str, capability: u32) -> Result<Vec<u8>> {
+        run::Compiler::new(api::Nvrtc::open(&self.search, api::NEWEST_RELEASE)?, capability, self.cache.clone())?
+            .image(source)
+    }
+
+    fn gpu(&self) -> Result<&Arc<Gpu>> {
+        self.gpu.get_or_try_init(|| Gpu::open(&self.search, self.cache.clone()).map(Arc::new))
+    }
+}
+
+impl Loader for CudaLoader {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn load(&self, delegate: &Delegate) -> Result<Box<dyn Executable>, BackendError> {
+        Ok(Box::new(run::load(self.gpu()?, delegate)?))
+    }
+
+    fn probe(&self) -> Result<String, BackendError> {
+        Ok(self.gpu()?.description.clone())
+    }
+}

@@ -1,0 +1,59 @@
+//! NVRTC for one GPU, behind a cache on disk.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
+
+use crate::api::Nvrtc;
+use crate::{Error, Result};
+
+pub struct Compiler {
+    pub nvrtc: Nvrtc,
+    architecture: String,
+    cache: Option<PathBuf>,
+}
+
+impl Compiler {
+    /// A GPU that is newer than NVRTC gets PTX, which its driver finishes.
+    pub fn new(nvrtc: Nvrtc, capability: u32, cache: Option<PathBuf>) -> Result<Compiler> {
+        let dotted = |capability: u32| format!("{}.{}", capability / 10, capability % 10);
+        let architecture = match nvrtc.capabilities.iter().rfind(|known| **known <= capability) {
+            Some(known) if *known == capability => format!("sm_{known}"),
+            Some(known) => format!("compute_{known}"),
+            None => {
+                let (own, version, least) =
+                    (dotted(capability), &nvrtc.version, dotted(nvrtc.capabilities.first().copied().unwrap_or(0)));
+                return Err(Error::Unusable(format!(
+                    "the GPU is too old: its compute capability is {own}, and NVRTC {version} needs {least}"
+                )));
+            }
+        };
+        Ok(Compiler { nvrtc, architecture, cache })
+    }
+
+    /// A cached file is the image and then its checksum. One that is damaged is made again.
+    pub fn image(&self, source: &str) -> Result<Vec<u8>> {
+        let key = xxh3_128(format!("{} {}\n{source}", self.nvrtc.version, self.architecture).as_bytes());
+        let path = self.cache.as_ref().map(|folder| folder.join("cuda").join(format!("{key:032x}")));
+        let cached = path.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
+        if let Some((image, _)) =
+            cached.split_last_chunk().filter(|(image, sum)| xxh3_64(image) == u64::from_le_bytes(**sum))
+        {
+            return Ok(image.to_vec());
+        }
+        let image = self.nvrtc.compile(source, &self.architecture)?;
+        if let Some((path, Err(error))) = path.as_ref().map(|path| (path, store(path, &image))) {
+            log::warn!("the compiled kernels could not be cached in {}: {error}", path.display());
+        }
+        Ok(image)
+    }
+}
+
+fn store(path: &Path, image: &[u8]) -> std::io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    std::fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(&[image, &xxh3_64(image).to_le_bytes()].concat())?;
+    file.persist(path).map(drop).map_err(|failure| failure.error)
+}

@@ -1,0 +1,112 @@
+//! The GPU as all sessions share it: its libraries, its modules and the weights in its memory.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use depute_ir::Storage;
+use depute_runtime::{Address, BackendError, Device, Queue};
+use hashbrown::HashMap;
+
+use super::Compiler;
+use super::stream::{Stream, StreamQueue};
+use crate::Result;
+use crate::api::{Blas, Driver, Handle, Nvrtc, Search};
+
+pub struct Gpu {
+    pub blas: Option<Arc<Blas>>,
+    pub driver: Arc<Driver>,
+    pub description: String,
+    compiler: Compiler,
+    modules: Mutex<HashMap<String, Weak<Module>>>,
+    weights: Mutex<HashMap<String, Weak<Weight>>>,
+}
+
+/// Device memory, which is freed when it is dropped. Its owner must have waited for the work that uses it.
+pub struct Memory {
+    driver: Arc<Driver>,
+    pub address: Address,
+    pub bytes: usize,
+}
+
+impl Memory {
+    pub fn new(driver: &Arc<Driver>, bytes: usize) -> Result<Memory> {
+        Ok(Memory { address: driver.enter()?.allocate(bytes.max(1))?, driver: driver.clone(), bytes })
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        self.driver.clean_up(|current| current.free(self.address));
+    }
+}
+
+pub struct Weight {
+    pub memory: Memory,
+    /// Held so that no other storage comes to have its identity.
+    _source: Storage,
+}
+
+pub struct Module {
+    driver: Arc<Driver>,
+    pub handle: Handle,
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        self.driver.clean_up(|current| current.unload_module(self.handle));
+    }
+}
+
+/// What `live` holds under `key`, made now if nobody is using one.
+fn shared<T>(live: &Mutex<HashMap<String, Weak<T>>>, key: String, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+    let mut live = live.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(known) = live.get(&key).and_then(Weak::upgrade) {
+        return Ok(known);
+    }
+    if live.len() == live.capacity() {
+        live.retain(|_, entry| entry.strong_count() > 0);
+    }
+    make().map(Arc::new).inspect(|made| _ = live.insert(key, Arc::downgrade(made)))
+}
+
+impl Gpu {
+    pub fn open(search: &Search, cache: Option<PathBuf>) -> Result<Gpu> {
+        let driver = Arc::new(Driver::open(search)?);
+        let (release, capability) = (driver.version / 1000, driver.capability);
+        let compiler = Compiler::new(Nvrtc::open(search, release)?, capability, cache)?;
+        let blas = Blas::open(search, release, &driver.enter()?).map(Arc::new);
+        let products = blas.as_ref().map_or_else(|why| format!("without cuBLASLt ({why})"), |_| "cuBLASLt".into());
+        let description = format!("{} (sm_{capability}), NVRTC {}, {products}", driver.name, compiler.nvrtc.version);
+        let (modules, weights) = Default::default();
+        Ok(Gpu { blas: blas.ok(), driver, description, compiler, modules, weights })
+    }
+
+    pub fn module(&self, source: &str) -> Result<Arc<Module>> {
+        shared(&self.modules, source.to_owned(), || {
+            let image = self.compiler.image(source)?;
+            Ok(Module { handle: self.driver.enter()?.load_module(&image)?, driver: self.driver.clone() })
+        })
+    }
+
+    /// A weight that several delegates or modules use is on the device once.
+    pub fn weight(&self, storage: &Storage, stream: &Stream) -> Result<Arc<Weight>> {
+        shared(&self.weights, storage.identity(), || {
+            let (memory, bytes) = (Memory::new(&self.driver, storage.size())?, storage.bytes()?);
+            if !bytes.is_empty() {
+                // Another thread may use it as soon as it is listed.
+                self.driver.enter()?.upload(bytes, memory.address, stream.handle).and_then(|()| stream.wait())?;
+            }
+            Ok(Weight { memory, _source: storage.clone() })
+        })
+    }
+}
+
+impl Device for Gpu {
+    fn name(&self) -> &str {
+        crate::NAME
+    }
+
+    fn open(&self) -> Result<Box<dyn Queue>, BackendError> {
+        Ok(Box::new(StreamQueue::new(Stream::new(&self.driver)?)))
+    }
+}

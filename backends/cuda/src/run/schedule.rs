@@ -1,0 +1,293 @@
+//! A launch plan for one set of sizes. Once it has run twice on the same buffers, it replays as a CUDA graph.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use depute_ir::ops::Args;
+use depute_ir::{NodeId, NodeKind, NodeView, Sizes, TensorMut, TensorRef};
+use depute_runtime::{Address, BackendError, Context, DeviceCall, Lifetime, Prepared, Slots};
+
+use super::gpu::Memory;
+use super::loaded::Loaded;
+use super::stream::{Stream, StreamQueue};
+use crate::Result;
+use crate::api::{Current, Handle, Matrix, Product, ProductShape, WORKSPACE_BYTES};
+use crate::error::malformed;
+use crate::plan::{BUFFER, LAUNCH, PRODUCT};
+
+/// What cuBLASLt expects of a buffer.
+const ALIGNMENT: usize = 256;
+
+#[derive(Clone, Copy)]
+enum Home {
+    Input(usize),
+    Output(usize),
+    Fixed(Address),
+    /// At this offset.
+    Scratch(usize),
+}
+
+struct Step {
+    node: NodeId,
+    buffers: Vec<NodeId>,
+    work: Work,
+    undoes: bool,
+}
+
+enum Work {
+    Kernel { function: Handle, grid: [u32; 2], sizes: Vec<u64> },
+    Product(Box<Product>),
+}
+
+pub struct Schedule {
+    steps: Vec<Step>,
+    /// For each node of the plan.
+    homes: Vec<Home>,
+    scratch_bytes: usize,
+    journals: Vec<Memory>,
+    /// The stream that it runs on, and its first site there.
+    attached: Option<(Arc<Stream>, u64)>,
+    /// The inputs, outputs and scratch of the latest run, and the graph for those.
+    addresses: Vec<Address>,
+    replay: Option<Handle>,
+    /// How many steps the latest run queued.
+    queued: usize,
+    arguments: (Vec<u64>, Vec<Handle>),
+    loaded: Arc<Loaded>,
+}
+
+fn numbers<const N: usize>(args: &Args<'_>, name: &str, sizes: &Sizes) -> Result<[usize; N]> {
+    sizes.shape(&args.sizes(name)?)?.try_into().map_err(|_| malformed(name))
+}
+
+fn by_library(loaded: &Loaded, node: NodeView<'_>, args: &Args<'_>, sizes: &Sizes) -> Result<Option<Step>> {
+    let Some(blas) = &loaded.gpu.blas else { return Ok(None) };
+    let matrix = |name| {
+        numbers(args, name, sizes).map(|[offset, batch, row, column]| Matrix { offset, strides: [batch, row, column] })
+    };
+    let shape = ProductShape {
+        dtype: args.tensor("result")?.dtype,
+        allows_tf32: args.flag("allows_tf32")?,
+        sizes: numbers(args, "shape", sizes)?,
+        left: matrix("left_layout")?,
+        right: matrix("right_layout")?,
+        addend: args.has("addend").then(|| matrix("addend_layout")).transpose()?,
+    };
+    let names = &["left", "right", "result", "addend"][..3 + usize::from(args.has("addend"))];
+    let buffers = names.iter().map(|name| args.operand(name)).collect::<Result<_, _>>()?;
+    let product = Product::plan(blas, shape, &loaded.gpu.driver.enter()?)?;
+    Ok(product.map(|product| Step { node: node.id(), buffers, work: Work::Product(Box::new(product)), undoes: false }))
+}
+
+/// `None` if there is nothing to do for these sizes.
+fn by_kernel(loaded: &Loaded, node: NodeView<'_>, args: &Args<'_>, sizes: &Sizes) -> Result<Option<Step>> {
+    let function =
+        *args.string("kernel").and_then(|name| loaded.functions.get(name)).ok_or_else(|| malformed("a kernel"))?;
+    let (blocks, threads) =
+        (sizes.count(&args.size("blocks")?)?, u32::try_from(args.int("threads")?).map_err(|_| malformed("threads"))?);
+    let too_many = || {
+        depute_ir::Error::Unsupported(format!("a kernel would need {blocks} blocks, which is more than CUDA starts"))
+    };
+    let grid = [i32::try_from(blocks).map_err(|_| too_many())? as u32, threads];
+    let sizes = args.sizes("sizes")?.iter().map(|size| Ok(sizes.eval(size)? as u64)).collect::<Result<_>>()?;
+    let (buffers, undoes) = (node.operands().to_vec(), args.flag("undoes")?);
+    Ok((blocks > 0).then(|| Step { node: node.id(), buffers, work: Work::Kernel { function, grid, sizes }, undoes }))
+}
+
+fn steps(loaded: &Loaded, sizes: &Sizes) -> Result<Vec<Step>> {
+    let (mut steps, mut is_replaced) = (Vec::new(), false);
+    for (node, args) in loaded.plan.graph().nodes().filter_map(|node| Some((node, node.args()?))) {
+        if node.is(PRODUCT.name()) {
+            let step = by_library(loaded, node, &args, sizes)?;
+            is_replaced = step.is_some();
+            steps.extend(step);
+        } else if node.is(LAUNCH.name()) {
+            if !std::mem::take(&mut is_replaced) {
+                steps.extend(by_kernel(loaded, node, &args, sizes)?);
+            }
+        } else if !args.op().is_opaque() {
+            let call = node.specialize(sizes)?;
+            if node.is("aten._assert_scalar") && node.operands().is_empty() {
+                call.kernel()?(&[], &mut []).map_err(|error| error.at(node))?;
+            }
+        } else if !node.is(BUFFER.name()) {
+            return Err(depute_ir::Error::Unsupported(format!(
+                "{} is from a later release of the CUDA backend",
+                args.op().name()
+            ))
+            .into());
+        }
+    }
+    Ok(steps)
+}
+
+impl Schedule {
+    pub fn new(loaded: &Arc<Loaded>, sizes: &Sizes) -> Result<Schedule> {
+        let (plan, steps) = (loaded.plan.graph(), steps(loaded, sizes)?);
+        let mut spans: Vec<Option<(usize, usize)>> = vec![None; plan.node_count()];
+        for (index, step) in steps.iter().enumerate() {
+            step.buffers.iter().for_each(|buffer| spans[buffer.index()].get_or_insert((index, index)).1 = index);
+        }
+        let (mut homes, mut inputs, mut journals, mut temporaries) = (Vec::new(), 0.., Vec::new(), Vec::new());
+        for node in plan.nodes() {
+            let bytes = || match node.tensor().map(|tensor| sizes.count(&tensor.bytes())).transpose()? {
+                Some(bytes @ ..0x100_0000_0000) => Ok(bytes),
+                _ => Err(malformed("a buffer is too large")),
+            };
+            let input = matches!(node.kind, NodeKind::Input).then(|| inputs.next().unwrap_or(0));
+            let overwritten = loaded.overwrites.iter().find(|pair| Some(pair.input) == input).map(|pair| pair.output);
+            let output = overwritten.or_else(|| plan.outputs().iter().position(|id| *id == node.id()));
+            homes.push(match (output, input, loaded.weights.get(&node.id()), spans[node.id().index()]) {
+                (Some(output), ..) => Home::Output(output),
+                (_, Some(input), ..) => Home::Input(input),
+                (_, _, Some(weight), _) => Home::Fixed(weight.memory.address),
+                (.., Some(_)) if node.args().is_some_and(|args| args.flag("kept").unwrap_or(false)) => {
+                    journals.push(Memory::new(&loaded.gpu.driver, bytes()?)?);
+                    Home::Fixed(journals[journals.len() - 1].address)
+                }
+                (.., span) => {
+                    if let Some((first, last)) = span {
+                        temporaries.push((node.id(), Lifetime { bytes: bytes()?, first, last }));
+                    }
+                    Home::Scratch(0)
+                }
+            });
+        }
+        let slots = Slots::plan(&temporaries.iter().map(|(_, lifetime)| *lifetime).collect::<Vec<_>>());
+        // cuBLASLt's workspace comes first.
+        let mut starts =
+            vec![if steps.iter().any(|step| matches!(step.work, Work::Product(_))) { WORKSPACE_BYTES } else { 0 }];
+        slots.bytes.iter().for_each(|bytes| starts.push(starts[starts.len() - 1] + bytes.next_multiple_of(ALIGNMENT)));
+        temporaries
+            .iter()
+            .zip(slots.of_value)
+            .for_each(|((id, _), slot)| homes[id.index()] = Home::Scratch(starts[slot]));
+        let (attached, addresses, replay, queued, arguments) = Default::default();
+        let scratch_bytes = starts[starts.len() - 1];
+        Ok(Schedule {
+            steps,
+            homes,
+            scratch_bytes,
+            journals,
+            attached,
+            addresses,
+            replay,
+            queued,
+            arguments,
+            loaded: loaded.clone(),
+        })
+    }
+
+    fn attach(&mut self, call: &mut DeviceCall<'_>) -> Result<(Arc<Stream>, u64)> {
+        let queue =
+            (&mut *call.queue as &mut dyn Any).downcast_mut::<StreamQueue>().ok_or_else(|| malformed("its queue"))?;
+        Ok(self.attached.get_or_insert_with(|| (queue.stream.clone(), queue.first_site(&self.loaded))).clone())
+    }
+
+    fn launch(
+        &mut self,
+        index: usize,
+        call: &DeviceCall<'_>,
+        (stream, first_site): &(Arc<Stream>, u64),
+        current: &Current<'_>,
+    ) -> Result<()> {
+        let (step, (words, pointers)) = (&self.steps[index], &mut self.arguments);
+        words.clear();
+        words.extend(step.buffers.iter().map(|buffer| match self.homes[buffer.index()] {
+            Home::Input(position) => call.inputs[position],
+            Home::Output(position) => call.outputs[position],
+            Home::Fixed(address) => address,
+            Home::Scratch(offset) => call.scratch + offset as Address,
+        }));
+        match &step.work {
+            Work::Product(product) => product.launch(words, call.scratch, stream.handle, current),
+            Work::Kernel { function, grid, sizes } => {
+                words
+                    .extend(sizes.iter().copied().chain([stream.fault_address, first_site + step.node.index() as u64]));
+                current.launch(*function, *grid, words, pointers, stream.handle)
+            }
+        }
+    }
+
+    fn launch_all(
+        &mut self,
+        call: &DeviceCall<'_>,
+        attached: &(Arc<Stream>, u64),
+        current: &Current<'_>,
+    ) -> Result<()> {
+        for index in 0..self.steps.len() {
+            if !self.steps[index].undoes {
+                self.launch(index, call, attached, current)?;
+            }
+            // What undoes a launch follows it, and is due as soon as that launch is queued.
+            self.queued = index + 1;
+        }
+        Ok(())
+    }
+
+    fn capture(
+        &mut self,
+        call: &DeviceCall<'_>,
+        attached: &(Arc<Stream>, u64),
+        current: &Current<'_>,
+    ) -> Result<Handle> {
+        current.begin_capture(attached.0.handle)?;
+        let (recorded, graph) = (self.launch_all(call, attached, current), current.end_capture(attached.0.handle));
+        self.queued = 0;
+        let graph = graph?;
+        let replay = recorded.and_then(|()| current.instantiate(graph));
+        self.loaded.gpu.driver.clean_up(|current| current.destroy_graph(graph));
+        replay
+    }
+
+    fn forget_replay(&mut self) {
+        if let Some(replay) = self.replay.take() {
+            self.loaded.gpu.driver.clean_up(|current| current.destroy_replay(replay));
+        }
+    }
+}
+
+impl Prepared for Schedule {
+    fn scratch_bytes(&self) -> usize {
+        self.scratch_bytes
+    }
+
+    fn run(&mut self, _: &[TensorRef<'_>], _: &mut [TensorMut<'_>], context: Context<'_>) -> Result<(), BackendError> {
+        self.queued = 0;
+        let mut call = context.device.ok_or("the delegate was not given its device")?;
+        let attached = self.attach(&mut call)?;
+        let (current, addresses) =
+            (attached.0.driver.enter()?, call.inputs.iter().chain(call.outputs).chain([&call.scratch]));
+        if !addresses.clone().eq(&self.addresses) {
+            self.forget_replay();
+            self.addresses.clear();
+            self.addresses.extend(addresses);
+        } else if self.replay.is_none() && self.steps.len() > 1 {
+            self.replay = self
+                .capture(&call, &attached, &current)
+                .inspect_err(|error| log::debug!("no CUDA graph: {error}"))
+                .ok();
+        }
+        let Some(replay) = self.replay else { return Ok(self.launch_all(&call, &attached, &current)?) };
+        current.replay(replay, attached.0.handle)?;
+        self.queued = self.steps.len();
+        Ok(())
+    }
+
+    fn undo(&mut self, _: &mut [TensorMut<'_>], context: Context<'_>) {
+        let (Some(call), Some(attached)) = (context.device, self.attached.clone()) else { return };
+        let due: Vec<usize> =
+            (0..std::mem::take(&mut self.queued)).rev().filter(|index| self.steps[*index].undoes).collect();
+        attached
+            .0
+            .driver
+            .clean_up(|current| due.into_iter().try_for_each(|index| self.launch(index, &call, &attached, current)));
+    }
+}
+
+impl Drop for Schedule {
+    fn drop(&mut self) {
+        self.forget_replay();
+        self.attached.iter().filter(|_| !self.journals.is_empty()).for_each(|(stream, _)| stream.settle());
+    }
+}
