@@ -1,5 +1,8 @@
 //! Cases with PyTorch's own answers, and what the tests do with them. `corpus/` holds the scripts that make them.
 
+pub mod hostile;
+pub mod mutation;
+
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};

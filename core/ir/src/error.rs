@@ -41,6 +41,15 @@ impl Error {
     }
 }
 
+/// Runs a plugin's code, and reports a panic in it as its error.
+#[doc(hidden)]
+pub fn guarded<T, E: From<String>>(run: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(run)).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(format!("it panicked: {}", message.unwrap_or("no message")).into())
+    })
+}
+
 macro_rules! invalid {
     ($($message:tt)*) => { $crate::Error::Invalid(format!($($message)*)) };
 }

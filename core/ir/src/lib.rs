@@ -47,7 +47,7 @@ pub use delegate::{Compiled, Delegate, DelegatedOp, Options, Overwrite};
 pub use dim::{Dim, Form, Sizes, Symbol};
 pub use draft::Draft;
 pub use dtype::DType;
-pub use error::{Error, Result};
+pub use error::{Error, Result, guarded};
 pub use functionalize::{Functionalizer, Invocation};
 pub use graph::{Graph, WriteBack};
 pub use layout::{Layout, Strided};

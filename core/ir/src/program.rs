@@ -34,6 +34,10 @@ pub struct Interface {
     pub output_tree: Option<String>,
     /// The parameter names of the model's `forward`.
     pub argument_names: Vec<String>,
+    /// In a joint forward and backward graph, the outputs that are gradients, each with its parameter's name.
+    pub gradients: Vec<(usize, String)>,
+    /// The rank that runs it, if it is one rank's part of a sharded program.
+    pub rank: Option<u32>,
 }
 
 /// One flattened argument or result of the model.

@@ -1,6 +1,9 @@
 use crate::error::ensure;
 use crate::{Buffer, DType, Result, Scalar, Storage, Strided, TensorMut, TensorRef, TensorType};
 
+/// With strides of zero, a few stored bytes could stand for any amount of memory.
+const MOST_REPEATED_BYTES: usize = 1 << 28;
+
 /// A tensor with values: a strided view of shared storage, as a weight in PyTorch's archive is. Cloning copies no data.
 #[derive(Clone, Debug)]
 pub struct Tensor {
@@ -15,6 +18,12 @@ impl Tensor {
         ensure!(layout.shape.len() == layout.strides.len(), "{:?} does not have one stride for each dim", layout.shape);
         let dense = layout.shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size.max(1)));
         ensure!(dense.is_some_and(|bytes| isize::try_from(bytes).is_ok()), "the shape {:?} is too large", layout.shape);
+        ensure!(
+            storage.is_absent() || layout.numel() * dtype.size() <= storage.size().max(MOST_REPEATED_BYTES),
+            "a {dtype}{:?} tensor repeats {} bytes, and such a one may come to at most 256 MiB",
+            layout.shape,
+            storage.size()
+        );
         let needed = layout.end().saturating_mul(dtype.size());
         ensure!(
             storage.is_absent() || needed <= storage.size(),

@@ -1,6 +1,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::error::ensure;
 use crate::{DType, Dim, Symbol};
 
 /// What is known of a tensor before it is computed. Tensors have no strides here: layout is a backend's choice.
@@ -15,7 +16,24 @@ pub struct TensorType {
     pub requires_grad: bool,
 }
 
+/// As many as PyTorch's own ops take.
+const MOST_DIMS: usize = 64;
+/// Far beyond any memory, and far enough below an overflow that offsets need no checks of their own.
+const MOST_ELEMENTS: i64 = 1 << 48;
+
 impl TensorType {
+    /// Fails for a type that no tensor can have. A dim of size 0 counts as 1, since it still has strides around it.
+    pub(crate) fn check_limits(&self) -> crate::Result<()> {
+        ensure!(self.rank() <= MOST_DIMS, "a tensor has {} dims, and the limit is {MOST_DIMS}", self.rank());
+        let complexity =
+            self.shape.iter().fold(1, |product, size| size.complexity().div_ceil(32).max(1).saturating_mul(product));
+        ensure!(complexity <= Dim::MOST_COMPLEX, "a tensor's sizes are too complex");
+        ensure!(!self.shape.iter().any(|size| size.surely_at_most(-1)), "{self} has a negative size");
+        let elements =
+            self.shape.iter().filter_map(Dim::as_const).fold(1, |product, size| size.max(1).saturating_mul(product));
+        ensure!(elements <= MOST_ELEMENTS, "{self} is too large: the limit is 2^48 elements");
+        Ok(())
+    }
     /// A type that does not require a gradient.
     pub fn new(dtype: DType, shape: impl IntoIterator<Item = impl Into<Dim>>) -> Self {
         TensorType { dtype, shape: shape.into_iter().map(Into::into).collect(), requires_grad: false }

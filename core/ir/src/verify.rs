@@ -69,9 +69,7 @@ impl<'a> Verifier<'a> {
             return Err("belongs to a delegate, yet has an origin".into());
         }
         let expected = self.expected_val(node)?;
-        if node.val.tensors().iter().flat_map(|tensor| tensor.shape.iter()).any(|size| size.surely_at_most(-1)) {
-            return Err(format!("has a negative size in {}", node.val));
-        }
+        node.val.tensors().iter().try_for_each(crate::TensorType::check_limits).map_err(|error| error.to_string())?;
         if expected.may_equal(&node.val) { Ok(()) } else { Err(format!("has the val {}, not {expected}", node.val)) }
     }
 

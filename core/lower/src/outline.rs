@@ -1,8 +1,6 @@
 //! Cuts regions out of a graph, all in one rebuild.
 
-use std::sync::Arc;
-
-use depute_ir::{Delegate, Graph, NodeId, NodeView, Program, Rewriter, Val};
+use depute_ir::{Builder, Graph, NodeId, NodeView, Program, Rewriter, Val};
 
 use crate::Result;
 use crate::components::{Components, Edges};
@@ -34,11 +32,12 @@ pub fn isolate(program: &Program, calls: &[NodeId]) -> Result<(Program, Vec<Node
 
 /// What stands in the new graph for the parts of the old one.
 pub(crate) trait Replacer {
-    fn delegate(&mut self, graph: &Graph, region: &Region) -> Result<Delegate>;
+    /// Adds the call that takes `operands` and gives the region's outputs as a tuple.
+    fn call(&mut self, builder: &mut Builder, graph: &Graph, region: &Region, operands: Vec<NodeId>) -> Result<NodeId>;
     fn keep(&mut self, rewriter: &mut Rewriter, node: NodeView<'_>) -> Result<()>;
 }
 
-/// Replaces each region by a delegate call and getitems, which have no metadata and no `val` yet.
+/// Replaces each region by a call and getitems, which have no origin.
 pub(crate) fn outline(graph: &Graph, edges: &Edges, regions: &[Region], replacer: &mut dyn Replacer) -> Result<Graph> {
     let (mut starting_at, mut needed_outside) = (vec![None; graph.node_count()], graph.use_counts());
     for region in regions {
@@ -57,9 +56,7 @@ pub(crate) fn outline(graph: &Graph, edges: &Edges, regions: &[Region], replacer
     let order = Components::new(&edges.with_rings(regions.iter().map(|region| &region.nodes[..])));
     for members in order.iter() {
         match (starting_at[members[0].index()], members) {
-            (Some(region), _) if region.nodes == members => {
-                call(&mut rewriter, region, replacer.delegate(graph, region)?)?
-            }
+            (Some(region), _) if region.nodes == members => call(&mut rewriter, graph, region, replacer)?,
             (None, [only]) if graph.node(*only).is_leaf() => {}
             (None, [only]) => replacer.keep(&mut rewriter, graph.node(*only))?,
             _ => return Err(depute_ir::Error::Invalid("the regions depend on each other in a cycle".into()).into()),
@@ -68,9 +65,9 @@ pub(crate) fn outline(graph: &Graph, edges: &Edges, regions: &[Region], replacer
     Ok(rewriter.finish(graph)?)
 }
 
-fn call(rewriter: &mut Rewriter, region: &Region, delegate: Delegate) -> Result<()> {
+fn call(rewriter: &mut Rewriter, graph: &Graph, region: &Region, replacer: &mut dyn Replacer) -> Result<()> {
     let operands = region.inputs.iter().map(|id| rewriter.get(*id)).collect::<Result<Vec<NodeId>, _>>()?;
-    let call = rewriter.builder().call_delegate(Arc::new(delegate), operands);
+    let call = replacer.call(rewriter.builder(), graph, region, operands)?;
     for (index, output) in region.outputs.iter().enumerate() {
         let element = rewriter.builder().get_item(call, index)?;
         rewriter.replace(*output, element);

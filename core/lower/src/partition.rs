@@ -6,11 +6,11 @@ use depute_ir::{Graph, NodeId};
 use hashbrown::HashMap;
 
 use crate::components::{Components, Edges};
-use crate::plugin::guarded;
 use crate::regions::{self, Fate};
 use crate::tags::Group;
 use crate::view::{Region, holds_delegate};
 use crate::{Error, GraphView, Partitioner, PluginError, Reason, RegionView, Result, Settings, Tags, limits};
+use depute_ir::guarded;
 
 pub(crate) struct Partition {
     pub regions: Vec<Region>,

@@ -1,7 +1,6 @@
 //! What a plugin implements.
 
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use depute_ir::{Compiled, NodeView, Options, Program};
 
@@ -120,12 +119,4 @@ impl<P: Partitioner + ?Sized> Partitioner for Box<P> {
     fn notes(&self, program: &Program) -> Vec<String> {
         (**self).notes(program)
     }
-}
-
-/// Runs a plugin's code, and reports a panic in it as an error. Plugins get only immutable data, so nothing is torn.
-pub(crate) fn guarded<T>(run: impl FnOnce() -> Result<T, PluginError>) -> Result<T, PluginError> {
-    catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Err(format!("it panicked: {}", message.unwrap_or("no message")).into())
-    })
 }

@@ -21,20 +21,25 @@ pub(crate) enum Fate {
 /// The region of each node, if it has one.
 pub(crate) type Assignment = Vec<Option<u32>>;
 
+/// The level of each node of any acyclic graph. Claimed nodes of one level can be fused, and no fewer regions will do.
+///
+/// Every link into a node must come before those out of it. Give them reversed to count from the outputs.
+pub fn levels(is_claimed: &[bool], links: impl IntoIterator<Item = (usize, usize)>) -> Vec<u32> {
+    let mut levels = vec![0; is_claimed.len()];
+    for (from, to) in links {
+        levels[to] = levels[to].max(levels[from] + u32::from(is_claimed[from] && !is_claimed[to]));
+    }
+    levels
+}
+
 pub(crate) fn form(graph: &Graph, edges: &Edges, components: &Components, fates: &[Fate]) -> Vec<Region> {
-    let leaves = |from: usize, to: usize| u32::from(fates[from] == Fate::Fused && fates[to] != Fate::Fused);
     let links = |(user, members): (usize, &[NodeId])| -> Vec<(usize, usize)> {
         members.iter().flat_map(|member| edges.from(*member)).map(|source| (components.of(*source), user)).collect()
     };
     let links: Vec<(usize, usize)> = components.iter().enumerate().flat_map(links).collect();
-    let (mut earliest, mut latest) = (vec![0; fates.len()], vec![0; fates.len()]);
-    links
-        .iter()
-        .for_each(|&(source, user)| earliest[user] = earliest[user].max(earliest[source] + leaves(source, user)));
-    links
-        .iter()
-        .rev()
-        .for_each(|&(source, user)| latest[source] = latest[source].max(latest[user] + leaves(user, source)));
+    let is_fused: Vec<bool> = fates.iter().map(|fate| *fate == Fate::Fused).collect();
+    let earliest = levels(&is_fused, links.iter().copied());
+    let latest = levels(&is_fused, links.iter().rev().map(|(source, user)| (*user, *source)));
     let candidates = [latest, earliest].map(|levels| regions_of(graph, &assign(graph, components, fates, &levels)));
     let traffic = |regions: &Vec<Region>| {
         regions.iter().map(|region| u128::from(crate::RegionView { graph, region }.boundary_bytes())).sum::<u128>()

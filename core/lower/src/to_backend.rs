@@ -1,16 +1,16 @@
 use std::sync::Arc;
 
-use depute_ir::{Compiled, Delegate, DelegatedOp, Draft, Graph, NodeId, NodeView, Program, Rewriter};
+use depute_ir::{Builder, Compiled, Delegate, DelegatedOp, Draft, Graph, NodeId, NodeView, Program, Rewriter};
 use hashbrown::{HashMap, HashSet};
 
 use crate::late::{self, Settled};
 use crate::outline::{Replacer, extract, outline};
 use crate::partition::{Request, failure};
-use crate::plugin::guarded;
 use crate::view::Region;
 use crate::{
     Error, GraphView, LeftNode, Partitioner, PluginError, Reason, RegionReport, RegionView, Report, Result, blockers,
 };
+use depute_ir::guarded;
 
 /// What [`to_backend`] gives.
 #[derive(Clone, Debug)]
@@ -164,7 +164,7 @@ impl Outlining<'_, '_> {
 }
 
 impl Replacer for Outlining<'_, '_> {
-    fn delegate(&mut self, graph: &Graph, region: &Region) -> Result<Delegate> {
+    fn call(&mut self, builder: &mut Builder, graph: &Graph, region: &Region, operands: Vec<NodeId>) -> Result<NodeId> {
         let (program, name) = (Program::new(extract(graph, region)?)?, self.lowering.new_name());
         let types = |ids: &[NodeId]| ids.iter().filter_map(|id| graph.node(*id).tensor().cloned()).collect();
         let mut delegate = Delegate::new(
@@ -198,7 +198,7 @@ impl Replacer for Outlining<'_, '_> {
             weight_bytes,
             program,
         });
-        Ok(delegate)
+        Ok(builder.call_delegate(Arc::new(delegate), operands))
     }
 
     fn keep(&mut self, rewriter: &mut Rewriter, node: NodeView<'_>) -> Result<()> {

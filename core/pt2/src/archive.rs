@@ -11,6 +11,8 @@ use crate::{Error, Result};
 
 /// Deflate cannot shrink data by more than about this, so a larger declared size is false.
 const MOST_EXPANSION: u64 = 1100;
+/// What a compressed JSON entry may come to. That of a Llama of 80 layers is under 10 MB.
+const MOST_INFLATED_JSON: usize = 1 << 28;
 
 pub(crate) struct Archive<'a> {
     file: &'a Storage,
@@ -39,7 +41,7 @@ impl<'a> Archive<'a> {
         }
         let mut archive =
             Archive { file, zip, root: root.to_owned(), program: program.to_owned(), opened: HashMap::new() };
-        if let Some(order) = archive.entry("byteorder")?
+        if let Some(order) = archive.entry("byteorder", "little".len())?
             && order.bytes()? == b"big"
         {
             return Err(unsupported!("the archive was saved on a big-endian machine"));
@@ -47,23 +49,41 @@ impl<'a> Archive<'a> {
         Ok(archive)
     }
 
-    /// The bytes of an entry below the root, in place unless they are compressed.
-    pub fn entry(&mut self, path: &str) -> Result<Option<Storage>> {
+    fn index(&self, path: &str) -> Option<usize> {
+        self.zip.index_for_name(&format!("{}{path}", self.root))
+    }
+
+    /// The bytes of an entry below the root, in place. Of a compressed one, only the first `needed` are inflated.
+    pub fn entry(&mut self, path: &str, needed: usize) -> Result<Option<Storage>> {
         if let Some(known) = self.opened.get(path) {
             return Ok(Some(known.clone()));
         }
-        let Some(index) = self.zip.index_for_name(&format!("{}{path}", self.root)) else { return Ok(None) };
-        let storage = self.extract(index).map_err(|cause| damaged!("{path}: {cause}"))?;
+        let Some(index) = self.index(path) else { return Ok(None) };
+        let storage = self.extract(index, needed).map_err(|cause| damaged!("{path}: {cause}"))?;
         self.opened.insert(path.to_owned(), storage.clone());
         Ok(Some(storage))
     }
 
     pub fn json<T: serde::de::DeserializeOwned>(&mut self, path: &str) -> Result<Option<T>> {
-        let Some(text) = self.entry(path)? else { return Ok(None) };
+        let Some(index) = self.index(path) else { return Ok(None) };
+        let raw = self.zip.by_index_raw(index).map_err(|error| damaged!("{path}: {error}"))?;
+        let checksum = raw.crc32();
+        if raw.compression() != CompressionMethod::Stored && raw.size() > MOST_INFLATED_JSON as u64 {
+            return Err(unsupported!(
+                "{path} would inflate to {} bytes, and the limit is 256 MiB; store it as it is",
+                raw.size()
+            ));
+        }
+        drop(raw);
+        let Some(text) = self.entry(path, MOST_INFLATED_JSON)? else { return Ok(None) };
+        // PyTorch writes zero when its checksums are switched off.
+        if checksum != 0 && checksum != crc32fast::hash(text.bytes()?) {
+            return Err(damaged!("{path} does not match its checksum"));
+        }
         serde_json::from_slice(text.bytes()?).map(Some).map_err(|error| damaged!("{path}: {error}"))
     }
 
-    fn extract(&mut self, index: usize) -> Result<Storage, Box<dyn std::error::Error>> {
+    fn extract(&mut self, index: usize, needed: usize) -> Result<Storage, Box<dyn std::error::Error>> {
         let raw = self.zip.by_index_raw(index)?;
         let (size, stored_size) = (raw.size(), raw.compressed_size());
         if raw.compression() == CompressionMethod::Stored && !raw.encrypted() {
@@ -75,10 +95,10 @@ impl<'a> Archive<'a> {
         if stored_size > self.file.size() as u64 || size > (stored_size + 1).saturating_mul(MOST_EXPANSION) {
             return Err("its declared size is impossible".into());
         }
-        let (mut bytes, mut entry) = (Buffer::zeroed(size.try_into()?)?, self.zip.by_index(index)?);
+        let (mut bytes, mut entry) = (Buffer::zeroed(needed.min(size.try_into()?))?, self.zip.by_index(index)?);
         entry.read_exact(&mut bytes)?;
         // Reaching the end is what checks the checksum.
-        if entry.read(&mut [0])? != 0 {
+        if bytes.len() as u64 == size && entry.read(&mut [0])? != 0 {
             return Err("it is longer than declared".into());
         }
         Ok(Storage::new(bytes))

@@ -15,6 +15,9 @@ use depute_ir::{Program, Storage};
 pub use error::Error;
 use error::Result;
 
+/// Where a program's custom metadata says which rank of a sharded program it is.
+const RANK_KEY: &str = "depute_rank";
+
 /// Whether these bytes start as a zip file does, which a `.pt2` archive is.
 pub fn is_archive(bytes: &[u8]) -> bool {
     bytes.starts_with(b"PK\x03\x04")

@@ -64,6 +64,8 @@ pub(crate) struct GraphModule {
     pub graph: Graph,
     pub signature: Signature,
     pub module_call_graph: Vec<ModuleCallEntry>,
+    #[serde(default)]
+    pub metadata: Metadata,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -102,6 +104,9 @@ pub(crate) struct Metadata {
     pub source_fn_stack: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub torch_fn: Option<String>,
+    /// JSON, which PyTorch loads as `meta["custom"]`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub custom: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -45,7 +45,7 @@ impl Bodies {
         resources: &mut Resources,
     ) -> Result<()> {
         self.shapes.resize(results.len(), Vec::new());
-        if self.control == Control::Cond {
+        if matches!(self.control, Control::Cond | Control::Call) {
             return self.branch(node, operands, results, resources);
         }
         let count = |name| node.args().map_or(0, |args| args.list(name).len());
@@ -100,7 +100,10 @@ impl Bodies {
         results: &mut [Buffer],
         resources: &mut Resources,
     ) -> Result<()> {
-        let (frame, passed) = (&mut self.frames[usize::from(!is_true(operands[0]))], &operands[1..]);
+        let (frame, passed) = match self.control {
+            Control::Cond => (&mut self.frames[usize::from(!is_true(operands[0]))], &operands[1..]),
+            _ => (&mut self.frames[0], operands),
+        };
         frame.run(passed, resources)?;
         for (position, declared) in node.val.tensors().iter().enumerate() {
             let output = frame.output(position, passed);

@@ -37,6 +37,6 @@ pub use frame::recycle;
 pub use inputs::arrange;
 pub use module::{Module, Runtime};
 pub use profile::{Event, Profile};
-pub use session::{Outputs, Session};
+pub use session::{Outputs, Owned, Session};
 pub use slots::{Lifetime, Slots};
 pub use workers::Workers;

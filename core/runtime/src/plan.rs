@@ -278,7 +278,8 @@ fn space_of(action: &Action, devices: &mut Vec<Arc<dyn Device>>) -> Space {
 fn action(node: NodeView<'_>, runtime: &Runtime, devices: &mut Vec<Arc<dyn Device>>) -> Result<Option<Action>> {
     if let Some(delegate) = node.as_delegate() {
         let missing = || Error::MissingBackend { delegate: delegate.name.clone(), backend: delegate.backend.clone() };
-        let loaded = runtime.loader(&delegate.backend).ok_or_else(missing)?.load(delegate);
+        let loader = runtime.loader(&delegate.backend).ok_or_else(missing)?;
+        let loaded = depute_ir::guarded(|| loader.load(delegate));
         return Ok(Some(Action::Delegate(delegate.clone(), loaded.map_err(|cause| failure(delegate, cause))?)));
     }
     let Some(op) = node.op() else { return Ok(None) };

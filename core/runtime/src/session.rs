@@ -1,4 +1,4 @@
-use depute_ir::{Buffer, NodeId, NodeKind, Sizes, Tensor, TensorRef};
+use depute_ir::{Buffer, DType, NodeId, NodeKind, Sizes, Tensor, TensorRef};
 
 use crate::device::Port;
 use crate::frame::Frame;
@@ -21,6 +21,19 @@ pub struct Session {
 pub struct Outputs<'a> {
     frame: &'a Frame,
     inputs: &'a [TensorRef<'a>],
+}
+
+/// A result of [`Session::run_to_owned`].
+#[non_exhaustive]
+pub struct Owned {
+    /// The position of the input whose new value it is, or `None` for an output.
+    pub input: Option<usize>,
+    /// The type of its elements.
+    pub dtype: DType,
+    /// Its size along each dim.
+    pub shape: Vec<usize>,
+    /// Its elements in row-major order.
+    pub bytes: Buffer,
 }
 
 impl Session {
@@ -103,6 +116,36 @@ impl Session {
             self.frame.memory.copy(plan, [value, target], inputs, &mut self.resources.ports)?;
         }
         Ok(Outputs { frame: &self.frame, inputs })
+    }
+
+    /// Like [`run`](Self::run), but gives the outputs and then the written inputs in memory that is the caller's own.
+    /// A large output is handed over without a copy, so the next call allocates.
+    pub fn run_to_owned(&mut self, inputs: &[TensorRef<'_>]) -> Result<Vec<Owned>> {
+        const WORTH_HANDING_OVER: usize = 1 << 16;
+        self.run(inputs)?;
+        let (plan, memory) = (&*self.module.plan, &mut self.frame.memory);
+        let written = plan.write_backs.iter().filter_map(|(target, value)| match plan.values[*target].place {
+            Place::Input(position) => Some((Some(position), *value)),
+            _ => None,
+        });
+        let wanted: Vec<_> = plan.outputs.iter().map(|value| (None, *value)).chain(written).collect();
+        let mut owned = Vec::with_capacity(wanted.len());
+        for (index, (input, value)) in wanted.iter().copied().enumerate() {
+            let TensorRef { dtype, shape, bytes } = memory.tensor(plan, value, inputs);
+            let (shape, length) = (shape.to_vec(), bytes.len());
+            let is_spare = |buffer: &usize| {
+                length >= WORTH_HANDING_OVER
+                    && *buffer >= plan.state.len()
+                    && memory.buffers[*buffer].len() == length
+                    && wanted[index + 1..].iter().all(|(_, later)| *later != value)
+            };
+            let bytes = match plan.buffer_of(value).filter(is_spare) {
+                Some(buffer) => std::mem::take(&mut memory.buffers[buffer]),
+                None => Buffer::copy_of(bytes)?,
+            };
+            owned.push(Owned { input, dtype, shape, bytes });
+        }
+        Ok(owned)
     }
 
     fn check_write_backs(&self) -> Result<()> {

@@ -1,7 +1,7 @@
 //! A step that is ready for one set of sizes.
 
 use depute_ir::ops::{Kernel, Specialized};
-use depute_ir::{Buffer, Dim, NodeView, Sizes, Symbol, TensorMut, TensorRef};
+use depute_ir::{Buffer, Dim, NodeView, Sizes, Symbol, TensorMut, TensorRef, guarded};
 
 use crate::device::Port;
 use crate::plan::{Action, Plan, Step, failure};
@@ -133,7 +133,7 @@ impl Runner {
     fn new(node: NodeView<'_>, step: &Step, resources: &Resources) -> Result<Runner> {
         Ok(match &step.action {
             Action::Delegate(delegate, executable) => {
-                let prepared = executable.prepare(&resources.sizes, resources.workers.count());
+                let prepared = guarded(|| executable.prepare(&resources.sizes, resources.workers.count()));
                 Runner::Delegate(prepared.map_err(|cause| failure(delegate, cause))?)
             }
             Action::Custom(_) => Runner::Custom(node.specialize(&resources.sizes)?),
@@ -155,11 +155,10 @@ impl Ready {
         let start = resources.profile.as_ref().map(|_| std::time::Instant::now());
         let outcome = match (&mut self.runner, &step.action) {
             (Runner::Kernel(kernel), _) => Ok(kernel(inputs, outputs).map_err(|error| error.at(node))?),
-            (Runner::Custom(call), Action::Custom(kernel)) => {
-                kernel(&call.args(), inputs, outputs).map_err(|cause| Error::Plugin { what: node.describe(), cause })
-            }
+            (Runner::Custom(call), Action::Custom(kernel)) => guarded(|| kernel(&call.args(), inputs, outputs))
+                .map_err(|cause| Error::Plugin { what: node.describe(), cause }),
             (Runner::Delegate(prepared), Action::Delegate(delegate, _)) => {
-                let outcome = prepared.run(inputs, outputs, resources.context(step));
+                let outcome = guarded(|| prepared.run(inputs, outputs, resources.context(step)));
                 // Work that is only queued would otherwise count for whichever step waits next.
                 outcome
                     .map_err(|cause| failure(delegate, cause))

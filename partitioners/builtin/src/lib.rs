@@ -8,6 +8,7 @@
 
 mod capability;
 mod cost;
+mod cuts;
 mod near;
 mod pattern;
 mod restricted;
@@ -16,6 +17,7 @@ mod source_fn;
 
 pub use capability::CapabilityPartitioner;
 pub use cost::{CostPartitioner, Prediction, Priced};
+pub use cuts::Cuts;
 pub use pattern::{Pattern, PatternPartitioner};
 pub use restricted::Restricted;
 pub use source_fn::{SourceCall, SourceFnPartitioner, source_calls};

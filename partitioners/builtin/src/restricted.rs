@@ -101,7 +101,7 @@ impl<P: Partitioner> Restricted<P> {
         if let Some(name) = self.except_ops.iter().find(|name| name.matches(op)) {
             Some(format!("except_op={}", name.typed))
         } else if let Some(path) = self.except_modules.iter().find(|path| is_inside(path)) {
-            Some(format!("except_module={}", path.0))
+            Some(format!("except_module={}", path.typed))
         } else if !self.ops.is_empty() && !self.ops.iter().any(|name| name.matches(op)) {
             Some("not among the chosen ops".into())
         } else if !self.modules.is_empty() && !self.modules.iter().any(is_inside) {
@@ -164,7 +164,7 @@ impl<P: Partitioner> Partitioner for Restricted<P> {
             warnings.extend(
                 paths
                     .iter()
-                    .filter_map(|path| unmatched(key, &path.0, &origins, &known, |_, origin| covers(path, origin))),
+                    .filter_map(|path| unmatched(key, &path.typed, &origins, &known, |_, origin| covers(path, origin))),
             );
         }
         warnings

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use depute_ir::{Origin, Program};
+use wildmatch::WildMatch;
 
 use crate::near::near_names;
 
@@ -36,27 +37,23 @@ impl OpName {
 
 /// A module and everything in it. `*` stands for any text.
 #[derive(Clone, Debug)]
-pub(crate) struct ModulePath(pub String);
+pub(crate) struct ModulePath {
+    pub typed: String,
+    pattern: WildMatch,
+}
 
 impl ModulePath {
     pub fn new(typed: &str) -> ModulePath {
-        ModulePath(typed.trim().to_owned())
+        ModulePath { typed: typed.trim().to_owned(), pattern: WildMatch::new(typed.trim()) }
     }
 
     pub fn covers(&self, origin: &Origin) -> bool {
         // A container such as a `ModuleList` is never called, so it shows only as a prefix of its children's paths.
         origin.module_stack.iter().any(|frame| {
             let ends = frame.path.match_indices('.').map(|(at, _)| at).chain([frame.path.len()]);
-            ends.into_iter().any(|end| glob(&self.0, &frame.path[..end]))
+            ends.into_iter().any(|end| self.pattern.matches(&frame.path[..end]))
         })
     }
-}
-
-fn glob(pattern: &str, text: &str) -> bool {
-    let Some((head, tail)) = pattern.rsplit_once('*') else { return pattern == text };
-    let mut pieces = head.split('*');
-    let rest = text.strip_suffix(tail).and_then(|rest| rest.strip_prefix(pieces.next()?));
-    rest.and_then(|rest| pieces.try_fold(rest, |rest, piece| Some(rest.split_once(piece)?.1))).is_some()
 }
 
 /// The op and origin of every call in a program.
@@ -107,11 +104,5 @@ mod tests {
         }
         assert!(!OpName::new("aten.add.Scalar").matches("aten.add.Tensor"));
         assert!(OpName::new("mine::scale").matches("mine.scale.default"));
-    }
-
-    #[test]
-    fn a_star_stands_for_any_text() {
-        assert!(glob("layers.*.mlp", "layers.10.mlp") && glob("*proj", "attn.q_proj") && glob("a*b*c", "a.b.c"));
-        assert!(!glob("layers.1", "layers.10") && !glob("ab*bc", "abc"));
     }
 }

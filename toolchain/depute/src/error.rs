@@ -35,6 +35,9 @@ pub enum Error {
     /// Delegation failed.
     #[error(transparent)]
     Lower(#[from] depute_lower::Error),
+    /// Sharding failed.
+    #[error(transparent)]
+    Sharding(#[from] depute_sharding::Error),
     /// Loading or running failed.
     #[error(transparent)]
     Runtime(#[from] depute_runtime::Error),

@@ -1,4 +1,6 @@
-//! Named tensors in safetensors files, which is how the command line takes inputs and gives outputs.
+//! Named tensors in files, which is how the command line takes inputs and gives outputs.
+//!
+//! They are written as safetensors, and read from that or from NumPy's `.npz`, told apart by content.
 
 use std::io::Write;
 use std::path::Path;
@@ -31,6 +33,18 @@ pub fn read(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
 
 /// Like [`read`], from a file's bytes.
 pub fn decode(bytes: &[u8]) -> Result<Vec<(String, Tensor)>> {
+    let is_zip = bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"PK\x05\x06");
+    let mut tensors = if is_zip { crate::npz::decode(bytes)? } else { decode_safetensors(bytes)? };
+    tensors.sort_by(|a, b| a.0.cmp(&b.0));
+    Ok(tensors)
+}
+
+fn decode_safetensors(bytes: &[u8]) -> Result<Vec<(String, Tensor)>> {
+    if bytes.starts_with(b"\x93NUMPY") {
+        return Err(Error::Format(
+            "an .npy file does not name its array; write it with `numpy.savez(path, NAME=array)`".into(),
+        ));
+    }
     let parsed =
         SafeTensors::deserialize(bytes).map_err(|error| Error::Format(format!("not a safetensors file: {error}")))?;
     let mut tensors = Vec::new();
@@ -41,7 +55,6 @@ pub fn decode(bytes: &[u8]) -> Result<Vec<(String, Tensor)>> {
         let values = Storage::new(depute_ir::Buffer::copy_of(view.data())?);
         tensors.push((name, Tensor::new(*dtype, Strided::contiguous(view.shape()), values)?));
     }
-    tensors.sort_by(|a, b| a.0.cmp(&b.0));
     Ok(tensors)
 }
 

@@ -50,12 +50,22 @@ pub struct Invocation<'a> {
     pub copied: bool,
     /// Whether the dtypes in `recorded` are checked as well as its shapes.
     pub trusts_dtypes: bool,
+    /// Whether `recorded` is checked at all.
+    pub trusts_shapes: bool,
 }
 
 impl<'a> Invocation<'a> {
     /// A call of which nothing was recorded.
     pub fn new(target: &'a str, args: Vec<(&'a str, Arg)>) -> Self {
-        Invocation { target, args, recorded: None, defines: Vec::new(), copied: false, trusts_dtypes: true }
+        Invocation {
+            target,
+            args,
+            recorded: None,
+            defines: Vec::new(),
+            copied: false,
+            trusts_dtypes: true,
+            trusts_shapes: true,
+        }
     }
 }
 
@@ -183,6 +193,9 @@ impl Functionalizer {
         };
         // PyTorch makes a new symbol for some sizes that are known here. The recorded result is of no use then.
         if !call.defines.iter().all(|symbol| self.builder.node(node).defines().contains(symbol)) {
+            return Ok(node);
+        }
+        if !call.trusts_shapes {
             return Ok(node);
         }
         // An op may stand in for one with fewer results, and an in-place one keeps its target's dtype.

@@ -15,6 +15,8 @@ pub enum Control {
     /// Runs `body_fn` on `carried` and one row of each of `xs`. Its first results are carried on, and the rest are
     /// stacked. A map is a scan that carries nothing.
     Scan,
+    /// Runs `subgraph` once. It is a piece of a program that was split, and its `identifier` starts with `submod_`.
+    Call,
 }
 
 pub(super) fn register(table: &mut Table) {
@@ -23,6 +25,7 @@ pub(super) fn register(table: &mut Table) {
         ("while_loop(Graph cond_fn, Graph body_fn, Tensor[] carried, Tensor[] operands)", Control::While),
         ("scan(Graph body_fn, Tensor[] carried, Tensor[] xs, Tensor[] operands)", Control::Scan),
         ("map_impl(Graph body_fn, Tensor[] xs, Tensor[] operands)", Control::Scan),
+        ("invoke_subgraph(Graph subgraph, str identifier, Tensor[] operands)", Control::Call),
     ] {
         table.add(&format!("higher_order.{schema} -> Tensor[]"), Meaning::Control(control));
     }
@@ -58,6 +61,7 @@ impl Control {
                 );
                 carried
             }
+            Control::Call => results_of(args.body("subgraph")?, &operands)?,
             Control::Scan => scan(args.body("body_fn")?, carried, &owned("xs")?, &operands)?,
         };
         Ok(Val::Tuple(results.into()))

@@ -7,7 +7,7 @@ use super::expansion::Expansion;
 use super::table::Shared;
 use super::term::Term;
 use super::{Args, Control, FreshSizes, Measure, Op, promotion};
-use crate::error::{ensure, invalid};
+use crate::error::invalid;
 use crate::formula::{Expr, Formula, Rule};
 use crate::{Builder, Dim, Layout, Node, NodeKind, NodeView, Result, TensorMut, TensorRef, TensorType, Val, Values};
 
@@ -100,6 +100,7 @@ impl Args<'_> {
 
     /// The one shape rule, which both builds and verifies.
     pub(crate) fn infer(&self, fresh: &mut FreshSizes) -> Result<Val> {
+        self.operands().iter().flat_map(|id| self.val_of(*id).tensors()).try_for_each(TensorType::check_limits)?;
         let val: Val = match &self.op().0.meaning {
             Meaning::Composite(_) => {
                 let (scratch, values) = self.expand_apart(fresh)?;
@@ -127,10 +128,7 @@ impl Args<'_> {
         };
         let tracked = self.operands().iter().any(|id| self.type_of(*id).is_ok_and(|operand| operand.requires_grad));
         val.map_tensors(|tensor| {
-            ensure!(
-                !tensor.shape.iter().any(|size| size.surely_at_most(-1)),
-                "the result {tensor} has a negative size"
-            );
+            tensor.check_limits()?;
             Ok(tensor.clone().with_grad(tracked && tensor.dtype.is_float()))
         })
     }

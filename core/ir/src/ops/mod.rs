@@ -9,6 +9,7 @@
 //! | control | how it runs its bodies |
 
 mod args;
+mod axes;
 mod composite;
 mod control;
 mod core_aten;
@@ -28,6 +29,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use args::Args;
+pub use axes::{AxisMap, Labels};
 pub use control::Control;
 pub use meaning::{Kernel, Kind, Written};
 pub use primitive::{Convolution, Indexing, Window};

@@ -64,6 +64,9 @@ impl Reader<'_> {
         (invocation.recorded, invocation.defines) = self.recorded(scope, node)?;
         self.autocast(scope, node, &mut invocation)?;
         (invocation.copied, invocation.trusts_dtypes) = (self.copied(scope, node, target), !self.dtypes_are_stale);
+        let has_spare_dim = |recorded: &Val| recorded.tensors().iter().any(|state| state.rank() == 4);
+        self.shapes_are_stale |= target == "aten.lstm.input" && invocation.recorded.as_ref().is_some_and(has_spare_dim);
+        invocation.trusts_shapes = !self.shapes_are_stale;
         let first_new = self.graph.builder().node_count();
         let variables = self.graph.call(invocation)?;
         for (variable, name) in variables.iter().zip(node.result_names()) {

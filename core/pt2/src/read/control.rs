@@ -37,7 +37,10 @@ struct Operands {
 impl Reader<'_> {
     pub fn higher_order(&mut self, scope: &Scope<'_>, node: &Node, name: &str) -> Result<Vec<Binding>> {
         let arguments: Vec<&Argument> = node.inputs.iter().map(|input| &input.arg).collect();
-        if INLINED.contains(&name) {
+        // The pieces that splitting made stay pieces.
+        let is_piece =
+            matches!(arguments[..], [_, Argument::AsString(identifier), ..] if identifier.starts_with("submod_"));
+        if INLINED.contains(&name) && !(name == "invoke_subgraph" && is_piece) {
             return self.inline(scope, name, &arguments);
         }
         let args = match (name, &arguments[..]) {
@@ -68,6 +71,12 @@ impl Reader<'_> {
             ("map_impl", [body, xs, operands, ..]) => {
                 let (xs, operands) = (self.rows(scope, xs)?, self.operands(scope, operands, false)?);
                 args![self.body(body, &[&xs, &operands])?, xs.values, operands.values]
+            }
+            ("invoke_subgraph", [body, Argument::AsString(identifier), rest @ ..]) => {
+                let each =
+                    rest.iter().map(|operand| self.operands(scope, operand, false)).collect::<Result<Vec<_>>>()?;
+                let values: Vec<NodeId> = each.iter().flat_map(|operand| operand.values.clone()).collect();
+                args![self.body(body, &Vec::from_iter(&each))?, &**identifier, values]
             }
             _ => return Err(unsupported!("this higher-order op is not supported")),
         };

@@ -56,6 +56,9 @@ pub(crate) fn program(archive: &mut Archive<'_>) -> Result<Program> {
         (interface.input_tree, interface.output_tree) = (Some(call.in_spec.clone()), Some(call.out_spec.clone()));
         interface.argument_names = call.forward_arg_names.clone().unwrap_or_default();
     }
+    let custom =
+        module.metadata.custom.as_deref().and_then(|text| serde_json::from_str::<serde_json::Value>(text).ok());
+    interface.rank = custom.and_then(|custom| custom.get(crate::RANK_KEY)?.as_u64()?.try_into().ok());
     let mut graph = reader.graph.finish(outputs);
     weights::check_state_is_apart(&graph)?;
     if graph.nodes().any(|node| node.bodies().next().is_some()) {
@@ -174,6 +177,10 @@ impl Reader<'_> {
                     Some(*weights.get(name.as_str()).ok_or_else(|| damaged!("`{name}` is written, but is not there"))?)
                 }
                 OutputSpec::UserInputMutation { user_input_name, .. } => Some(scope.tensor(user_input_name)?),
+                OutputSpec::GradientToParameter { parameter_name, .. } => {
+                    interface.gradients.push((outputs.len(), parameter_name.clone()));
+                    None
+                }
                 _ => None,
             };
             match (target, self.arg(scope, output)?) {

@@ -19,6 +19,8 @@ pub(super) struct Reader<'a> {
     pub autocasts: Vec<super::autocast::Autocast>,
     /// Whether recorded dtypes have turned out to ignore autocast, as a strict export's do.
     pub dtypes_are_stale: bool,
+    /// Whether recorded shapes have turned out wrong, as older releases' are from an LSTM's final states on.
+    pub shapes_are_stale: bool,
     pub scopes_opened: usize,
 }
 
@@ -80,6 +82,7 @@ impl<'a> Reader<'a> {
             provenance,
             autocasts: Vec::new(),
             dtypes_are_stale: false,
+            shapes_are_stale: false,
             scopes_opened: 0,
         }
     }

@@ -1,25 +1,44 @@
 use depute_ir::{Graph, NodeKind, Storage, Strided, Tensor};
+use hashbrown::HashMap;
 
 use super::symbols::dtype;
 use crate::Result;
 use crate::archive::Archive;
 use crate::error::{damaged, unsupported};
-use crate::schema::{PayloadConfig, STRIDED, SymValue};
+use crate::schema::{PayloadConfig, STRIDED, SymValue, TensorMeta};
 
 /// The parameters, buffers and constants of an archive.
 pub(super) struct Weights<'a, 'f> {
     archive: &'a mut Archive<'f>,
     folders: Vec<(&'static str, PayloadConfig)>,
+    /// How far into each entry any weight reaches, in bytes.
+    reaches: HashMap<String, usize>,
+}
+
+fn layout(name: &str, meta: &TensorMeta) -> Result<Strided> {
+    let count = |value: &SymValue| match value {
+        SymValue::AsInt(value) => usize::try_from(*value).map_err(|_| damaged!("`{name}` has a size of {value}")),
+        _ => Err(damaged!("`{name}` has a symbolic size")),
+    };
+    let counts = |values: &[SymValue]| values.iter().map(count).collect::<Result<Vec<_>>>();
+    Ok(Strided { shape: counts(&meta.sizes)?, strides: counts(&meta.strides)?, offset: count(&meta.storage_offset)? })
 }
 
 impl<'a, 'f> Weights<'a, 'f> {
     pub fn open(archive: &'a mut Archive<'f>) -> Result<Self> {
-        let mut folders = Vec::new();
+        let (mut folders, mut reaches) = (Vec::<(_, PayloadConfig)>::new(), HashMap::new());
         for folder in ["weights", "constants"] {
             let config = archive.json(&format!("data/{folder}/{}_{folder}_config.json", archive.program))?;
             folders.extend(config.map(|config| (folder, config)));
         }
-        Ok(Weights { archive, folders })
+        for (folder, config) in &folders {
+            for (name, payload) in &config.config {
+                let bytes = |meta| Some(layout(name, meta).ok()?.end().saturating_mul(dtype(meta.dtype).ok()?.size()));
+                let reach = reaches.entry(format!("data/{folder}/{}", payload.path_name)).or_default();
+                *reach = payload.tensor_meta.as_ref().and_then(bytes).unwrap_or(0).max(*reach);
+            }
+        }
+        Ok(Weights { archive, folders, reaches })
     }
 
     /// The values, and whether they require a gradient.
@@ -37,18 +56,8 @@ impl<'a, 'f> Weights<'a, 'f> {
                 "the weight `{name}` is no plain tensor and is stored pickled, which is never read"
             ));
         };
-        let count = |value: &SymValue| match value {
-            SymValue::AsInt(value) => usize::try_from(*value).map_err(|_| damaged!("`{name}` has a size of {value}")),
-            _ => Err(damaged!("`{name}` has a symbolic size")),
-        };
-        let counts = |values: &[SymValue]| values.iter().map(count).collect::<Result<Vec<_>>>();
-        let layout = Strided {
-            shape: counts(&meta.sizes)?,
-            strides: counts(&meta.strides)?,
-            offset: count(&meta.storage_offset)?,
-        };
-        let path = format!("data/{folder}/{}", payload.path_name);
-        let stored = self.archive.entry(&path)?.ok_or_else(|| damaged!("{path} is missing"))?;
+        let (layout, path) = (layout(name, meta)?, format!("data/{folder}/{}", payload.path_name));
+        let stored = self.archive.entry(&path, self.reaches[&path])?.ok_or_else(|| damaged!("{path} is missing"))?;
         let storage = if stored.size() == 0 && layout.numel() > 0 { Storage::absent() } else { stored };
         let tensor = Tensor::new(dtype(meta.dtype)?, layout, storage);
         Ok((tensor.map_err(|error| damaged!("the weight `{name}`: {error}"))?, meta.requires_grad))

@@ -152,6 +152,13 @@ impl<'a> GraphWriter<'a> {
             }
         };
         self.push(node.name.to_string(), &format!("torch.ops.{}", call.op.name()), inputs, outputs);
+        // A region's identifier is `submod_`, its number and its backend.
+        let backend = node.args().and_then(|args| args.string("identifier")?.splitn(3, '_').nth(2));
+        if let Some((backend, written)) =
+            backend.zip(self.json.nodes.last_mut()).filter(|_| call.op.control().is_some())
+        {
+            written.metadata.custom = Some(serde_json::json!({"backend": backend}).to_string());
+        }
         Ok(())
     }
 
@@ -182,11 +189,13 @@ impl<'a> GraphWriter<'a> {
             .flat_map(|body| weights_in(body))
             .filter(|(_, weight)| seen.insert(&weight.name))
             .collect();
-        let mut inputs = Vec::new();
+        let (mut inputs, is_piece) = (Vec::new(), call.op.control() == Some(Control::Call));
+        let sizes = node.node().bodies().flat_map(|body| body.free_symbols()).filter(|_| is_piece);
+        let sizes: Vec<Dim> = sizes.cloned().map(Dim::from).collect();
         for (parameter, arg) in call.op.schema().parameters().iter().zip(&call.args) {
             let mut argument = match arg {
                 Arg::Graph(body) => {
-                    let mut graph = self.body(body, &weights)?;
+                    let mut graph = self.body(body, &weights, &sizes)?;
                     graph.is_single_tensor_return =
                         call.op.control() == Some(Control::While) && parameter.name() == "cond_fn";
                     let name = self.fresh_name(&format!("{}_graph", parameter.name().trim_end_matches("_fn")));
@@ -197,15 +206,27 @@ impl<'a> GraphWriter<'a> {
             if let (Argument::AsTensors(operands), "operands") = (&mut argument, parameter.name()) {
                 operands.extend(weights.iter().filter_map(|(_, weight)| self.weights.get(&*weight.name).cloned()));
             }
-            inputs.push(NamedArgument { name: String::new(), arg: argument, kind: Some(POSITIONAL) });
+            match argument {
+                // A piece takes its operands one by one, and then the sizes that it uses.
+                Argument::AsTensors(operands) if is_piece => {
+                    inputs.extend(operands.into_iter().map(Argument::AsTensor))
+                }
+                other => inputs.push(other),
+            }
         }
-        Ok(inputs)
+        inputs.extend(sizes.iter().map(|size| self.size(size)).collect::<Result<Vec<_>>>()?);
+        Ok(inputs.into_iter().map(|arg| NamedArgument { name: String::new(), arg, kind: Some(POSITIONAL) }).collect())
     }
 
-    fn body(&self, body: &'a Graph, weights: &[(NodeView<'a>, &'a Weight)]) -> Result<schema::Graph> {
+    fn body(&self, body: &'a Graph, weights: &[(NodeView<'a>, &'a Weight)], sizes: &[Dim]) -> Result<schema::Graph> {
         let mut writer = GraphWriter::new(body, self.symbols);
         body.inputs().try_for_each(|input| writer.input(input).map(drop))?;
         weights.iter().try_for_each(|(node, weight)| writer.weight(*node, weight).map(drop))?;
+        for size in sizes {
+            let name = writer.fresh_name("size");
+            let input = writer.declare_size(name, size);
+            writer.json.inputs.push(input);
+        }
         writer.nodes()?;
         writer.json.outputs =
             body.outputs().iter().map(|id| writer.named(*id).map(Argument::AsTensor)).collect::<Result<_>>()?;

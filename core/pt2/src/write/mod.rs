@@ -44,8 +44,14 @@ pub(crate) fn program(program: &Program, sink: &mut dyn Write) -> Result<()> {
     writer.nodes()?;
     results(program, &graph, &mut writer, &mut signature)?;
 
+    let custom = program.interface().rank.map(|rank| json!({crate::RANK_KEY: rank}).to_string());
     let exported = ExportedProgram {
-        graph_module: GraphModule { graph: writer.json, signature, module_call_graph: vec![root_call(program)] },
+        graph_module: GraphModule {
+            graph: writer.json,
+            signature,
+            module_call_graph: vec![root_call(program)],
+            metadata: Metadata { custom, ..Metadata::default() },
+        },
         opset_version: [("aten".to_owned(), OPSET)].into(),
         range_constraints: symbols.ranges(),
         schema_version: SchemaVersion { major: SCHEMA_MAJOR, minor: SCHEMA_MINOR },

@@ -19,5 +19,6 @@ pub(super) fn metadata(origin: &Origin) -> Metadata {
         nn_module_stack: (!frames.is_empty()).then(|| frames.join(";")),
         source_fn_stack: call.as_ref().map(|(name, _, target)| format!("{name},{target}")),
         torch_fn: call.map(|(name, function, _)| format!("{name};function.{function}")),
+        custom: None,
     }
 }

@@ -96,6 +96,8 @@ impl Decoder<'_> {
         interface.input_tree = wire.input_tree.map(|tree| self.string(tree)).transpose()?;
         interface.output_tree = wire.output_tree.map(|tree| self.string(tree)).transpose()?;
         interface.argument_names = all(wire.argument_names, |name| self.string(name))?;
+        interface.gradients = all(wire.gradients, |(output, name)| Ok((output as usize, self.string(name)?)))?;
+        interface.rank = wire.rank;
         Ok(interface)
     }
 

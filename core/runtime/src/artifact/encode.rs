@@ -25,6 +25,8 @@ pub(super) fn program(program: &Program) -> Result<(wire::Program, Vec<Storage>)
         input_tree: interface.input_tree.as_deref().map(|tree| encoder.text(tree)),
         output_tree: interface.output_tree.as_deref().map(|tree| encoder.text(tree)),
         argument_names: interface.argument_names.iter().map(|name| encoder.text(name)).collect(),
+        gradients: interface.gradients.iter().map(|(output, name)| (*output as u32, encoder.text(name))).collect(),
+        rank: interface.rank,
     };
     encoder.graph(program.graph())?;
     for symbol in std::mem::take(&mut encoder.symbols) {

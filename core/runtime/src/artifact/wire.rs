@@ -28,6 +28,8 @@ pub struct Interface {
     pub input_tree: Option<Text>,
     pub output_tree: Option<Text>,
     pub argument_names: Vec<Text>,
+    pub gradients: Vec<(u32, Text)>,
+    pub rank: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -32,7 +32,7 @@ impl Priced {
     }
 
     /// What depends on constants alone is free, since a backend folds it.
-    fn seconds_by_node(&self, graph: &Graph) -> Vec<f64> {
+    pub(crate) fn seconds_by_node(&self, graph: &Graph) -> Vec<f64> {
         let mut is_folded = Vec::with_capacity(graph.node_count());
         let seconds = |node: NodeView<'_>| {
             let mut is_fixed = node.inputs().all(|input| is_folded[input.id().index()]) && !node.is_leaf();

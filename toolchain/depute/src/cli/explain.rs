@@ -24,6 +24,9 @@ pub(super) struct Explain {
     /// Write the assignment as a plan that can be edited and replayed
     #[arg(long, value_name = "OUT")]
     save_plan: Option<PathBuf>,
+    /// Write a .pt2 archive in which each region is an invoke_subgraph call, labelled with its backend
+    #[arg(long, value_name = "OUT")]
+    save_regions: Option<PathBuf>,
     /// Fail unless the model still partitions as this plan says
     #[arg(long, value_name = "PLAN")]
     check_plan: Option<PathBuf>,
@@ -46,6 +49,9 @@ impl Explain {
             PendingFile::write(path, |sink| Ok(sink.write_all(page.as_bytes())?))?.commit()?;
         }
         self.save_plan.iter().try_for_each(|path| Plan::of(&reports).save(path))?;
+        self.save_regions
+            .iter()
+            .try_for_each(|path| crate::save_pt2(&depute_lower::with_regions_as_pieces(&program, &reports)?, path))?;
         if self.json {
             super::print_json(out, &explanation)?
         } else {

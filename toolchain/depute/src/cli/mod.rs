@@ -9,7 +9,9 @@ mod profile;
 mod progress;
 mod routing;
 mod run;
+mod shard;
 mod show;
+mod split;
 mod summary;
 mod verify;
 
@@ -47,6 +49,10 @@ enum Command {
     Verify(verify::Verify),
     /// Write a model as a functional .pt2 archive in Core ATen
     Decompose(decompose::Decompose),
+    /// Cut a model into consecutive pieces, and write it as a .pt2 archive
+    Split(split::Split),
+    /// Spread a model over a mesh of ranks, and write a .pt2 archive for each
+    Shard(shard::Shard),
     /// Say which backends are built in and usable here, and why not
     Backends(backends::List),
 }
@@ -66,7 +72,15 @@ impl Threads {
 
 /// Runs the command that the process's arguments give. `DEPUTE_LOG=debug` shows more of what happens.
 pub fn main(backends: Backends) -> ExitCode {
-    let cli = Cli::parse();
+    ExitCode::from(run(&backends, std::env::args_os()))
+}
+
+/// Like [`main`], with the arguments given, the program's name first. It gives the exit status.
+pub fn run(backends: &Backends, arguments: impl IntoIterator<Item = std::ffi::OsString>) -> u8 {
+    let cli = match Cli::try_parse_from(arguments) {
+        Ok(cli) => cli,
+        Err(error) => return error.print().map_or(1, |()| error.exit_code() as u8),
+    };
     let mut logger = env_logger::Builder::from_env(env_logger::Env::new().filter_or("DEPUTE_LOG", "warn"));
     logger.format(|sink, record| match record.level() {
         log::Level::Warn => writeln!(sink, "warning: {}", record.args()),
@@ -76,16 +90,16 @@ pub fn main(backends: Backends) -> ExitCode {
     let _ = logger.try_init();
 
     std::panic::set_hook(Box::new(|panic| log::error!("internal error, please report it: {panic}")));
-    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| cli.command.run(&backends)));
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| cli.command.run(backends)));
     match outcome {
-        Ok(Ok(())) => ExitCode::SUCCESS,
-        Ok(Err(Error::Io(error))) if error.kind() == ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Ok(Ok(())) => 0,
+        Ok(Err(Error::Io(error))) if error.kind() == ErrorKind::BrokenPipe => 0,
         Ok(Err(error)) => {
             // There is nowhere left to report a failure of stderr itself.
             let _ = writeln!(std::io::stderr(), "error: {error}");
-            ExitCode::from(if matches!(error, Error::Usage(_)) { 2 } else { 1 })
+            if matches!(error, Error::Usage(_)) { 2 } else { 1 }
         }
-        Err(_) => ExitCode::FAILURE,
+        Err(_) => 1,
     }
 }
 
@@ -100,10 +114,20 @@ impl Command {
             Command::Explain(command) => command.run(backends, out)?,
             Command::Verify(command) => command.run(backends, out)?,
             Command::Decompose(command) => command.run(out)?,
+            Command::Split(command) => command.run(backends, out)?,
+            Command::Shard(command) => command.run(out)?,
             Command::Backends(command) => command.run(backends, out)?,
         }
         Ok(out.flush()?)
     }
+}
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|number: &f64| *number > 0.0 && number.is_finite())
+        .ok_or("it must be a positive number")
 }
 
 pub(crate) fn print_json(out: &mut dyn Write, value: &impl serde::Serialize) -> Result<()> {

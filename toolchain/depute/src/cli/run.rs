@@ -35,6 +35,9 @@ impl Run {
                 self.outputs.len()
             )));
         }
+        if let Some(path) = self.outputs.iter().find(|path| path.extension().is_some_and(|ending| ending == "npz")) {
+            log::warn!("{} will be a safetensors file, whatever its name", path.display());
+        }
         let progress = Progress::new();
         progress.stage(format!("loading {}", self.file.display()));
         let program = crate::load(&self.file)?;

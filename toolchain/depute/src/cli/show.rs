@@ -103,6 +103,9 @@ fn shown_node<'a>(view: NodeView<'a>, subgraphs: &mut Subgraphs<'a>) -> ShownNod
         NodeKind::State(weight) => ("state", Some(&*weight.name)),
         NodeKind::GetItem { .. } => ("getitem", None),
         NodeKind::CallDelegate { delegate, .. } => ("call_delegate", Some(&*delegate.name)),
+        _ if view.is("higher_order.invoke_subgraph") => {
+            ("call_module", view.args().and_then(|args| args.string("identifier")))
+        }
         _ => ("call", view.op().map(|op| op.name())),
     };
     let parameters = view.op().into_iter().flat_map(|op| op.schema().parameters());

@@ -1,0 +1,157 @@
+"""A program that can be called, explained, verified and saved."""
+
+import copy
+import html
+import json
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from . import _native
+from ._arrays import is_tensor, to_array, to_tensor
+from .errors import CheckError, DeputeError, UsageError
+from .plugins import Backend, Partitioner, _as_kernel
+from .session import Interface, Session
+
+FilePath = str | os.PathLike[str]
+
+
+class Explanation:
+    """Where each node went and why. It prints as text, and shows as a picture in a notebook."""
+
+    def __init__(self, program: _native.Program) -> None:
+        self._text, data, page = program.explain("depute")
+        self.data: dict[str, Any] = json.loads(data)
+        """The fields of `depute explain --json`."""
+        self.html: str = page
+        """One self-contained page."""
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def _repr_html_(self) -> str:
+        style = "width: 100%; height: 600px; border: 0"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(self.html)}"></iframe>'
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """What a program was made from, and what it needs to run."""
+
+    source: _native.Program
+    targets: tuple[str | Partitioner, ...] = ()
+    backends: tuple[Backend, ...] = ()
+    kernels: Mapping[str, Callable[..., Any]] | None = None
+    exported: Any = None
+    """The ExportedProgram or the path of its archive, if it is known."""
+
+
+class Program:
+    """What `to_backend`, `split_module` and `load` give. It is called as the model is, in a session of its own."""
+
+    def __init__(self, native: _native.Program, lineage: Lineage, threads: int | None) -> None:
+        self._native, self._lineage, self._threads = native, lineage, threads
+        self._interface, self._lock = Interface(native), threading.RLock()
+        self._module: _native.Module | None = None
+        self._session: Session | None = None
+
+    def session(self, threads: int | None = None) -> Session:
+        """A new session, with the state as it was exported. By default it has a thread for each core."""
+        if threads is None:
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            threads = cores if self._threads is None else self._threads
+        if not 1 <= threads <= 1024:
+            raise UsageError(f"there cannot be {threads} threads")
+        with self._lock:
+            if self._module is None:
+                kernels = {op: _as_kernel(function) for op, function in (self._lineage.kernels or {}).items()}
+                self._module = _native.Module(self._native, self._lineage.backends, kernels)
+        return Session(self._module.session(threads), self._interface)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._session is None:
+            with self._lock:
+                self._session = self._session or self.session()
+        return self._session(*args, **kwargs)
+
+    def reset(self) -> None:
+        """Puts the state of its own session back to what was exported."""
+        if self._session is not None:
+            self._session.reset()
+
+    def __str__(self) -> str:
+        return self._native.text()
+
+    def __repr__(self) -> str:
+        return f"<depute.Program: {self._native.explain('')[0].splitlines()[0]}>"
+
+    def _repr_html_(self) -> str:
+        return self.explain()._repr_html_()
+
+    def _planned(self) -> _native.Program:
+        source, targets = self._lineage.source, self._lineage.targets
+        planned = source.lower(targets, self._lineage.backends, True, False)
+        # A dry run also ranks the blockers, but knows nothing of ops that failed to compile.
+        return planned if planned.text() == self._native.text() else self._native
+
+    def explain(self) -> Explanation:
+        """Where each node went, and why."""
+        return Explanation(self._planned())
+
+    def save(self, path: FilePath) -> None:
+        """Writes an artifact."""
+        self._native.save(path)
+
+    def save_pt2(self, path: FilePath) -> None:
+        """Writes an archive for PyTorch, in which each region or piece is an `invoke_subgraph` call."""
+        self._native.save_pt2(path)
+
+    def to_exported_program(self) -> Any:
+        """What `save_pt2` writes, as an ExportedProgram. A region's backend is in its node's `meta["custom"]`."""
+        import torch
+
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pt2(Path(folder, "program.pt2"))
+            return torch.export.load(Path(folder, "program.pt2"))
+
+    def verify(self, *args: Any, **kwargs: Any) -> None:
+        """Compares one call in a new session with the export in eager PyTorch. The arguments are left as they are.
+
+        On a difference it raises `CheckError`, with the first op in each delegate that is wrong.
+        """
+        import torch
+        from torch.utils import _pytree as pytree
+
+        if self._lineage.exported is None:
+            raise UsageError("an artifact does not hold its model; verify what `to_backend` gives for the export")
+
+        def fresh() -> Any:
+            def clone(leaf: Any) -> Any:
+                return to_tensor(to_array(leaf).copy()) if is_tensor(leaf) or isinstance(leaf, np.ndarray) else leaf
+
+            return pytree.tree_map(clone, (args, kwargs))
+
+        exported = self._lineage.exported
+        model = (exported if hasattr(exported, "module") else torch.export.load(exported)).module()
+        results = []
+        for function in (self.session(), copy.deepcopy(model) if self._native.has_state() else model):
+            own_args, own_kwargs = fresh()
+            with torch.no_grad():
+                leaves = pytree.tree_leaves(function(*own_args, **own_kwargs))
+            results.append([to_array(torch.as_tensor(leaf)) for leaf in leaves if not isinstance(leaf, str | None)])
+        differences = [_native.difference(actual, expected) for actual, expected in zip(*results, strict=True)]
+        if problems := [f"output {at} {difference}" for at, difference in enumerate(differences) if difference]:
+            raise CheckError("\n  ".join(["the results differ from PyTorch's:", *problems, *self._culprits(*fresh())]))
+
+    def _culprits(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[str]:
+        inputs = [to_array(operand) for operand in self._interface.operands(args, kwargs)]
+        try:
+            return self._planned().mismatches(inputs, self._lineage.backends)
+        except DeputeError as error:
+            return [f"the delegates could not be compared with the reference kernels: {error}"]

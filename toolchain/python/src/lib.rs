@@ -1,0 +1,48 @@
+//! What the `depute` Python package calls. `depute/_native.pyi` has the signatures.
+
+mod errors;
+mod nodes;
+mod plugins;
+mod program;
+mod session;
+mod tensors;
+
+use pyo3::prelude::*;
+
+/// The built-in backends. CUDA's also looks where this Python's wheels put NVIDIA's libraries.
+fn backends(py: Python<'_>) -> PyResult<depute::Backends> {
+    static SHARED: pyo3::sync::PyOnceLock<depute::Backends> = pyo3::sync::PyOnceLock::new();
+    let make = || {
+        let folders = py.import("sys")?.getattr("path")?.extract().unwrap_or_default();
+        let loader = depute::cuda::CudaLoader::default().with_site_packages(folders);
+        Ok(depute::Backends::default().with(depute::cuda::CudaBackend::default(), loader))
+    };
+    SHARED.get_or_try_init(py, make).cloned()
+}
+
+#[pyfunction]
+fn command_line(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> PyResult<u8> {
+    let backends = backends(py)?;
+    Ok(py.detach(|| depute::cli::run(&backends, arguments)))
+}
+
+/// The level of each node, counted from the outputs. Nodes are in a valid order, and so are the links of their users.
+#[pyfunction]
+fn levels(is_claimed: Vec<bool>, links: Vec<(usize, usize)>) -> PyResult<Vec<u32>> {
+    if links.iter().any(|(source, user)| source >= user || *user >= is_claimed.len()) {
+        return Err(pyo3::exceptions::PyValueError::new_err("the graph's nodes are not in topological order"));
+    }
+    Ok(depute::lower::levels(&is_claimed, links.into_iter().rev().map(|(source, user)| (user, source))))
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::program::Program;
+    #[pymodule_export]
+    use super::session::{Module, Session};
+    #[pymodule_export]
+    use super::tensors::{Memory, difference, digest, read_tensors, write_tensors};
+    #[pymodule_export]
+    use super::{command_line, levels};
+}

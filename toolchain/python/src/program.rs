@@ -1,0 +1,173 @@
+//! A program, with the reports of the calls that lowered it.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::PathBuf;
+
+use depute::explain::Explanation;
+use depute::ir::{Buffer, NodeKind, Slot, Storage};
+use depute::lower::{Mode, Report, to_backends, with_regions_as_pieces};
+use pyo3::prelude::*;
+
+use crate::errors::{detached, exception};
+use crate::nodes;
+use crate::plugins::{backends_with, partitioners};
+use crate::tensors::Lent;
+
+#[pyclass(frozen, module = "depute._native")]
+pub struct Program {
+    pub program: depute::Program,
+    reports: Vec<Report>,
+}
+
+impl From<depute::Program> for Program {
+    fn from(program: depute::Program) -> Program {
+        Program { program, reports: Vec::new() }
+    }
+}
+
+/// A slot's kind, its name, and its value if it is fixed.
+type Described<'py> = (&'static str, String, Bound<'py, PyAny>);
+
+fn slots<'py>(py: Python<'py>, slots: &[Slot], count: usize) -> PyResult<Vec<Described<'py>>> {
+    let none = || py.None().into_bound(py);
+    let describe = |slot: &Slot| match slot {
+        Slot::Fixed { name, value } => Ok(("fixed", name.clone(), nodes::argument(py, value, &|_| Ok(none()))?)),
+        Slot::Number => Ok(("number", String::new(), none())),
+        _ => Ok(("tensor", String::new(), none())),
+    };
+    if slots.is_empty() {
+        vec![Slot::Tensor; count].iter().map(describe).collect()
+    } else {
+        slots.iter().map(describe).collect()
+    }
+}
+
+#[pymethods]
+impl Program {
+    #[staticmethod]
+    fn load(py: Python<'_>, path: PathBuf) -> PyResult<Program> {
+        detached(py, || depute::load(path)).map(Program::from)
+    }
+
+    #[staticmethod]
+    fn from_bytes(py: Python<'_>, bytes: &Bound<'_, PyAny>) -> PyResult<Program> {
+        let lent = Lent::new(bytes)?;
+        detached(py, || depute::from_storage(&Storage::new(Buffer::copy_of(lent.tensor().bytes)?))).map(Program::from)
+    }
+
+    fn lower(
+        &self,
+        py: Python<'_>,
+        targets: Vec<Py<PyAny>>,
+        backends: Vec<Bound<'_, PyAny>>,
+        dry_run: bool,
+        skip_uncompilable: bool,
+    ) -> PyResult<Program> {
+        let (backends, mut mode) = (backends_with(py, &backends)?, Mode::default());
+        (mode.dry_run, mode.skip_uncompilable) = (dry_run, skip_uncompilable);
+        py.detach(|| {
+            let partitioners = partitioners(&targets, &backends)?;
+            let lowered =
+                to_backends(&self.program, &partitioners.iter().map(|boxed| &**boxed).collect::<Vec<_>>(), mode);
+            lowered
+                .map(|(program, reports)| Program { program, reports: [&self.reports[..], &reports].concat() })
+                .map_err(exception)
+        })
+    }
+
+    /// `pieces` has a number for each of [`calls`](Self::calls), by its id.
+    fn split(&self, py: Python<'_>, pieces: HashMap<usize, usize>) -> PyResult<Program> {
+        detached(py, || {
+            depute::split_module(&self.program, |node| pieces.get(&node.id().index()).copied().unwrap_or(0))
+        })
+        .map(Program::from)
+    }
+
+    fn calls<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        nodes::tuple(
+            py,
+            self.program.graph().nodes().filter(|node| node.op().is_some()).map(|node| nodes::call(py, node)),
+        )
+    }
+
+    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        detached(py, || depute::save(&self.program, path))
+    }
+
+    fn save_pt2(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        detached(py, || depute::save_pt2(&with_regions_as_pieces(&self.program, &self.reports)?, path))
+    }
+
+    fn text(&self) -> String {
+        self.program.to_string()
+    }
+
+    /// As text, as JSON and as a page.
+    fn explain(&self, title: &str) -> (String, String, String) {
+        let explanation = Explanation::new(&self.program, &self.reports);
+        (explanation.to_string(), serde_json::json!(explanation).to_string(), explanation.to_html(title))
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        self.reports.iter().flat_map(|report| report.warnings.clone()).collect()
+    }
+
+    fn require_full(&self) -> PyResult<()> {
+        Explanation::new(&self.program, &self.reports).require_full().map_err(exception)
+    }
+
+    /// For a dry run's program: what each delegate that differs from the reference kernels gets wrong.
+    fn mismatches(
+        &self,
+        py: Python<'_>,
+        inputs: Vec<Bound<'_, PyAny>>,
+        backends: Vec<Bound<'_, PyAny>>,
+    ) -> PyResult<Vec<String>> {
+        let (backends, lent) =
+            (backends_with(py, &backends)?, inputs.iter().map(Lent::new).collect::<PyResult<Vec<_>>>()?);
+        let verdicts = detached(py, || {
+            depute::verify::delegates(
+                &self.program,
+                &self.reports,
+                &backends,
+                &lent.iter().map(Lent::tensor).collect::<Vec<_>>(),
+            )
+        })?;
+        Ok(verdicts
+            .into_iter()
+            .filter_map(|verdict| Some(format!("{} ({}): {}", verdict.delegate, verdict.backend, verdict.mismatch?)))
+            .collect())
+    }
+
+    fn unknown_ops(&self) -> BTreeSet<&str> {
+        let mut names = BTreeSet::new();
+        self.program.graph().walk(&mut |node| names.extend(node.op().filter(|op| op.is_opaque()).map(|op| op.name())));
+        names
+    }
+
+    fn has_state(&self) -> bool {
+        self.program.graph().nodes().any(|node| matches!(node.kind, NodeKind::State(_)))
+    }
+
+    fn input_names(&self) -> Vec<&str> {
+        self.program.graph().inputs().map(|node| &*node.node().name).collect()
+    }
+
+    fn input_slots<'py>(&self, py: Python<'py>) -> PyResult<Vec<Described<'py>>> {
+        slots(py, &self.program.interface().inputs, self.program.graph().inputs().count())
+    }
+
+    fn output_slots<'py>(&self, py: Python<'py>) -> PyResult<Vec<Described<'py>>> {
+        slots(py, &self.program.interface().outputs, self.program.graph().outputs().len())
+    }
+
+    /// How the arguments and the results nest, and the names of the arguments.
+    fn nesting(&self) -> (Option<&str>, Option<&str>, Vec<String>) {
+        let interface = self.program.interface();
+        (interface.input_tree.as_deref(), interface.output_tree.as_deref(), interface.argument_names.clone())
+    }
+
+    fn rank(&self) -> Option<u32> {
+        self.program.interface().rank
+    }
+}

@@ -1,0 +1,131 @@
+//! Tensors cross through Python's buffer protocol.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::path::PathBuf;
+
+use depute::ir::{Buffer, DType, TensorMut, TensorRef};
+use pyo3::buffer::PyUntypedBuffer;
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+
+use crate::errors::exception;
+
+/// A contiguous array that Python lends.
+pub struct Lent {
+    buffer: PyUntypedBuffer,
+    dtype: DType,
+    is_scalar: bool,
+}
+
+impl Lent {
+    /// NumPy has no bfloat16, so uint16 stands for it.
+    pub fn new(array: &Bound<'_, PyAny>) -> PyResult<Lent> {
+        // PyO3 takes no buffer without dims.
+        let is_scalar = array.getattr(pyo3::intern!(array.py(), "ndim"))?.extract::<usize>()? == 0;
+        let buffer =
+            PyUntypedBuffer::get(&if is_scalar { array.call_method1("reshape", (1,))? } else { array.clone() })?;
+        let refuse = |why: String| Err(exception(depute::runtime::Error::Input(why)));
+        let dtype = match (buffer.format().to_bytes(), buffer.item_size()) {
+            (b"?", _) => DType::Bool,
+            (b"B", _) => DType::U8,
+            (b"b", _) => DType::I8,
+            (b"h", _) => DType::I16,
+            (b"i" | b"l", 4) => DType::I32,
+            (b"l" | b"q", 8) => DType::I64,
+            (b"e", _) => DType::F16,
+            (b"H", _) => DType::BF16,
+            (b"f", _) => DType::F32,
+            (b"d", _) => DType::F64,
+            _ => return refuse(format!("an array has the unsupported dtype {}", array.getattr("dtype")?)),
+        };
+        if !buffer.is_c_contiguous() || buffer.buf_ptr().addr() % dtype.size() != 0 {
+            return refuse("an array is not contiguous and aligned".into());
+        }
+        Ok(Lent { buffer, dtype, is_scalar })
+    }
+
+    pub fn tensor(&self) -> TensorRef<'_> {
+        let bytes = match self.buffer.len_bytes() {
+            0 => &[],
+            // SAFETY: the buffer is contiguous, and its exporter keeps it in place for as long as it is held.
+            length => unsafe { std::slice::from_raw_parts(self.buffer.buf_ptr().cast(), length) },
+        };
+        TensorRef { dtype: self.dtype, shape: if self.is_scalar { &[] } else { self.buffer.shape() }, bytes }
+    }
+}
+
+/// Bytes that belong to Python from now on.
+#[pyclass(module = "depute._native")]
+pub struct Memory(Buffer);
+
+#[pymethods]
+impl Memory {
+    unsafe fn __getbuffer__(own: Bound<'_, Self>, view: *mut pyo3::ffi::Py_buffer, flags: c_int) -> PyResult<()> {
+        let mut memory = own.borrow_mut();
+        let (start, length) = (memory.0.as_mut_ptr(), memory.0.len());
+        // SAFETY: the view takes a reference to `own`, whose bytes never move and are never read from Rust again.
+        let status =
+            unsafe { pyo3::ffi::PyBuffer_FillInfo(view, own.as_ptr(), start.cast(), length as isize, 0, flags) };
+        if status == 0 { Ok(()) } else { Err(PyErr::fetch(own.py())) }
+    }
+}
+
+/// A NumPy array that takes over `bytes`.
+pub fn array<'py>(py: Python<'py>, dtype: DType, shape: &[usize], bytes: Buffer) -> PyResult<Bound<'py, PyAny>> {
+    static NDARRAY: pyo3::sync::PyOnceLock<Py<PyAny>> = pyo3::sync::PyOnceLock::new();
+    let name = if dtype == DType::BF16 { "uint16" } else { dtype.torch_name() };
+    NDARRAY.import(py, "numpy", "ndarray")?.call1((shape, name, Memory(bytes)))
+}
+
+pub fn copied<'py>(py: Python<'py>, tensor: TensorRef<'_>) -> PyResult<Bound<'py, PyAny>> {
+    array(py, tensor.dtype, tensor.shape, Buffer::copy_of(tensor.bytes).map_err(exception)?)
+}
+
+/// Calls Python code on copies of `inputs`, which it may keep, and takes its results once they are checked.
+pub fn call_on_arrays(
+    function: &Bound<'_, PyAny>,
+    inputs: &[TensorRef<'_>],
+    outputs: &mut [TensorMut<'_>],
+) -> PyResult<()> {
+    let py = function.py();
+    let arrays = PyList::new(py, inputs.iter().map(|input| copied(py, *input)).collect::<PyResult<Vec<_>>>()?)?;
+    let results: Vec<Bound<'_, PyAny>> = function.call1((arrays,))?.extract()?;
+    let wrong = |problem: String| Err(pyo3::exceptions::PyValueError::new_err(problem));
+    if results.len() != outputs.len() {
+        return wrong(format!("it gave {} results, not {}", results.len(), outputs.len()));
+    }
+    for (position, (result, output)) in results.iter().zip(outputs).enumerate() {
+        let lent = Lent::new(result)?;
+        let TensorRef { dtype, shape, bytes } = lent.tensor();
+        if (dtype, shape) != (output.dtype, output.shape) {
+            return wrong(format!("result {position} is {dtype}{shape:?}, not {}{:?}", output.dtype, output.shape));
+        }
+        output.bytes.copy_from_slice(bytes);
+    }
+    Ok(())
+}
+
+#[pyfunction]
+pub fn difference(actual: &Bound<'_, PyAny>, expected: &Bound<'_, PyAny>) -> PyResult<Option<String>> {
+    Ok(depute::verify::difference(Lent::new(actual)?.tensor(), Lent::new(expected)?.tensor()))
+}
+
+#[pyfunction]
+pub fn read_tensors(py: Python<'_>, path: PathBuf) -> PyResult<BTreeMap<String, Bound<'_, PyAny>>> {
+    let named = depute::tensor_file::read(path).map_err(exception)?;
+    named.into_iter().map(|(name, tensor)| Ok((name, copied(py, tensor.as_ref().map_err(exception)?)?))).collect()
+}
+
+#[pyfunction]
+pub fn write_tensors(path: PathBuf, tensors: BTreeMap<String, Bound<'_, PyAny>>) -> PyResult<()> {
+    let lent = tensors.values().map(Lent::new).collect::<PyResult<Vec<_>>>()?;
+    let named: Vec<_> = tensors.keys().map(String::as_str).zip(lent.iter().map(Lent::tensor)).collect();
+    depute::tensor_file::write(path, &named).map_err(exception)
+}
+
+#[pyfunction]
+pub fn digest(array: &Bound<'_, PyAny>) -> PyResult<u128> {
+    let lent = Lent::new(array)?;
+    Ok(array.py().detach(|| xxhash_rust::xxh3::xxh3_128(lent.tensor().bytes)))
+}
