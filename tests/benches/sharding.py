@@ -34,9 +34,12 @@ def export_llama_70b(path: Path) -> None:
 def plan(binary: str, title: str, model: Path, options: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        subprocess.run([binary, "shard", model, "-o", folder, "--plan-only", *options], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(
+            [binary, "shard", model, "-o", folder, "--plan-only", *options], check=True, stdout=subprocess.DEVNULL
+        )
         seconds, found = time.perf_counter() - start, json.loads(Path(folder, "plan.json").read_text())
-    print(f"{title}: planned in {seconds:.2f} s; predicted {found['predicted_ms']:.3f} ms, bound {found['lower_bound_ms']:.3f} ms")
+    predicted, bound = found["predicted_ms"], found["lower_bound_ms"]
+    print(f"{title}: planned in {seconds:.2f} s; predicted {predicted:.3f} ms, bound {bound:.3f} ms")
 
 
 if __name__ == "__main__":

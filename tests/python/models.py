@@ -60,4 +60,13 @@ def command(*arguments):
 
 
 def torchrun(processes, *arguments):
-    return python("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", processes, *arguments)
+    return python(
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        processes,
+        *arguments,
+    )

@@ -60,7 +60,10 @@ def test_arguments_and_results_nest_as_the_model_has_them():
     a, b, c, d, e = torch.randn(5, 4)
     args, kwargs = (Pair(a, b), {"a": c, "b": [a, d]}, 2.5), {"shift": e, "flip": True}
     lowered, expected = depute.to_backend(torch.export.export(Nested(), args, kwargs)), Nested()(*args, **kwargs)
-    for actual in (lowered(*args, **kwargs), lowered(args[0], flip=True, scale=2.5, shift=e, table={"b": [a, d], "a": c})):
+    for actual in (
+        lowered(*args, **kwargs),
+        lowered(args[0], flip=True, scale=2.5, shift=e, table={"b": [a, d], "a": c}),
+    ):
         assert torch.utils._pytree.tree_structure(actual) == torch.utils._pytree.tree_structure(expected)
         close(torch.utils._pytree.tree_leaves(actual), torch.utils._pytree.tree_leaves(expected))
     for wrong, message in [
@@ -78,7 +81,14 @@ def test_any_layout_is_read_rightly_and_a_plain_one_is_not_copied():
     model, x = nn.Conv2d(3, 4, 3), torch.randn(2, 3, 6, 6)
     lowered = depute.to_backend(exported(model, x))
     wide = torch.randn(2, 3, 6, 13)
-    for form in (x.to(memory_format=torch.channels_last), x.mT, wide[..., 1::2], x[:1].expand_as(x), x.clone().requires_grad_(), x._neg_view()):
+    for form in (
+        x.to(memory_format=torch.channels_last),
+        x.mT,
+        wide[..., 1::2],
+        x[:1].expand_as(x),
+        x.clone().requires_grad_(),
+        x._neg_view(),
+    ):
         close(lowered(form), model(form))
     unaligned = np.frombuffer(b"\0" + x.numpy().tobytes(), np.float32, offset=1).reshape(x.shape)
     for array in (np.asfortranarray(x.numpy()), x.numpy()[::-1], x.numpy().astype(">f4"), unaligned):
@@ -113,6 +123,14 @@ def test_state_belongs_to_a_session_and_a_written_input_changes():
     assert x.tolist() == [3, 3, 3]
 
 
+def test_a_written_input_must_be_writable_and_apart_from_the_others():
+    lowered, both = depute.to_backend(exported(lambda x, y: x.add_(1) * y, torch.ones(2), torch.ones(2))), torch.ones(4)
+    assert lowered(both[::2], both[1::2]).tolist() == [2, 2] and both.tolist() == [2, 1, 2, 1]
+    for x, y in [(both[:2], both[1:3]), (torch.ones(1).expand(2), both[:2]), (np.frombuffer(bytes(8), "f4"), both[:2])]:
+        with pytest.raises(depute.InputError, match="writes to input 0"):
+            lowered(x, y)
+
+
 def test_threads_share_a_program_and_a_call_releases_the_gil():
     model, inputs = nn.Sequential(*[nn.Linear(512, 512) for _ in range(8)]), torch.randn(8, 512, 512)
     lowered = depute.to_backend(exported(model, inputs[0]), threads=1)
@@ -133,10 +151,13 @@ def test_threads_share_a_program_and_a_call_releases_the_gil():
 def test_an_artifact_runs_with_numpy_alone(tmp_path):
     model, x = LinearSinLinear(), torch.randn(3, 8)
     depute.to_backend(exported(model, x)).save(tmp_path / "model.dpt")
-    done = python("-c", f"""
+    done = python(
+        "-c",
+        f"""
 import sys, numpy, depute
 print(depute.load({str(tmp_path / "model.dpt")!r})(x=numpy.float32({x.tolist()})).tolist())
-assert "torch" not in sys.modules""")
+assert "torch" not in sys.modules""",
+    )
     assert done.returncode == 0, done.stderr
     close(torch.tensor(eval(done.stdout)), model(x))
     assert "call_delegate" in command("show", tmp_path / "model.dpt")

@@ -8,7 +8,9 @@ from torch import nn
 @pytest.fixture
 def lowerings(monkeypatch):
     made, to_backend = [], depute.dynamo.to_backend
-    monkeypatch.setattr(depute.dynamo, "to_backend", lambda *args, **kwargs: made.append(1) or to_backend(*args, **kwargs))
+    monkeypatch.setattr(
+        depute.dynamo, "to_backend", lambda *args, **kwargs: made.append(1) or to_backend(*args, **kwargs)
+    )
     return made
 
 
@@ -77,12 +79,60 @@ def test_a_written_buffer_reaches_the_model(caplog):
 
 def test_gradients_and_unknown_ops_run_in_pytorch_with_a_reason(caplog):
     model, x = LinearSinLinear(), torch.randn(3, 8)
-    gradients = [torch.autograd.grad(own(x).sum(), model.a.weight) for own in (torch.compile(model, backend="depute"), model)]
+    gradients = [
+        torch.autograd.grad(own(x).sum(), model.a.weight) for own in (torch.compile(model, backend="depute"), model)
+    ]
     close(*gradients)
     square = torch.randn(4, 4)
     close(torch.compile(Of(torch.linalg.svdvals), backend="depute")(square), torch.linalg.svdvals(square))
     first, second = fallbacks(caplog)
-    assert "needs gradients" in first and "svd" in second
+    assert "needs gradients" in first and "svd" in second and "depute/dynamo.py" not in second
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_results_have_pytorchs_strides_and_share_memory_as_they_do_there(dynamic, caplog):
+    def function(x):
+        y = x.t() * 2
+        return y, y[1], y[:, 1:].expand(2, -1, -1), x[1:, ::2], x.sin().t()
+
+    compiled = torch.compile(function, backend="depute", dynamic=dynamic)
+    for rows in (3, 6):
+        inputs = torch.randn(1, rows + 1, 4).repeat(2, 1, 1)[:, 1:]
+        ours, theirs = compiled(inputs[0]), function(inputs[1])
+        assert [own.stride() for own in ours] == [own.stride() for own in theirs]
+        for results in (ours, theirs):
+            results[1].add_(1), results[3].mul_(3)
+        close([*ours, inputs[0]], [*theirs, inputs[1]])
+    assert not fallbacks(caplog)
+
+
+def test_a_write_to_inputs_that_share_memory_runs_in_pytorch(caplog):
+    def function(x, y):
+        return x.add_(1) * y
+
+    a, b = torch.ones(2, 2), torch.ones(2, 2)
+    close(torch.compile(function, backend="depute")(a, a.t()), function(b, b.t()))
+    assert "shares memory" in fallbacks(caplog)[0]
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_fast_paths_of_torch_nn_are_lowered(norm_first, lowerings, caplog):
+    layer = nn.TransformerEncoderLayer(
+        16, 2, 32, 0, "gelu" if norm_first else "relu", batch_first=True, norm_first=norm_first
+    ).eval()
+    x, padding = torch.randn(3, 5, 16), torch.arange(5) > torch.tensor([[4], [2], [0]])
+
+    @torch.no_grad()
+    def function(x):
+        causal = torch.ones(5, 5, dtype=torch.bool).triu(1)
+        attended = [
+            layer.self_attn(x, x, x, padding, need, average_attn_weights=mean)
+            for need, mean in [(True, True), (True, False), (False, True)]
+        ]
+        return layer(x), layer(x, causal), layer(x, None, padding), layer(x, causal, padding), attended
+
+    close(torch.compile(function, backend="depute", fullgraph=True)(x), function(x))
+    assert lowerings and not fallbacks(caplog)
 
 
 def test_a_bad_index_raises_what_pytorch_raises():

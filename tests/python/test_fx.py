@@ -57,7 +57,11 @@ def test_executorch_runs_what_our_partitioner_tagged():
     from executorch.runtime import Runtime
 
     model, x = LinearSinLinear().eval(), torch.randn(3, 8)
-    linears = CapabilityPartitioner("XnnpackBackend", lambda node: "linear" in str(node.target), keep_whole=[torch.ops.aten.linear.default])
+    linears = CapabilityPartitioner(
+        "XnnpackBackend", lambda node: "linear" in str(node.target), keep_whole=[torch.ops.aten.linear.default]
+    )
     program = to_edge_transform_and_lower(exported(model, x), partitioner=[linears]).to_executorch()
-    assert [delegate.id for delegate in program.executorch_program.execution_plan[0].delegates] == ["XnnpackBackend"] * 2
+    assert [delegate.id for delegate in program.executorch_program.execution_plan[0].delegates] == [
+        "XnnpackBackend"
+    ] * 2
     close(Runtime.get().load_program(program.buffer).load_method("forward").execute([x])[0], model(x))

@@ -119,5 +119,7 @@ def test_a_kernel_runs_a_custom_op():
 
     scaled.register_fake(lambda x, by: torch.empty_like(x))
     x = torch.randn(4)
-    lowered = depute.to_backend(exported(lambda x: scaled(x.sin(), 3.0), x), kernels={"plugins::scaled": lambda x, by: x * by})
+    lowered = depute.to_backend(
+        exported(lambda x: scaled(x.sin(), 3.0), x), kernels={"plugins::scaled": lambda x, by: x * by}
+    )
     close(lowered(x), x.sin() * 3)

@@ -53,7 +53,9 @@ def test_ranks_give_eagers_outputs_within_their_share(make, x, mesh, ranks, shar
     close(outputs(tmp_path, ranks, x), [model(x)])
     for rank in range(ranks):
         program = torch.export.load(tmp_path / f"ranks/rank-{rank}.pt2")
-        assert sum(own.numel() for own in program.parameters()) <= share * sum(own.numel() for own in model.parameters())
+        assert sum(own.numel() for own in program.parameters()) <= share * sum(
+            own.numel() for own in model.parameters()
+        )
         for node in program.graph.find_nodes(op="placeholder"):
             if name := program.graph_signature.inputs_to_parameters.get(node.name):
                 assert node.meta["val"].shape == program.state_dict[name].shape
@@ -74,7 +76,9 @@ def test_gradients_equal_eagers_and_are_placed_like_their_parameters(options, tm
     model, x = Loss(), torch.randn(7, 64)
     plan = shard(_export_forward_backward(exported(model, x)), tmp_path, "--mesh", 2, *options)
     placed = {weight["name"]: weight["placements"] for weight in plan["weights"]}
-    assert [output["placements"] for output in plan["outputs"][1:]] == [placed[name] for name, _ in model.named_parameters()]
+    assert [output["placements"] for output in plan["outputs"][1:]] == [
+        placed[name] for name, _ in model.named_parameters()
+    ]
     close(outputs(tmp_path, 2, x), [model(x), *torch.autograd.grad(model(x), list(model.parameters()))])
 
 

@@ -14,7 +14,9 @@ class Block(nn.Module):
     def __init__(self, width):
         super().__init__()
         self.norm, self.qkv, self.out = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
 
     def forward(self, x):
         heads = (part.unflatten(-1, (4, -1)).transpose(1, 2) for part in self.qkv(self.norm(x)).chunk(3, -1))
@@ -49,7 +51,9 @@ def pieces(program):
 
 def parameters_by_piece(program):
     names = program.graph_signature.inputs_to_parameters
-    return [sorted(names[node.name] for node in piece.all_input_nodes if node.name in names) for piece in pieces(program)]
+    return [
+        sorted(names[node.name] for node in piece.all_input_nodes if node.name in names) for piece in pieces(program)
+    ]
 
 
 @pytest.mark.parametrize("mebibytes", [1, 2, 5])
@@ -121,6 +125,22 @@ def test_bodies_and_autocast_survive_a_cut_at_every_call():
         for inputs in (x, -x):
             close(program.module()(inputs), model(inputs))
             split.verify(inputs)
+
+
+class Unusual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.bag = nn.InstanceNorm1d(3, track_running_stats=True), nn.EmbeddingBag(5, 3)
+
+    def forward(self, x, indices):
+        return self.norm(x), self.norm.running_mean + 1, self.bag(indices[None]), torch.tensor_split(x, indices, 2)
+
+
+def test_ops_that_we_model_in_our_own_way_reach_pytorch_in_parts():
+    model, inputs = Unusual(), (torch.randn(2, 3, 8), torch.tensor([1, 4]))
+    program = depute.split_module(exported(model, *inputs), lambda _: 0).to_exported_program()
+    with torch.no_grad():
+        close(program.module()(*inputs), model(*inputs))
 
 
 def test_a_model_that_returns_its_input_splits_into_nothing_and_a_cycle_is_refused(tmp_path):

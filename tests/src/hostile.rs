@@ -179,7 +179,8 @@ fn exercise(program: &Program) -> Outcome {
         }
         if is_small && target == "cpu" { run(&lowered) } else { Ok(()) }
     };
-    let write = |program: &Program| Ok(if is_small { depute::pt2::write(program, &mut std::io::sink())? } else { () });
+    let write =
+        |program: &Program| if is_small { Ok(depute::pt2::write(program, &mut std::io::sink())?) } else { Ok(()) };
     let outcomes = [
         if is_small { run(program) } else { Ok(()) },
         lower("cpu"),

@@ -28,7 +28,8 @@ pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("cases").join(name)
 }
 
-fn unpack(archive: &str) -> Vec<Case> {
+/// The cases of an archive in `tests/cases`.
+pub fn unpack(archive: &str) -> Vec<Case> {
     let (mut tar, mut cases) = (Vec::new(), BTreeMap::<String, BTreeMap<_, _>>::new());
     lzma_rs::xz_decompress(&mut &std::fs::read(fixture(archive)).unwrap()[..], &mut tar).unwrap();
     for mut entry in tar::Archive::new(&tar[..]).entries().unwrap().map(Result::unwrap).filter(|entry| entry.size() > 0)
@@ -101,6 +102,13 @@ impl Case {
         self.tensors("input").map(arrange).collect()
     }
 
+    /// PyTorch's outputs of each call, in order.
+    pub fn expected(&self) -> Vec<Vec<Tensor>> {
+        let in_order =
+            |named: BTreeMap<String, Tensor>| (0..named.len()).map(|at| named[&at.to_string()].clone()).collect();
+        self.tensors("expected").map(in_order).collect()
+    }
+
     fn tensors(&self, role: &str) -> impl Iterator<Item = BTreeMap<String, Tensor>> {
         let files = (0..).map_while(move |call| self.files.get(&format!("{role}-{call}.safetensors")));
         files.map(|file| tensor_file::decode(file.bytes().unwrap()).unwrap().into_iter().collect())
@@ -114,13 +122,13 @@ impl Case {
     /// Panics unless `program` gives PyTorch's answers, call after call in one session.
     pub fn check_on(&self, runtime: &Runtime, threads: usize, program: &Program) {
         let mut session = runtime.load(program).and_then(|module| module.session_with_threads(threads)).unwrap();
-        for (call, (inputs, expected)) in self.inputs(program).iter().zip(self.tensors("expected")).enumerate() {
+        for (call, (inputs, expected)) in self.inputs(program).iter().zip(self.expected()).enumerate() {
             let outputs =
                 run(&mut session, inputs).unwrap_or_else(|error| panic!("{}, call {call}: {error}", self.name));
             assert_eq!(outputs.len(), expected.len(), "{}", self.name);
             for (position, output) in outputs.iter().enumerate() {
                 let context = format!("{}, call {call}, output {position}", self.name);
-                assert_close(output.as_ref().unwrap(), expected[&position.to_string()].as_ref().unwrap(), &context);
+                assert_close(output.as_ref().unwrap(), expected[position].as_ref().unwrap(), &context);
             }
         }
     }

@@ -1,10 +1,7 @@
-use depute::ir::{Buffer, NodeKind, Storage};
+use depute::ir::{NodeKind, Storage};
 use depute::runtime::artifact;
+use depute_tests::hostile::read;
 use depute_tests::{case, cases, fixture, lower, reloaded, saved};
-
-fn read(bytes: &[u8]) -> Result<depute::Program, depute::Error> {
-    depute::from_storage(&Storage::new(Buffer::copy_of(bytes).unwrap()))
-}
 
 #[test]
 fn saving_loses_nothing_and_gives_the_same_bytes_every_time() {
@@ -41,24 +38,6 @@ fn every_truncation_and_changed_byte_is_noticed() {
         let mut changed = bytes.clone();
         changed[at] ^= 0x10;
         assert!(read(&changed).is_err() || artifact::check_weights(&Storage::new(changed)).is_err(), "changed at {at}");
-    }
-}
-
-#[test]
-fn a_damaged_archive_is_an_error_or_a_program_but_no_panic() {
-    for name in ["dynamic-image", "cond", "write-through-views", "lstm-and-gru", "convolutions"] {
-        let bytes = case(name).files["model.pt2"].bytes().unwrap();
-        assert!(read(&bytes[..bytes.len() / 2]).unwrap_err().to_string().contains("truncated"));
-        let digits = (0..bytes.len()).filter(|at| bytes[*at].is_ascii_digit() && b" [".contains(&bytes[at - 1]));
-        let outcomes: Vec<bool> = digits
-            .step_by(3)
-            .map(|at| {
-                let mut changed = bytes.to_vec();
-                changed[at] = b"0179"[at % 4];
-                read(&changed).is_ok()
-            })
-            .collect();
-        assert!(outcomes.contains(&false), "{name}");
     }
 }
 

@@ -4,15 +4,20 @@ mod allocations;
 mod answers;
 mod artifacts;
 mod cuda;
+mod damage;
 mod decomposition;
 mod delegation;
+mod file_forms;
 mod operators;
 mod placement;
 mod plugins;
 mod random_programs;
 mod random_regions;
 mod sessions;
+mod sharding;
+mod splitting;
 mod standin;
+mod surface;
 mod text_form;
 
 /// Compares text with its file in the top-level `snapshots` folder.

@@ -190,7 +190,7 @@ fn the_simulator_counts_what_a_cut_costs() {
         case.check_on(backends.runtime(), 1, &route(&case.program(), &backends, &[target], Mode::default()).unwrap().0);
         (simulator.transfers().uploads, simulator.transfers().downloads, simulator.transfers().bytes)
     });
-    assert_eq!(counts, [(1, 1, 2 * 96), (1 + 3, 1 + 2, 7 * 96)]);
+    assert_eq!(counts, [(1, 1, 2 * 96), (1 + 2, 1 + 2, 6 * 96)]);
 }
 
 #[test]

@@ -1,5 +1,5 @@
-use depute::ir::DType;
-use depute::runtime::Runtime;
+use depute::ir::{DType, Delegate, Sizes, TensorMut, TensorRef};
+use depute::runtime::{BackendError, Context, Executable, Loader, Prepared, Runtime};
 use depute::{Backends, Program, Tensor};
 use depute_tests::{case, every_export, lower, reloaded, run, session};
 
@@ -136,6 +136,56 @@ fn unknown_ops_are_listed_together_until_kernels_are_registered() {
         values(&run(&mut runtime.load(&program).unwrap().session().unwrap(), &[ones(&[2])]).unwrap()),
         [[-2.0, -2.0]]
     );
+}
+
+/// Stands in for the CPU's loader, and panics at one stage. Its first run goes well.
+#[derive(Clone, Copy)]
+struct Panicking(&'static str, usize);
+
+impl Loader for Panicking {
+    fn name(&self) -> &str {
+        "cpu"
+    }
+
+    fn load(&self, _: &Delegate) -> Result<Box<dyn Executable>, BackendError> {
+        assert!(self.0 != "load", "no load");
+        Ok(Box::new(*self))
+    }
+}
+
+impl Executable for Panicking {
+    fn prepare(&self, _: &Sizes, _: usize) -> Result<Box<dyn Prepared>, BackendError> {
+        assert!(self.0 != "prepare", "no prepare");
+        Ok(Box::new(*self))
+    }
+}
+
+impl Prepared for Panicking {
+    fn run(&mut self, _: &[TensorRef<'_>], _: &mut [TensorMut<'_>], _: Context<'_>) -> Result<(), BackendError> {
+        self.1 += 1;
+        assert!(self.1 != 2, "no run");
+        Ok(())
+    }
+}
+
+#[test]
+fn a_backends_panic_names_its_delegate_and_leaves_the_session_usable() {
+    let text = r#"%count = state buffer "count" [0.0] : f32[]  %x = input : f32[2]
+        %next = aten.add.Tensor(%count, 1)  %y = aten.sin.default(%x)  write %count <- %next  return (%next, %y)"#;
+    let program = lower(&text.parse().unwrap(), &["cpu:op=sin"]);
+    let start = |stage| Runtime::new().with_backend(Panicking(stage, 0)).load(&program)?.session();
+    let count = |session: &mut _| run(session, &[ones(&[2])]).map(|outputs| values(&outputs)[0][0]);
+    let mut session = start("run").unwrap();
+    assert_eq!(count(&mut session).unwrap(), 1.0);
+    let errors = [start("load").map(|_| 0.0), count(&mut start("prepare").unwrap()), count(&mut session)];
+    for (error, stage) in errors.into_iter().zip(["load", "prepare", "run"]) {
+        let message = error.unwrap_err().to_string();
+        assert!(
+            ["lowered_module_0", "cpu", &format!("panicked: no {stage}")].iter().all(|part| message.contains(part)),
+            "{message}"
+        );
+    }
+    assert_eq!(count(&mut session).unwrap(), 2.0);
 }
 
 #[test]

@@ -45,6 +45,7 @@ impl CudaBackend {
     }
 
     /// The CUDA C of a delegate that this backend compiled.
+    #[doc(hidden)]
     pub fn source(delegate: &Delegate) -> Result<String> {
         plan::source(&plan::read(delegate)?).map(str::to_owned)
     }
@@ -106,6 +107,7 @@ impl CudaLoader {
     }
 
     /// Also looks in a Python environment's `site-packages`, where PyTorch's wheels put the libraries.
+    #[doc(hidden)]
     pub fn with_site_packages(self, folders: Vec<PathBuf>) -> CudaLoader {
         CudaLoader { search: Search::Usual(folders), gpu: Arc::default(), ..self }
     }

@@ -48,6 +48,7 @@ impl Builder {
     }
 
     /// An empty builder for a control-flow body of this graph. The two never make the same symbol.
+    #[doc(hidden)]
     pub fn for_body(&self) -> Builder {
         Builder { fresh: self.fresh.sibling(), ..Builder::default() }
     }
@@ -68,6 +69,7 @@ impl Builder {
     }
 
     /// Sets the symbols that the following calls use for sizes that depend on data. New ones are made if they run out.
+    #[doc(hidden)]
     pub fn offer_symbols(&mut self, symbols: &[Symbol]) {
         self.fresh.offer(symbols);
     }
@@ -145,6 +147,7 @@ impl Builder {
     }
 
     /// Calls a delegate. The call and its getitems have no metadata: a [`Draft`](crate::Draft) restores their `val`.
+    #[doc(hidden)]
     pub fn call_delegate(&mut self, delegate: Arc<Delegate>, operands: Vec<NodeId>) -> NodeId {
         let kind = NodeKind::CallDelegate { delegate, operands };
         self.push(Node { name: "call_delegate".into(), kind, val: Val::Unset, origin: None }, false)
@@ -167,6 +170,7 @@ impl Builder {
     }
 
     /// Replaces an inferred `val` by one that is known from elsewhere, such as a simpler form of the same sizes.
+    #[doc(hidden)]
     pub fn refine(&mut self, id: NodeId, val: Val) -> Result<()> {
         let node = &mut self.nodes[id.index()];
         ensure!(

@@ -37,6 +37,7 @@ pub struct Overwrite {
 
 /// An op that went into a delegate. Provenance is kept here, where no partitioner can select by it.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct DelegatedOp {
     /// The node's name when it was claimed.
     pub name: Arc<str>,
@@ -44,6 +45,13 @@ pub struct DelegatedOp {
     pub target: Arc<str>,
     /// Where it came from.
     pub origin: Option<Arc<Origin>>,
+}
+
+impl DelegatedOp {
+    /// What is kept of one call.
+    pub fn new(name: Arc<str>, target: Arc<str>, origin: Option<Arc<Origin>>) -> DelegatedOp {
+        DelegatedOp { name, target, origin }
+    }
 }
 
 /// A compiled region, which a `call_delegate` node runs.

@@ -17,6 +17,7 @@ pub struct Graph {
 
 /// A write that the model made to its state or to an input, done once the whole call has succeeded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct WriteBack {
     /// The state or input node.
     pub target: NodeId,

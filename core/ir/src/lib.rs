@@ -24,6 +24,7 @@ mod dim;
 mod draft;
 mod dtype;
 mod error;
+#[doc(hidden)]
 pub mod formula;
 mod functionalize;
 mod graph;
@@ -44,11 +45,9 @@ mod view;
 pub use arg::Arg;
 pub use builder::{Builder, Values};
 pub use delegate::{Compiled, Delegate, DelegatedOp, Options, Overwrite};
-pub use dim::{Dim, Form, Sizes, Symbol};
-pub use draft::Draft;
+pub use dim::{Dim, Sizes, Symbol};
 pub use dtype::DType;
-pub use error::{Error, Result, guarded};
-pub use functionalize::{Functionalizer, Invocation};
+pub use error::{Error, Result};
 pub use graph::{Graph, WriteBack};
 pub use layout::{Layout, Strided};
 pub use node::{Call, Node, NodeId, NodeKind, NodeView, Weight, WeightKind};
@@ -56,7 +55,17 @@ pub use ops::Op;
 pub use origin::{ModuleCall, Origin, SourceFn};
 pub use program::{Guard, Interface, Program, Slot};
 pub use rewrite::{Rewriter, rewrite};
-pub use storage::{Buffer, LARGE_PAGE, Recipe, Storage};
+pub use storage::{Buffer, Recipe, Storage};
 pub use tensor::Tensor;
 pub use val::{TensorType, Val};
 pub use view::{Scalar, TensorMut, TensorRef};
+
+// For depute's own crates.
+#[doc(hidden)]
+pub use {
+    dim::Form,
+    draft::Draft,
+    error::guarded,
+    functionalize::{Functionalizer, Invocation},
+    storage::LARGE_PAGE,
+};

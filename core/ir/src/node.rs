@@ -78,6 +78,7 @@ pub struct Call {
 
 /// A named tensor that belongs to the model.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Weight {
     /// PyTorch's name, such as `layers.0.weight`. What precedes the last dot is the owning module.
     pub name: String,
@@ -85,6 +86,13 @@ pub struct Weight {
     pub kind: WeightKind,
     /// The values; for state, the initial ones.
     pub tensor: Tensor,
+}
+
+impl Weight {
+    /// A weight with these values.
+    pub fn new(name: impl Into<String>, kind: WeightKind, tensor: Tensor) -> Weight {
+        Weight { name: name.into(), kind, tensor }
+    }
 }
 
 /// What PyTorch holds a weight as.

@@ -17,6 +17,7 @@ pub struct Origin {
 
 /// One call of a `torch.nn` module or of a function.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct SourceFn {
     /// A class such as `torch.nn.Linear`, or a function's bare name such as `add`.
     pub kind: Arc<str>,
@@ -24,8 +25,16 @@ pub struct SourceFn {
     pub instance: u32,
 }
 
+impl SourceFn {
+    /// One call of `kind`.
+    pub fn new(kind: Arc<str>, instance: u32) -> SourceFn {
+        SourceFn { kind, instance }
+    }
+}
+
 /// One call of a module.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct ModuleCall {
     /// The attribute path from the model, such as `layers.0.mlp`; empty for the model itself.
     pub path: Arc<str>,
@@ -33,6 +42,13 @@ pub struct ModuleCall {
     pub class: Arc<str>,
     /// Which call of that module this is, counted from zero.
     pub call: u32,
+}
+
+impl ModuleCall {
+    /// One call of the module at `path`.
+    pub fn new(path: Arc<str>, class: Arc<str>, call: u32) -> ModuleCall {
+        ModuleCall { path, class, call }
+    }
 }
 
 impl Origin {

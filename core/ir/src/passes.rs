@@ -25,6 +25,7 @@ fn decompose_with(graph: &Graph, keep_whole: &KeepWhole) -> Result<Graph> {
 }
 
 /// Removes the calls and getitems that nothing needs. Every leaf stays.
+#[doc(hidden)]
 pub fn remove_dead_calls(graph: Graph) -> Graph {
     remove_dead(graph, Node::is_leaf)
 }
@@ -71,6 +72,7 @@ fn renumber(arg: &mut Arg, renumbered: &[NodeId], stays: fn(&Node) -> bool) {
 }
 
 /// Moves the constants that control-flow ops pass to their bodies into those bodies, where a backend can pack them.
+#[doc(hidden)]
 pub fn sink_constants(graph: &Graph) -> Result<Graph> {
     with_constant_inputs(graph, &[])
 }

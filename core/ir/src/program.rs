@@ -11,11 +11,19 @@ pub struct Program {
 
 /// A condition on the inputs' sizes that the export relied on.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Guard {
     /// Non-zero when it holds.
     pub condition: Dim,
     /// The condition as the user would write it, such as `x.size(0) % 8 == 0`.
     pub rule: String,
+}
+
+impl Guard {
+    /// A condition, with the words in which a refusal states it.
+    pub fn new(condition: Dim, rule: String) -> Guard {
+        Guard { condition, rule }
+    }
 }
 
 /// How the model was called in Python. Passes carry it along unchanged.

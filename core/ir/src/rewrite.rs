@@ -129,6 +129,7 @@ impl Rewriter {
     }
 
     /// Like [`finish`](Self::finish), with each result passed through `map(builder, old, counterpart)`.
+    #[doc(hidden)]
     pub fn finish_mapping(
         mut self,
         old: &Graph,

@@ -28,9 +28,12 @@ pub use error::Error;
 use error::Result;
 pub use outline::isolate;
 pub use plugin::{Backend, Declined, Partitioner, PluginError, Settings};
-pub use regions::levels;
 pub use report::{Blocker, LeftNode, Reason, RegionReport, Report};
 pub use split::{split_module, with_regions_as_pieces};
 pub use tags::Tags;
-pub use to_backend::{Lowered, Mode, draft, to_backend, to_backends};
+pub use to_backend::{Lowered, Mode, to_backend, to_backends};
 pub use view::{GraphView, RegionView};
+
+// For depute's own crates.
+#[doc(hidden)]
+pub use {regions::levels, to_backend::draft};

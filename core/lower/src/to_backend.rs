@@ -176,11 +176,7 @@ impl Replacer for Outlining<'_, '_> {
         delegate.symbols = program.graph().free_symbols().to_vec();
         delegate.options = self.lowering.request.settings.options.clone();
         program.graph().walk(&mut |node| {
-            let op = node.op().map(|op| DelegatedOp {
-                name: node.name.clone(),
-                target: op.name().into(),
-                origin: node.origin.clone(),
-            });
+            let op = node.op().map(|op| DelegatedOp::new(node.name.clone(), op.name().into(), node.origin.clone()));
             delegate.ops.extend(op);
         });
         delegate.flops = program.graph().nodes().map(NodeView::flops).fold(0, u64::saturating_add);

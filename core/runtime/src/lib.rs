@@ -33,10 +33,16 @@ pub use backend::{BackendError, Context, Executable, Loader, Prepared};
 pub use device::{Address, Device, DeviceCall, Queue};
 pub use error::Error;
 use error::Result;
-pub use frame::recycle;
 pub use inputs::arrange;
 pub use module::{Module, Runtime};
 pub use profile::{Event, Profile};
-pub use session::{Outputs, Owned, Session};
-pub use slots::{Lifetime, Slots};
+pub use session::{Outputs, Session};
 pub use workers::Workers;
+
+// For depute's own crates.
+#[doc(hidden)]
+pub use {
+    frame::recycle,
+    session::Owned,
+    slots::{Lifetime, Slots},
+};

@@ -120,6 +120,7 @@ impl Session {
 
     /// Like [`run`](Self::run), but gives the outputs and then the written inputs in memory that is the caller's own.
     /// A large output is handed over without a copy, so the next call allocates.
+    #[doc(hidden)]
     pub fn run_to_owned(&mut self, inputs: &[TensorRef<'_>]) -> Result<Vec<Owned>> {
         const WORTH_HANDING_OVER: usize = 1 << 16;
         self.run(inputs)?;

@@ -53,7 +53,7 @@ impl Rank<'_> {
             (NodeKind::Input, Some(local)) => self.rewriter.builder().input(&node.name, local.clone()),
             (NodeKind::Constant(weight), _) => {
                 let tensor = self.slice_of(&weight.tensor, strategy.result)?;
-                self.rewriter.builder().weight(&node.name, Weight { tensor, ..Weight::clone(weight) })
+                self.rewriter.builder().weight(&node.name, Weight::new(&weight.name, weight.kind, tensor))
             }
             (NodeKind::GetItem { tuple, index }, _) => {
                 let tuple = self.rewriter.get(*tuple)?;

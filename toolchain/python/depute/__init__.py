@@ -6,14 +6,41 @@
 Loading and running an artifact needs NumPy alone.
 """
 
-from .errors import CheckError, DeputeError, FormatError, InputError, PluginError, RunError, UnsupportedError, UsageError
+from .errors import (
+    CheckError,
+    DeputeError,
+    FormatError,
+    InputError,
+    PluginError,
+    RunError,
+    UnsupportedError,
+    UsageError,
+)
 from .lowering import load, split_module, to_backend
 from .plugins import Backend, Declined, Node, Partitioner, Region, Tags, Value
 from .program import Explanation, Program
 from .session import Session
 
 __all__ = [
-    "Backend", "CheckError", "Declined", "DeputeError", "Explanation", "FormatError", "InputError", "Node", "Partitioner",
-    "PluginError", "Program", "Region", "RunError", "Session", "Tags", "UnsupportedError", "UsageError", "Value", "load",
-    "split_module", "to_backend",
-]  # fmt: skip
+    "Backend",
+    "CheckError",
+    "Declined",
+    "DeputeError",
+    "Explanation",
+    "FormatError",
+    "InputError",
+    "Node",
+    "Partitioner",
+    "PluginError",
+    "Program",
+    "Region",
+    "RunError",
+    "Session",
+    "Tags",
+    "UnsupportedError",
+    "UsageError",
+    "Value",
+    "load",
+    "split_module",
+    "to_backend",
+]

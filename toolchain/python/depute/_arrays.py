@@ -16,19 +16,22 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def view_of(value: Any) -> Array:
+    """The value as an array, in its own memory if that is the CPU's. bfloat16 becomes its bits, as uint16."""
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    if not is_tensor(value):
+        raise InputError(f"expected a tensor or an array, not {type(value).__name__}")
+    torch = sys.modules["torch"]
+    try:
+        return (value.view(torch.uint16) if value.dtype is torch.bfloat16 else value).numpy(force=True)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"a tensor cannot be read: {error}") from error
+
+
 def to_array(value: Any) -> Array:
-    """A contiguous array. It shares the value's memory if the layout allows. bfloat16 becomes its bits, as uint16."""
-    if not isinstance(value, np.ndarray):
-        if is_tensor(value):
-            torch = sys.modules["torch"]
-            try:
-                value = (value.view(torch.uint16) if value.dtype is torch.bfloat16 else value).numpy(force=True)
-            except (TypeError, RuntimeError) as error:
-                raise InputError(f"a tensor cannot be read: {error}") from error
-        elif isinstance(value, np.generic):
-            value = np.asarray(value)
-        else:
-            raise InputError(f"expected a tensor or an array, not {type(value).__name__}")
+    """A contiguous array. It shares the value's memory if the layout allows."""
+    value = view_of(value)
     flags = value.flags
     if flags.c_contiguous and flags.aligned and value.dtype.isnative:
         return value

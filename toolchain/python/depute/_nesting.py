@@ -12,7 +12,6 @@ SEQUENCES = {"builtins.tuple": tuple, "builtins.list": list}
 MAPPINGS = {"builtins.dict": dict, "collections.OrderedDict": OrderedDict}
 
 
-
 class Tree:
     def __init__(self, spec: dict[str, Any]) -> None:
         self.spec, self.kind = spec, spec["type"]

@@ -83,7 +83,9 @@ class Rank:
     def _part(self, whole: Array, placed: Mapping[str, Any]) -> Array:
         fits = all(not size.isdigit() or int(size) == own for size, own in zip(placed["shape"], whole.shape))
         if whole.ndim != len(placed["shape"]) or not fits:
-            raise InputError(f"input `{placed['name']}` has the shape {list(whole.shape)}, not [{', '.join(placed['shape'])}]")
+            raise InputError(
+                f"input `{placed['name']}` has the shape {list(whole.shape)}, not [{', '.join(placed['shape'])}]"
+            )
         for dim, placement in enumerate(placed["placements"]):
             if placement != "R":
                 axis, index = int(placement[1:]), self._mesh.get_local_rank(dim)

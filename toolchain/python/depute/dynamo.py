@@ -12,7 +12,7 @@ import torch
 from torch.export import Dim
 
 from . import _native
-
+from ._layouts import Layouts
 from .errors import InputError, RunError
 from .lowering import to_backend
 from .program import Program
@@ -32,12 +32,12 @@ def fingerprint(weight: torch.Tensor) -> tuple[int, int]:
     storage = weight.untyped_storage()
     version = 0 if weight.is_inference() else weight._version
     known = getattr(storage, "_depute_digest", None)
-    if known is None or known[0] != version or not torch._C._is_cow_tensor(weight):  # type: ignore[attr-defined]
+    if known is None or known[0] != version or not torch._C._is_cow_tensor(weight):
         # Not through `.numpy()`, which would pin the storage's size for good.
         known = version, _native.digest(np.from_dlpack(torch.empty(0, dtype=torch.uint8).set_(storage)))
         # One that torch did not allocate, or has lent to NumPy for good, cannot be marked. It is hashed on every call.
         if storage.resizable():
-            storage._depute_digest = known  # type: ignore[attr-defined]
+            storage._depute_digest = known
             torch._lazy_clone(weight.detach())
     return known[1], weight.storage_offset()
 
@@ -53,19 +53,31 @@ class WithWeights(torch.nn.Module):
 
     def forward(self, *others: Any) -> Any:
         rest = iter(others)
-        return self.inner(*(getattr(self, f"weight_{at}") if at in self.held else next(rest) for at in range(self.count)))
+        args = [getattr(self, f"weight_{at}") if at in self.held else next(rest) for at in range(self.count)]
+        # So that each op keeps the model's own source line.
+        with torch.fx.traceback.preserve_node_meta():
+            return torch.fx.Interpreter(self.inner).run(*args)
 
 
 class Compiled:
     def __init__(self, graph: torch.fx.GraphModule, examples: Sequence[Any], targets: Sequence[Any]) -> None:
         self.graph, self.targets = graph, targets
         placeholders = graph.graph.find_nodes(op="placeholder")
-        self.dims = [self._dims(node.meta.get("example_value", example)) for node, example in zip(placeholders, examples)]
-        self.packed = [at for at, example in enumerate(examples) if self._is_weight(example, placeholders[at], self.dims[at])]
+        inputs = [node.meta.get("example_value", example) for node, example in zip(placeholders, examples)]
+        outputs = [getattr(node, "meta", {}).get("example_value") for node in graph.graph.output_node().args[0]]
+        self.layouts, self.dims = Layouts(inputs, outputs), [self._dims(fake) for fake in inputs]
+        # An input has a `grad_fn` here if the graph writes to it what needs a gradient.
+        tracked = [*outputs, *(fake for fake in inputs if getattr(fake, "grad_fn", None))]
+        self.needs_gradients = any(getattr(fake, "requires_grad", False) for fake in tracked)
+        switches = graph.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+        self.final_grad_mode = switches[-1].args[0] if switches else None
+        self.packed = [
+            at for at, example in enumerate(examples) if self._is_weight(example, placeholders[at], self.dims[at])
+        ]
         self.fingerprints: list[tuple[int, int]] = []
         self.repacks = 0
         self.variants: list[Program] = []
-        self.failure: str | None = None
+        self.failure = self.layouts.objection()
         self.logged: set[str] = set()
 
     @staticmethod
@@ -77,12 +89,16 @@ class Compiled:
     @staticmethod
     def _is_weight(example: Any, placeholder: torch.fx.Node, dims: Any) -> bool:
         is_static = placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type") is not None
-        return dims is None and (isinstance(example, torch.nn.Parameter) or isinstance(example, torch.Tensor) and is_static)
+        return dims is None and (
+            isinstance(example, torch.nn.Parameter) or isinstance(example, torch.Tensor) and is_static
+        )
 
     def _objection(self, args: Sequence[Any]) -> str | None:
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        if self.needs_gradients and (torch.is_grad_enabled() or self.final_grad_mode is not None):
             return "it needs gradients; call it under torch.no_grad()"
+        if self.final_grad_mode not in (None, torch.is_grad_enabled()):
+            return "it switches gradients on or off for the code that follows"
         if any(not tensor.is_cpu or tensor.layout != torch.strided for tensor in tensors):
             return "its tensors are not all dense and on the CPU"
         return "it is called under autocast" if torch.is_autocast_enabled("cpu") else self.failure
@@ -103,7 +119,9 @@ class Compiled:
     def _lower(self, args: Sequence[Any]) -> Program:
         module = WithWeights(self.graph, {at: args[at].clone() for at in self.packed}, len(args))
         examples = tuple(arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in self._others(args))
-        exported = torch.export.export(module, examples, dynamic_shapes=(self._others(self.dims),) if examples else None)
+        exported = torch.export.export(
+            module, examples, dynamic_shapes=(self._others(self.dims),) if examples else None
+        )
         program = to_backend(exported, self.targets, threads=torch.get_num_threads())
         if program._native.has_state():
             # The graph writes to them, and that must reach the model's own tensors.
@@ -136,7 +154,7 @@ class Compiled:
         reason = self._objection(args)
         if reason is None:
             try:
-                return self._run(args)
+                return self.layouts.restore(args, self._run(args))
             except (InputError, RunError) as error:
                 # If the call itself is at fault, PyTorch then raises what its callers expect.
                 reason = str(error)
@@ -147,7 +165,11 @@ class Compiled:
 
 
 def backend(
-    graph: torch.fx.GraphModule, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+    graph: torch.fx.GraphModule,
+    examples: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
     """What the entry point names. torch.compile's `mode` makes no difference to it."""
     targets = (options or {}).get("targets", "cpu")

@@ -36,7 +36,7 @@ class CapabilityBasedPartitioner(partitioner.CapabilityBasedPartitioner):
         self.skip_horizontal_fusion = skip_horizontal_fusion
 
     @cached_property
-    def dependency_viewer(self) -> Any:  # type: ignore[override]
+    def dependency_viewer(self) -> Any:
         return partitioner._DependencyViewer(self.graph_module)
 
     def propose_partitions(self) -> list[Partition]:
@@ -56,9 +56,13 @@ class CapabilityBasedPartitioner(partitioner.CapabilityBasedPartitioner):
         for node in nodes:
             if node in level:
                 partitions[level[node]].add_node(node, len(nodes) - 1 - position[node])
-        return [own for own in partitions.values() if self.allows_single_node_partition or self._computes(own.nodes) > 1]
+        return [
+            own for own in partitions.values() if self.allows_single_node_partition or self._computes(own.nodes) > 1
+        ]
 
     def _computes(self, nodes: dict[Node, int | None]) -> int:
         idle = {"torch.ops.aten.view", "_operator.getitem", *self.non_compute_ops}
-        names = [_get_qualified_name(node.target) for node in nodes if node.op == "call_function" and callable(node.target)]
+        names = [
+            _get_qualified_name(node.target) for node in nodes if node.op == "call_function" and callable(node.target)
+        ]
         return sum((name not in idle) + (name in self.allowed_single_node_partition_ops) for name in names)

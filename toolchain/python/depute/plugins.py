@@ -127,7 +127,7 @@ class Partitioner:
             self.backend = backend
 
     def partition(self, nodes: Sequence[Node], tags: Tags) -> None:
-        """Tags nodes. It is called for each graph, and may be called again. Earlier delegates are never among `nodes`."""
+        """Tags nodes. It is called for each graph, perhaps again. Earlier delegates are never among `nodes`."""
         raise NotImplementedError
 
     def review(self, nodes: Sequence[Node]) -> bool | None:

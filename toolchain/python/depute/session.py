@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import _native
-from ._arrays import Array, is_tensor, to_array, to_tensor
+from ._arrays import Array, is_tensor, to_array, to_tensor, view_of
 from ._nesting import Signature, Tree
 from .errors import InputError
 
@@ -17,6 +17,7 @@ class Interface:
 
     def __init__(self, program: _native.Program) -> None:
         self.inputs, self.outputs = program.input_slots(), program.output_slots()
+        self.written = program.written_inputs()
         arguments, results, names = program.nesting()
         flat = Tree.container("builtins.tuple", [Tree.leaves(len(self.inputs)), Tree.container("builtins.dict", [])])
         self.signature = Signature(Tree.parse(arguments) if arguments else Tree(flat), names)
@@ -34,7 +35,19 @@ class Interface:
                     raise InputError(f"expected an integer of 64 bits, not {leaf!r}") from None
             elif not isinstance(leaf, int | float | str | None) or leaf != fixed and (leaf == leaf or fixed == fixed):
                 raise InputError(f"`{name}` was fixed to {fixed!r} at export, and cannot be {leaf!r}")
+        for position in self.written:
+            self._check_writable(position, operands)
         return operands
+
+    @staticmethod
+    def _check_writable(position: int, operands: list[Any]) -> None:
+        target, others = view_of(operands[position]), operands[:position] + operands[position + 1 :]
+        if not target.flags.writeable or any(
+            step == 0 and size > 1 for step, size in zip(target.strides, target.shape)
+        ):
+            raise InputError(f"the model writes to input {position}, which is read-only or repeats its elements")
+        if any(other is operands[position] or np.shares_memory(target, view_of(other)) for other in others):
+            raise InputError(f"the model writes to input {position}, which shares memory with another input")
 
     def result(self, arrays: list[Array], as_tensors: bool) -> Any:
         remaining, leaves = iter(arrays), []

@@ -25,7 +25,9 @@ with torch.no_grad():
     for count in (1, 2, 5):
         tokens = tokenizer(SENTENCES[:count], padding=True, return_tensors="pt")
         mask = tokens["attention_mask"].unsqueeze(-1)
-        eager, *ours = ((run(**tokens).last_hidden_state * mask).sum(1) / mask.sum(1) for run in (model, lowered, compiled))
+        eager, *ours = (
+            (run(**tokens).last_hidden_state * mask).sum(1) / mask.sum(1) for run in (model, lowered, compiled)
+        )
         errors = [float((own - eager).abs().max()) for own in ours]
         print(f"batch {count}: to_backend is within {errors[0]:.1e} of eager, torch.compile within {errors[1]:.1e}")
         assert max(errors) < 1e-4

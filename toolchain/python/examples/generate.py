@@ -14,7 +14,9 @@ expected = model.generate(**prompt, do_sample=False, max_length=LENGTH)[0].tolis
 cache = {"batch_size": 1, "max_cache_len": LENGTH}
 model.generation_config = GenerationConfig(use_cache=True, cache_implementation="static", cache_config=cache)
 example = {"input_ids": torch.tensor([[0]]), "cache_position": torch.tensor([0])}
-step = depute.to_backend(torch.export.export(TorchExportableModuleWithStaticCache(model), (), example, strict=True), "cpu")
+step = depute.to_backend(
+    torch.export.export(TorchExportableModuleWithStaticCache(model), (), example, strict=True), "cpu"
+)
 
 tokens = prompt["input_ids"][0].tolist()
 for position in range(LENGTH - 1):

@@ -149,8 +149,11 @@ impl Program {
         self.program.graph().nodes().any(|node| matches!(node.kind, NodeKind::State(_)))
     }
 
-    fn input_names(&self) -> Vec<&str> {
-        self.program.graph().inputs().map(|node| &*node.node().name).collect()
+    /// The positions of the inputs that the model writes to.
+    fn written_inputs(&self) -> Vec<usize> {
+        let graph = self.program.graph();
+        let position = |write: &depute::ir::WriteBack| graph.inputs().position(|input| input.id() == write.target);
+        graph.write_backs().iter().filter_map(position).collect()
     }
 
     fn input_slots<'py>(&self, py: Python<'py>) -> PyResult<Vec<Described<'py>>> {

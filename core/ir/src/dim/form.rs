@@ -15,6 +15,7 @@ pub enum Form {
 
 impl Dim {
     /// Takes the dim apart by one level.
+    #[doc(hidden)]
     pub fn form(&self) -> Form {
         match self.polynomial() {
             [] => Form::Const(self.as_const().unwrap_or_default()),

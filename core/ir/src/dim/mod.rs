@@ -56,9 +56,11 @@ impl Binary {
 
 impl Dim {
     /// The [`complexity`](Self::complexity) past which parsers refuse a size, since products of sums grow exponentially.
+    #[doc(hidden)]
     pub const MOST_COMPLEX: usize = 2000;
 
     /// The number of terms and factors, those inside divisions, minima and maxima included.
+    #[doc(hidden)]
     pub fn complexity(&self) -> usize {
         let atom = |atom: &Atom| match atom {
             Atom::Symbol(_) => 1,

@@ -22,10 +22,11 @@ pub struct AxisMap {
 
 impl NodeView<'_> {
     /// `None` for an op that can only be done whole. A composite op has one only if expanding it would hide one.
+    #[doc(hidden)]
     pub fn axis_map(self) -> Option<AxisMap> {
         let (args, result) = (self.args()?, &self.val.tensors().first()?.shape);
         let operands: Vec<&[Dim]> = self.inputs().map(|input| Some(&*input.tensor()?.shape)).collect::<Option<_>>()?;
-        Rules { args, operands: &operands, result }.map().ok()?
+        Rules { args, operands: &operands, result }.map().ok()?.filter(|map| map.operands.len() == operands.len())
     }
 }
 

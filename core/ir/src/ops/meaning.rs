@@ -83,12 +83,14 @@ impl Meaning {
 
 impl Args<'_> {
     /// The formula, if the op is pointwise.
+    #[doc(hidden)]
     pub fn formula(&self) -> Result<Option<Formula>> {
         let Meaning::Pointwise(define) = &self.op().0.meaning else { return Ok(None) };
         Rule::formula(*self, define).map(Some)
     }
 
     /// For a view op, the layout of its result over an operand laid out as `operand`, if strides can express it.
+    #[doc(hidden)]
     pub fn view_of(&self, operand: &Layout) -> Result<Option<Layout>> {
         let Meaning::View(view) = &self.op().0.meaning else { return Ok(None) };
         (view.layout)(self, operand)

@@ -29,12 +29,18 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use args::Args;
-pub use axes::{AxisMap, Labels};
 pub use control::Control;
-pub use meaning::{Kernel, Kind, Written};
-pub use primitive::{Convolution, Indexing, Window};
+pub use meaning::Kind;
 pub use schema::{Parameter, Schema};
-pub use specialize::{Measure, Specialized};
+
+// For depute's own crates.
+#[doc(hidden)]
+pub use {
+    axes::{AxisMap, Labels},
+    meaning::{Kernel, Written},
+    primitive::{Convolution, Indexing, Window},
+    specialize::{Measure, Specialized},
+};
 
 pub(crate) use fresh::FreshSizes;
 pub(crate) use promotion::common_dtype;
@@ -45,6 +51,7 @@ use meaning::Meaning;
 use crate::{Layout, formula::Formula};
 
 /// Says whether a composite op stays whole or is replaced by its expansion.
+#[doc(hidden)]
 pub type KeepWhole = Arc<dyn Fn(&Args<'_>) -> bool + Send + Sync>;
 
 /// An operator. Cloning is cheap.
@@ -118,6 +125,7 @@ impl Op {
     /// Whether its result is its first operand with some elements replaced.
     ///
     /// The reference kernel of such an op, given no bytes for that operand, updates the result where it is.
+    #[doc(hidden)]
     pub fn is_update(&self) -> bool {
         matches!(&self.0.meaning, Meaning::Primitive(primitive) if primitive.written.is_some())
     }

@@ -21,11 +21,13 @@ pub struct Specialized {
 
 impl NodeView<'_> {
     /// This call for the given sizes.
+    #[doc(hidden)]
     pub fn specialize(self, sizes: &Sizes) -> Result<Specialized> {
         Specialized::new(self, sizes).map_err(|error| error.at(self))
     }
 
     /// How to find the size that this call defines, if it defines one and is a primitive.
+    #[doc(hidden)]
     pub fn measure(self) -> Option<Measure> {
         match &self.op()?.0.meaning {
             Meaning::Primitive(primitive) if !self.defines().is_empty() => primitive.measure,

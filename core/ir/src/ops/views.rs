@@ -58,6 +58,7 @@ fn scattered<'c>(c: &'c Expansion<'c>, op: &str, new: Term<'c>) -> Term<'c> {
 
 impl Args<'_> {
     /// For an op that writes through a view, such as `aten.slice_scatter`, where `src` goes in a contiguous `self`.
+    #[doc(hidden)]
     pub fn scatter_region(&self) -> Result<Layout> {
         let whole = Layout::contiguous(&self.tensor("self")?.shape);
         let region = match self.op().family() {

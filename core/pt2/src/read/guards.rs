@@ -16,13 +16,8 @@ pub(super) fn read(exported: &ExportedProgram, reader: &Reader<'_>, scope: &Scop
             continue;
         };
         let ((min, max), subject) = (enforced_bounds(range, true), name_of(&size, reader).unwrap_or(key.clone()));
-        guards.extend(
-            min.map(|min| Guard {
-                condition: Dim::from(min).less_than(&size + 1),
-                rule: format!("{subject} >= {min}"),
-            }),
-        );
-        guards.extend(max.map(|max| Guard { condition: size.less_than(max + 1), rule: format!("{subject} <= {max}") }));
+        guards.extend(min.map(|min| Guard::new(Dim::from(min).less_than(&size + 1), format!("{subject} >= {min}"))));
+        guards.extend(max.map(|max| Guard::new(size.less_than(max + 1), format!("{subject} <= {max}"))));
     }
     // Strides and offsets are ours to choose, so conditions on them do not apply.
     for code in
@@ -35,7 +30,7 @@ pub(super) fn read(exported: &ExportedProgram, reader: &Reader<'_>, scope: &Scop
             Some(size)
         });
         match condition.as_ref().and_then(|condition| condition.as_dim()) {
-            Some(condition) => guards.push(Guard { condition: condition.clone(), rule }),
+            Some(condition) => guards.push(Guard::new(condition.clone(), rule)),
             None => log::warn!("this condition of the export will not be checked: {code}"),
         }
     }

@@ -37,12 +37,7 @@ pub(crate) fn program(archive: &mut Archive<'_>) -> Result<Program> {
         match weight_of(spec) {
             Some((placeholder, name, kind)) => {
                 let (tensor, requires_grad) = weights.tensor(name)?;
-                let id = reader.weight(
-                    &mut scope,
-                    placeholder,
-                    Weight { name: name.to_owned(), kind, tensor },
-                    requires_grad,
-                )?;
+                let id = reader.weight(&mut scope, placeholder, Weight::new(name, kind, tensor), requires_grad)?;
                 owned.insert(name, id);
             }
             None => interface.inputs.extend(reader.user_input(&mut scope, spec)?),

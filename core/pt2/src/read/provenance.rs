@@ -36,7 +36,7 @@ impl Provenance {
         let source_fn = call.map(|(kind, call)| {
             let count = self.counts.entry(kind.clone()).or_default();
             let instance = *self.instances.entry((graph, call)).or_insert_with(|| std::mem::replace(count, *count + 1));
-            SourceFn { kind, instance }
+            SourceFn::new(kind, instance)
         });
         let origin = Origin::new(source_fn, stack, metadata.stack_trace.as_deref().map(|trace| self.intern(trace)));
         (origin != Origin::default()).then(|| Arc::new(origin))
@@ -59,7 +59,7 @@ impl Provenance {
             if path.is_empty() && !frames.is_empty() {
                 continue;
             }
-            frames.push(ModuleCall { path: self.intern(path), class: self.intern(&public_class(class)), call });
+            frames.push(ModuleCall::new(self.intern(path), self.intern(&public_class(class)), call));
         }
         self.stacks.entry_ref(text).or_insert(frames.into()).clone()
     }

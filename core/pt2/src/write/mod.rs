@@ -6,9 +6,10 @@ mod memory;
 mod provenance;
 mod sizes;
 
+use std::collections::BTreeSet;
 use std::io::Write;
 
-use depute_ir::{Graph, NodeKind, NodeView, Program, Slot, Storage, Weight, WeightKind};
+use depute_ir::{Graph, NodeKind, NodeView, Op, Program, Slot, Storage, Weight, WeightKind, passes};
 use hashbrown::HashMap;
 use serde_json::json;
 use zip::write::SimpleFileOptions;
@@ -22,10 +23,26 @@ use sizes::SymbolNames;
 const SCHEMA_MINOR: u32 = 20;
 const OPSET: u32 = 10;
 
+/// Expands the composite ops that PyTorch lacks, or that give other results there.
+fn without_ops_of_our_own(program: &Program) -> Result<Program> {
+    let mut ours = BTreeSet::new();
+    program.graph().walk(&mut |node| {
+        let differs = |op: &&Op| {
+            op.name().starts_with("depute.") || op.family().contains("embedding_bag") || !node.defines().is_empty()
+        };
+        ours.extend(node.op().filter(|op| op.is_composite()).filter(differs).map(|op| op.name().to_owned()));
+    });
+    if ours.is_empty() {
+        return Ok(program.clone());
+    }
+    Ok(program.with_graph(passes::decompose(program.graph(), move |args| !ours.contains(args.op().name()))?)?)
+}
+
 pub(crate) fn program(program: &Program, sink: &mut dyn Write) -> Result<()> {
     if let Some(delegate) = program.graph().delegates().first() {
         return Err(unsupported!("{} is compiled code, which a .pt2 archive cannot hold", delegate.name));
     }
+    let program = &without_ops_of_our_own(program)?;
     let (graph, symbols) = (memory::make_explicit(program.graph())?, SymbolNames::of(program));
     let (mut writer, mut signature, mut payloads) =
         (GraphWriter::new(&graph, &symbols), Signature::default(), Payloads::default());

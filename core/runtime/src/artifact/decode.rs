@@ -18,11 +18,11 @@ pub(super) fn program(wire: wire::Program, segments: &[Storage]) -> Result<Progr
     let mut decoder =
         Decoder { strings, symbols, origins, dims, segments, graphs: wire.graphs.into_iter().map(Some).collect() };
     decoder.symbols = all(wire.symbols, |(name, min, max)| Ok(Symbol::new(&*decoder.text(name)?, min, max)))?;
-    let frame = |(path, class, call)| Ok(ModuleCall { path: decoder.text(path)?, class: decoder.text(class)?, call });
+    let frame = |(path, class, call)| Ok(ModuleCall::new(decoder.text(path)?, decoder.text(class)?, call));
     let stacks: Vec<Arc<[ModuleCall]>> = all(wire.module_stacks, |frames| Ok(all(frames, frame)?.into()))?;
     decoder.origins = all(wire.origins, |origin| {
         let source_fn =
-            origin.source_fn.map(|(kind, instance)| decoder.text(kind).map(|kind| SourceFn { kind, instance }));
+            origin.source_fn.map(|(kind, instance)| decoder.text(kind).map(|kind| SourceFn::new(kind, instance)));
         let trace = origin.stack_trace.map(|trace| decoder.text(trace));
         Ok(Arc::new(Origin::new(source_fn.transpose()?, entry(&stacks, origin.module_stack)?, trace.transpose()?)))
     })?;
@@ -88,9 +88,8 @@ impl Decoder<'_> {
 
     fn interface(&mut self, wire: wire::Interface) -> Result<Interface> {
         let mut interface = Interface::default();
-        interface.guards = all(wire.guards, |(condition, rule)| {
-            Ok(Guard { condition: self.dim(condition)?, rule: self.string(rule)? })
-        })?;
+        interface.guards =
+            all(wire.guards, |(condition, rule)| Ok(Guard::new(self.dim(condition)?, self.string(rule)?)))?;
         interface.inputs = all(wire.inputs, |slot| self.slot(slot))?;
         interface.outputs = all(wire.outputs, |slot| self.slot(slot))?;
         interface.input_tree = wire.input_tree.map(|tree| self.string(tree)).transpose()?;
@@ -187,7 +186,7 @@ impl Decoder<'_> {
             wire::WeightKind::TransientBuffer => WeightKind::TransientBuffer,
             wire::WeightKind::Constant => WeightKind::Constant,
         };
-        Ok(Weight { name: self.string(weight.name)?, kind, tensor: Tensor::new(dtype, layout, storage)? })
+        Ok(Weight::new(self.string(weight.name)?, kind, Tensor::new(dtype, layout, storage)?))
     }
 
     fn delegate(&mut self, wire: wire::Delegate, val: &Val) -> Result<Delegate> {
@@ -199,7 +198,7 @@ impl Decoder<'_> {
         delegate.compiled.overwrites =
             all(wire.overwrites, |(input, output)| Ok(Overwrite { input: input as usize, output: output as usize }))?;
         delegate.ops = all(wire.ops, |(name, target, origin)| {
-            Ok(DelegatedOp { name: self.text(name)?, target: self.text(target)?, origin: self.origin(origin)? })
+            Ok(DelegatedOp::new(self.text(name)?, self.text(target)?, self.origin(origin)?))
         })?;
         delegate.options.extend(all(wire.options, |(name, value)| Ok((self.string(name)?, self.string(value)?)))?);
         delegate.flops = wire.flops;

@@ -76,6 +76,7 @@ pub fn main(backends: Backends) -> ExitCode {
 }
 
 /// Like [`main`], with the arguments given, the program's name first. It gives the exit status.
+#[doc(hidden)]
 pub fn run(backends: &Backends, arguments: impl IntoIterator<Item = std::ffi::OsString>) -> u8 {
     let cli = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli,

@@ -1,40 +1,26 @@
 //! The built command, as a user or an outside check calls it.
 
+mod folder;
+#[cfg(target_os = "linux")]
+mod limits;
+
 use std::fs;
-use std::process::Command;
 
 use depute_tests::{assert_close, case, fixture, saved};
 use serde_json::{Value, json};
 
-/// A folder with one case's files in it.
-struct Folder(tempfile::TempDir);
+use crate::folder::Folder;
 
-impl Folder {
-    fn with(name: &str) -> Folder {
-        let folder = Folder(tempfile::tempdir().unwrap());
-        case(name).files.iter().for_each(|(file, contents)| folder.put(file, contents.bytes().unwrap()));
-        folder
-    }
-
-    fn put(&self, name: &str, contents: &[u8]) {
-        fs::write(self.0.path().join(name), contents).unwrap();
-    }
-
-    /// The exit status, and stdout if that is zero or else stderr.
-    fn depute(&self, words: &str) -> (i32, String) {
-        let done =
-            Command::new(env!("CARGO_BIN_EXE_depute")).args(words.split(' ')).current_dir(&self.0).output().unwrap();
-        (
-            done.status.code().unwrap(),
-            String::from_utf8(if done.status.success() { done.stdout } else { done.stderr }).unwrap(),
-        )
-    }
-
-    fn ok(&self, words: &str) -> String {
-        let (status, text) = self.depute(words);
-        assert_eq!(status, 0, "{words}: {text}");
-        text
-    }
+/// A command or a flag that is changed or removed here breaks scripts that were written against a release.
+#[test]
+fn the_commands_and_flags_are_as_promised() {
+    let folder = Folder::with("identity");
+    let top = folder.ok("-h");
+    let commands = top.split("Commands:\n").nth(1).unwrap().lines().map_while(|line| line.split_whitespace().next());
+    let pages: Vec<_> = commands.filter(|name| *name != "help").map(|name| folder.ok(&format!("{name} -h"))).collect();
+    insta::with_settings!({snapshot_path => "../../../../snapshots", prepend_module_to_snapshot => false, omit_expression => true}, {
+        insta::assert_snapshot!("command_line_surface", pages.join("\n"));
+    });
 }
 
 #[test]
@@ -108,6 +94,9 @@ fn a_refusal_names_its_cause_and_leaves_no_file() {
         ("run model.pt2 -i expected-0.safetensors -o out", 1, "input `args_0` is missing, `0` is not an input"),
         ("run model.pt2 -i input-0.safetensors -o out -i narrow -o second", 1, "has the dtype float16"),
         ("run model.pt2 -i model.pt2 -o out", 1, "not a safetensors file"),
+        ("split model.pt2 -o out --before head", 1, "matches nothing"),
+        ("shard model.pt2 -o out --mesh 2 --max-weight-share 0.1", 1, "the least that fits is 0.5"),
+        ("shard model.pt2 -o out --mesh 2x0", 2, "--mesh"),
         ("lower model.pt2 -o out --to tpu", 2, "unknown backend `tpu`"),
         ("lower model.pt2 -o out --to cpu:colour=red", 2, "unknown key `colour`"),
         ("run model.pt2 -i narrow -i narrow -o out", 2, "each -i needs its -o"),
