@@ -107,7 +107,9 @@ impl DeviceProfile {
 
     /// Reads a profile's JSON, and refuses figures that no device has.
     pub fn from_json(text: &str) -> Result<DeviceProfile, String> {
-        let profile: DeviceProfile = serde_json::from_str(text).map_err(|error| format!("not a profile: {error}"))?;
+        let mut profile: DeviceProfile =
+            serde_json::from_str(text).map_err(|error| format!("not a profile: {error}"))?;
+        profile.backend = profile.backend.trim().to_owned();
         let links = || profile.host_link.iter().chain(&profile.peer_link);
         let mut rates = [Some(profile.gflops), profile.half_gflops, Some(profile.memory_gbps), profile.cache_gbps]
             .into_iter()

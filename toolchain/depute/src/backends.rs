@@ -32,10 +32,12 @@ impl Backends {
 
     /// The backend of this name, in any case.
     pub fn get(&self, name: &str) -> Result<Arc<dyn Backend>> {
-        self.compilers.iter().find(|backend| backend.name().eq_ignore_ascii_case(name)).cloned().ok_or_else(|| {
-            let known: Vec<&str> = self.names().collect();
-            Error::Usage(format!("unknown backend `{name}`; the backends are: {}", known.join(", ")))
-        })
+        self.compilers.iter().find(|backend| backend.name().eq_ignore_ascii_case(name.trim())).cloned().ok_or_else(
+            || {
+                let known: Vec<&str> = self.names().collect();
+                Error::Usage(format!("unknown backend `{name}`; the backends are: {}", known.join(", ")))
+            },
+        )
     }
 
     /// Their names.

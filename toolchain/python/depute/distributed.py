@@ -9,6 +9,7 @@ import argparse
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
@@ -33,6 +34,10 @@ def read_plan(folder: FilePath, processes: int) -> dict[str, Any]:
     try:
         plan = json.loads(Path(folder, "plan.json").read_bytes())
         ranks, mesh = math.prod(plan["mesh"]), "x".join(map(str, plan["mesh"]))
+    for placed in (*plan["inputs"], *plan["outputs"]):
+            written = ",".join(placed["placements"])
+            if len(placed["placements"]) != len(plan["mesh"]) or not re.fullmatch(r"((R|S\d+),?)+", written):
+                raise ValueError(f"`{placed['name']}` cannot be {written} on the mesh {mesh}")
     except (ValueError, KeyError, TypeError) as error:
         raise FormatError(f"{Path(folder, 'plan.json')} is no plan: {error}") from error
     if ranks != processes:

@@ -5,8 +5,11 @@ use std::collections::BTreeSet;
 
 use super::{Domains, Factor, Problem};
 
-/// The most combinations that one group of factors is summed over.
-const MOST_COMBINATIONS: f64 = 200_000.0;
+/// The most combinations that one group of factors is summed over. It falls for large graphs, so that a tangled one
+/// still takes bounded time and memory.
+fn most_combinations(sizes: &[usize]) -> f64 {
+    (1e8 / sizes.len() as f64).min(2e5)
+}
 
 /// Values, and a bound under the least cost with memory at `price`. They are the best if they cost just that.
 pub fn eliminate(problem: &Problem, domains: &Domains, price: f64) -> (Vec<usize>, f64) {
@@ -83,7 +86,10 @@ fn order(factors: &[Factor], sizes: &[usize]) -> Vec<usize> {
             waiting.remove(&key(&neighbours, *own));
             neighbours[*own].remove(&variable);
         }
-        join(&mut neighbours, &around);
+        // A table that is too large is made in groups, which do not join all its variables.
+        if combinations(&around, sizes) <= most_combinations(sizes) {
+            join(&mut neighbours, &around);
+        }
         waiting.extend(around.iter().map(|own| key(&neighbours, *own)));
         order.push(variable);
     }
@@ -96,7 +102,7 @@ fn groups<'a>(bucket: &'a [Factor], sizes: &[usize]) -> Vec<Vec<&'a Factor>> {
     for factor in factors {
         let fits = |scope: &BTreeSet<usize>| {
             let new = combinations(factor.scope.iter().filter(|own| !scope.contains(own)), sizes);
-            new == 1.0 || new * combinations(scope, sizes) <= MOST_COMBINATIONS
+            new == 1.0 || new * combinations(scope, sizes) <= most_combinations(sizes)
         };
         let position = groups.iter().position(|(scope, _)| fits(scope)).unwrap_or(groups.len());
         groups.resize_with(groups.len().max(position + 1), Default::default);
