@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """More architectures, with random weights: `architectures.py OUT_DIR [NAME ...]`. Needs requirements.txt.
 
-They widen the set of ops and graph shapes beyond the zoo's. The CPU kernels are not tuned on them.
+They widen the set of ops and graph shapes beyond the zoo's. Of them, only efficientnet and regnet guided the tuning
+of CPU kernels.
 """
 
 import sys

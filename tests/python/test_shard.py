@@ -1,8 +1,10 @@
 import json
 
+import depute
 import pytest
 import torch
 import transformers
+from depute.distributed import read_plan
 from models import close, command, exported, python, torchrun
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -92,3 +94,13 @@ def test_the_wrong_number_of_processes_and_a_dead_rank_end_the_run(tmp_path):
     (tmp_path / "ranks/rank-1.pt2").write_bytes(b"")
     halved = run(tmp_path, 2, x)
     assert halved.returncode != 0 and "rank-1.pt2" in halved.stderr and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("placements", [["P"], ["S"], ["R", "R"], [], [0], None])
+def test_a_plan_with_impossible_placements_is_refused(placements, tmp_path):
+    plan = shard(exported(mlp(), torch.randn(7, 64)), tmp_path, "--mesh", 2)
+    assert read_plan(tmp_path / "ranks", 2) == plan
+    plan["outputs"][0]["placements"] = placements
+    (tmp_path / "ranks/plan.json").write_text(json.dumps(plan))
+    with pytest.raises(depute.FormatError, match="is no plan"):
+        read_plan(tmp_path / "ranks", 2)

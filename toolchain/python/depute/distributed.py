@@ -34,7 +34,7 @@ def read_plan(folder: FilePath, processes: int) -> dict[str, Any]:
     try:
         plan = json.loads(Path(folder, "plan.json").read_bytes())
         ranks, mesh = math.prod(plan["mesh"]), "x".join(map(str, plan["mesh"]))
-    for placed in (*plan["inputs"], *plan["outputs"]):
+        for placed in (*plan["inputs"], *plan["outputs"]):
             written = ",".join(placed["placements"])
             if len(placed["placements"]) != len(plan["mesh"]) or not re.fullmatch(r"((R|S\d+),?)+", written):
                 raise ValueError(f"`{placed['name']}` cannot be {written} on the mesh {mesh}")
