@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""One kind of operation in each case, at a realistic size: `kernels.py OUT_DIR [NAME ...]`. Needs requirements.txt.
+"""One kind of operation in each case, at a realistic size: `single_ops.py OUT_DIR [NAME ...]`. Needs requirements.txt.
 
 `peers.py run` on them shows a kernel that is slow, which a whole model can hide.
 """
