@@ -12,7 +12,7 @@ use super::walk::Grid;
 use crate::fused::PANEL;
 use crate::simd::InstructionSet;
 
-/// The most terms that one pass over a tile sums, so that its panels stay in the first-level cache.
+/// The most terms that one pass over a tile sums, so that a panel fits the first-level cache.
 const DEPTH: usize = 384;
 
 #[derive(Clone, Copy)]

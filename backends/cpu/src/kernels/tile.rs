@@ -6,7 +6,7 @@
 use depute_ir::DType;
 
 use crate::fused::PANEL;
-use crate::simd::{Routine, Vector, math, prefetch};
+use crate::simd::{Cache, Routine, Vector, math, prefetch};
 
 pub const TILE_ROWS: usize = 6;
 /// A single row is bound by reading the weights, which goes faster from several places at once.
@@ -14,6 +14,8 @@ pub const SINGLE_ROW_PANELS: usize = 4;
 
 /// Up to this many terms, writing the result costs more than reading the weights, so it is written row by row.
 const FEW_TERMS: usize = 72;
+/// The panels of a wide tile outgrow the first-level cache, so their rows are fetched this many terms early.
+const TERMS_AHEAD: usize = 4;
 
 /// One pass over a block, tile by tile. The pointers hold what their comments say for all its rows and columns.
 #[derive(Clone, Copy)]
@@ -184,7 +186,7 @@ impl Tile<'_> {
                 }
                 let mut at = 0;
                 while at + 4 <= sweep.length {
-                    prefetch(ahead);
+                    prefetch(ahead, Cache::Second);
                     for step in 0..4 {
                         self.step::<V, W, ROWS, WIDTH>(&mut sums, &left, at + step, right.add(step * PANEL));
                     }
@@ -214,7 +216,11 @@ impl Tile<'_> {
         unsafe {
             for vector in 0..WIDTH / V::LANES {
                 let column = vector * V::LANES;
-                weights[vector] = W::load(right.add(column / PANEL * self.sweep.panel_stride + column % PANEL));
+                let from = right.add(column / PANEL * self.sweep.panel_stride + column % PANEL);
+                weights[vector] = W::load(from);
+                if V::TILE_PANELS > 1 && ROWS > 1 {
+                    prefetch(from.wrapping_add(TERMS_AHEAD * PANEL).cast(), Cache::First);
+                }
             }
             for row in 0..ROWS {
                 let factor = V::splat(*left[row].add(at));

@@ -176,14 +176,25 @@ impl InstructionSet {
     }
 }
 
-/// Asks for a line to be brought into the second-level cache. Any address will do.
+/// A level of the cache.
+#[derive(Clone, Copy)]
+pub enum Cache {
+    First,
+    Second,
+}
+
+/// Asks for a line to be brought into a cache. Any address will do.
 #[inline(always)]
-pub fn prefetch(address: *const u8) {
+pub fn prefetch(address: *const u8, into: Cache) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, and every x86-64 processor has it.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast())
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        match into {
+            Cache::First => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+            Cache::Second => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+        }
     }
     #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
+    let _ = (address, into);
 }
