@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from casefile import write_case
+from casefile import require_eagers_answers, write_case
 from torch import nn, randn
 from torch._higher_order_ops import map as map_op
 from torch._higher_order_ops import scan, while_loop
@@ -374,7 +374,8 @@ def convolutions(m, x):
     return m.net(x)
 
 
-def export_every_way(cases, argv):
+def export_every_way(cases, argv, must_agree=False):
+    """With `must_agree`, a way is also left out if PyTorch itself changes the model's answers by it."""
     if len(argv) < 2 or not set(argv[2:]) <= set(cases):
         sys.exit(f"usage: {argv[0]} OUT_DIR [NAME ...]\nnames: {' '.join(cases)}")
     for name in argv[2:] or cases:
@@ -384,6 +385,8 @@ def export_every_way(cases, argv):
             folder = Path(argv[1], name + suffix)
             try:
                 write_case(folder, module, calls, **options, **way)
+                if must_agree and way:
+                    require_eagers_answers(folder, calls)
             except Exception as error:
                 shutil.rmtree(folder, ignore_errors=True)
                 print(f"left out {folder.name}: {type(error).__name__} {str(error)[:150]!r}", flush=True)

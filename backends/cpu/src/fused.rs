@@ -26,7 +26,10 @@ fused! {
     DEPTHWISE = "depthwise" [input, weight, bias, kernel_size, stride, padding, dilation, epilogue, extras];
     /// The `mode` "max" or "mean" of each window of an image.
     POOL = "pool" [input, mode, kernel_size, stride, padding, dilation, count_include_pad, divisor_override];
-
+    /// The variance over the dims `dim`, or its root.
+    VARIANCE = "variance" [input, dim, correction, takes_root];
+    /// The panels of a constant that is `[group, column, terms...]`, made when the delegate is loaded.
+    PACK = "pack" [columns];
     /// The columns of a packed `weight` at `index`, as rows. It lets an embedding share the weights of a tied head.
     LOOKUP = "lookup" [weight, index, count];
 }

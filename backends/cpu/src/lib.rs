@@ -8,6 +8,7 @@
 mod compile;
 mod fused;
 mod kernels;
+mod options;
 mod plan;
 mod simd;
 
@@ -42,10 +43,7 @@ impl Backend for CpuBackend {
     }
 
     fn compile(&self, region: &Program, options: &Options) -> Result<Compiled, PluginError> {
-        if let Some(name) = options.keys().next() {
-            return Err(format!("there is no option `{name}`").into());
-        }
-        compile::region(region)
+        compile::region(region, options::Arithmetic::of(options)?)
     }
 
     fn profile(&self) -> Option<DeviceProfile> {

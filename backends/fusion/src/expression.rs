@@ -65,7 +65,7 @@ impl Expression {
     }
 
     fn append(&mut self, node: NodeView<'_>, formula: Formula, of_node: &[usize]) -> Option<usize> {
-        // As in PyTorch, a comparison rounds a number to the other side's dtype, and arithmetic does not.
+        // As in PyTorch, a comparison rounds a number to the other side's dtype. Other ops say so if they do.
         let rounds_numbers = matches!(formula.compute, DType::F16 | DType::BF16) && formula.result == DType::Bool;
         let (mut own, mut is_flag) = (Vec::new(), false);
         for step in formula.steps {
@@ -81,6 +81,7 @@ impl Expression {
                 Step::Unary(function, x) => self.step(Step::Unary(function, own[x])),
                 Step::Binary(function, a, b) => self.step(Step::Binary(function, own[a], own[b])),
                 Step::Select(condition, a, b) => self.step(Step::Select(own[condition], own[a], own[b])),
+                Step::Narrow(x) => self.push(Instruction::Narrow(formula.compute, own[x])),
                 _ => return None,
             };
             own.push(if is_number && rounds_numbers {

@@ -14,10 +14,35 @@ pub static ATTENTION: Lazy<Op> =
 pub static NORMALIZE: Lazy<Op> =
     Lazy::new(|| Op::opaque("fused.normalize.default", ["input", "mode", "dim", "weight", "bias", "eps"], None));
 
+const RECOGNIZED: [&str; 6] = [
+    "aten.scaled_dot_product_attention",
+    "aten.native_layer_norm",
+    "aten._softmax",
+    "aten.mean.dim",
+    "aten.var",
+    "aten.std",
+];
+
 fn wants_whole(args: &Args<'_>) -> bool {
-    ["aten.scaled_dot_product_attention", "aten.native_layer_norm", "aten._softmax", "aten.mean.dim"]
-        .iter()
-        .any(|op| args.op().is(op))
+    RECOGNIZED.iter().any(|op| args.op().is(op)) || is_16_bit_addmm(args)
+}
+
+/// Its expansion widens the weights to f32, where a kernel would read them as they are and round once all the same.
+fn is_16_bit_addmm(args: &Args<'_>) -> bool {
+    let is_16_bit = |name| {
+        let is_suitable = |own: &TensorType| own.dtype.arithmetic() != own.dtype && own.rank() > 0 && own.numel() != 0;
+        args.tensor(name).is_ok_and(is_suitable)
+    };
+    let is_one = |name| args.get(name).as_f64() == Some(1.0);
+    args.op().is("aten.addmm")
+        && ["self", "mat1", "mat2"].into_iter().all(is_16_bit)
+        && is_one("alpha")
+        && is_one("beta")
+}
+
+/// Decomposes and simplifies what [`with_fused_ops`] has left. Only a plain `aten.addmm` of 16-bit floats stays whole.
+pub fn to_primitives(graph: &Graph) -> Result<Graph> {
+    passes::merge_nested_updates(crate::simplify(&passes::decompose(graph, is_16_bit_addmm)?)?)
 }
 
 /// A fused op and its arguments.

@@ -10,11 +10,15 @@ use hashbrown::HashMap;
 /// A folded result may be this much larger than its operands. A larger one is cheaper to compute than to store.
 const MOST_GROWTH: usize = 4 << 20;
 
+/// Folding an update copies the whole tensor, so of a longer chain of them the rest is left to run in place.
+const MOST_FOLDED_UPDATES: usize = 32;
+
 /// Computes what depends on constants alone, merges views of views, and keeps one of several equal calls.
 ///
 /// A view of a constant becomes a strided constant, with no copy. Composite ops are left as they are.
 pub fn simplify(graph: &Graph) -> Result<Graph> {
     let (mut earlier, mut folded) = (HashMap::<String, NodeId>::new(), HashMap::<NodeId, Vec<Tensor>>::new());
+    let updates_behind = count_updates(graph);
     let simplified = rewrite(graph, |rewriter, node| {
         if let NodeKind::GetItem { tuple, index } = node.kind
             && let Some(elements) = folded.get(&rewriter.get(tuple)?)
@@ -28,6 +32,7 @@ pub fn simplify(graph: &Graph) -> Result<Graph> {
         if let Some(key) = key_of(rewriter.builder().node(new)) {
             new = match earlier.get(&key) {
                 Some(equal) => *equal,
+                None if updates_behind[node.id().index()] > MOST_FOLDED_UPDATES => *earlier.entry(key).or_insert(new),
                 None => *earlier.entry(key).or_insert(fold(rewriter, new, &mut folded)),
             };
         }
@@ -35,6 +40,16 @@ pub fn simplify(graph: &Graph) -> Result<Graph> {
         Ok::<_, depute_ir::Error>(())
     })?;
     Ok(passes::remove_dead_nodes(simplified))
+}
+
+/// For each node, the number of updates on the way back through first operands.
+fn count_updates(graph: &Graph) -> Vec<usize> {
+    let mut counts: Vec<usize> = Vec::with_capacity(graph.node_count());
+    for node in graph.nodes() {
+        let before = node.operands().first().map_or(0, |first| counts[first.index()]);
+        counts.push(before + usize::from(node.op().is_some_and(|op| op.is_update())));
+    }
+    counts
 }
 
 /// Skips a view that changes nothing, and a reshape that another one follows.

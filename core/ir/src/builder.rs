@@ -5,8 +5,8 @@ use hashbrown::{HashMap, HashSet};
 use crate::error::{ensure, invalid};
 use crate::ops::{Args, FreshSizes, KeepWhole};
 use crate::{
-    Arg, Call, DType, Delegate, Graph, Node, NodeId, NodeKind, NodeView, Op, Origin, Result, Symbol, Tensor, Val,
-    Weight, WeightKind, WriteBack,
+    Arg, Call, CastRule, DType, Delegate, Graph, Node, NodeId, NodeKind, NodeView, Op, Origin, Result, Symbol, Tensor,
+    Val, Weight, WeightKind, WriteBack,
 };
 
 /// Makes a [`Graph`] node by node, inferring each `val`.
@@ -20,6 +20,8 @@ pub struct Builder {
     pub(crate) fresh: FreshSizes,
     /// Composite ops that this refuses are replaced by their expansion as they are emitted.
     pub(crate) keep_whole: Option<KeepWhole>,
+    /// Applied to each op as it is emitted.
+    pub(crate) cast_rule: Option<CastRule>,
 }
 
 /// The nodes that hold what a call gives.
@@ -88,7 +90,7 @@ impl Builder {
 
     /// Adds a constant that is no parameter or buffer.
     pub fn constant(&mut self, name: &str, tensor: Tensor) -> NodeId {
-        self.weight(name, Weight { name: name.to_owned(), kind: WeightKind::Constant, tensor })
+        self.weight(name, Weight::new(name, WeightKind::Constant, tensor))
     }
 
     /// Calls an op of the table. Trailing arguments that have defaults may be left out.
@@ -120,6 +122,8 @@ impl Builder {
     /// Calls an op and takes a tuple apart.
     pub fn emit(&mut self, op: &Op, args: Vec<Arg>) -> Result<Values> {
         let args = self.complete(op, args)?;
+        let cast = self.cast_rule.as_ref().and_then(|rule| rule(&Args::new(op, &args, &self.nodes)));
+        let args = self.cast_operands(args, cast)?;
         if op.is_composite() && self.keep_whole.as_ref().is_some_and(|keep| !keep(&Args::new(op, &args, &self.nodes))) {
             return self.expand(op, &args);
         }

@@ -13,6 +13,8 @@ pub struct Graph {
     pub(crate) outputs: Vec<NodeId>,
     pub(crate) write_backs: Vec<WriteBack>,
     symbols: OnceCell<SymbolTable>,
+    /// For each ordered node but the first, the one before it.
+    effect_order: OnceCell<HashMap<NodeId, NodeId>>,
 }
 
 /// A write that the model made to its state or to an input, done once the whole call has succeeded.
@@ -33,7 +35,7 @@ struct SymbolTable {
 
 impl Graph {
     pub(crate) fn new(nodes: Vec<Node>, outputs: Vec<NodeId>, write_backs: Vec<WriteBack>) -> Graph {
-        Graph { nodes, outputs, write_backs, symbols: OnceCell::new() }
+        Graph { nodes, outputs, write_backs, symbols: OnceCell::new(), effect_order: OnceCell::new() }
     }
 
     /// The number of nodes.
@@ -71,10 +73,12 @@ impl Graph {
         self.outputs.iter().copied().chain(self.write_backs.iter().map(|write| write.value))
     }
 
-    /// Everything that must run before `id`: its operands, and the nodes that define the sizes it uses.
+    /// Everything that must run before `id`: its operands, the nodes that define the sizes it uses and, if it is
+    /// [ordered](Node::is_ordered), the ordered node before it.
     pub fn dependencies(&self, id: NodeId) -> SmallVec<[NodeId; 4]> {
         let node = self.node(id);
         let mut dependencies = node.operands();
+        dependencies.extend(self.effect_order().get(&id).copied().filter(|earlier| !node.operands().contains(earlier)));
         let definers = &self.symbol_table().definers;
         if !definers.is_empty() {
             node.for_each_symbol(&mut |symbol| {
@@ -115,6 +119,13 @@ impl Graph {
         let mut delegates = Vec::new();
         self.walk(&mut |node| delegates.extend(node.node().as_delegate()));
         delegates
+    }
+
+    fn effect_order(&self) -> &HashMap<NodeId, NodeId> {
+        self.effect_order.get_or_init(|| {
+            let ordered: Vec<NodeId> = self.nodes().filter(|node| node.is_ordered()).map(NodeView::id).collect();
+            ordered.windows(2).map(|pair| (pair[1], pair[0])).collect()
+        })
     }
 
     fn symbol_table(&self) -> &SymbolTable {

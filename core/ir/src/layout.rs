@@ -32,6 +32,17 @@ impl Layout {
             || (0..dense.len()).all(|axis| self.shape[axis] == 1 || self.strides[axis] == dense[axis])
     }
 
+    /// Whether it provably takes every element of a contiguous tensor of the shape `whole`, in order.
+    pub(crate) fn is_reshape_of(&self, whole: &[Dim]) -> bool {
+        self.offset == 0 && self.is_contiguous() && Dim::product(&self.shape) == Dim::product(whole)
+    }
+
+    /// Whether the two provably put the same elements in the same places. The stride of a dim of size one is moot.
+    pub(crate) fn equals(&self, other: &Layout) -> bool {
+        let steps_alike = |axis: usize| self.shape[axis] == 1 || self.strides[axis] == other.strides[axis];
+        self.shape == other.shape && self.offset == other.offset && (0..self.shape.len()).all(steps_alike)
+    }
+
     /// The same elements in the same order under another shape, if strides can express that.
     pub fn reshaped(&self, shape: &[Dim]) -> Option<Layout> {
         if self.is_contiguous() {

@@ -18,17 +18,20 @@
 //! ```
 
 mod arg;
+mod autocast;
 mod builder;
 mod delegate;
 mod dim;
 mod draft;
 mod dtype;
+mod effect;
 mod error;
 #[doc(hidden)]
 pub mod formula;
 mod functionalize;
 mod graph;
 mod layout;
+mod nested_updates;
 mod node;
 pub mod ops;
 mod origin;
@@ -50,7 +53,7 @@ pub use dtype::DType;
 pub use error::{Error, Result};
 pub use graph::{Graph, WriteBack};
 pub use layout::{Layout, Strided};
-pub use node::{Call, Node, NodeId, NodeKind, NodeView, Weight, WeightKind};
+pub use node::{Call, Node, NodeId, NodeKind, NodeView, Sharing, Weight, WeightKind};
 pub use ops::Op;
 pub use origin::{ModuleCall, Origin, SourceFn};
 pub use program::{Guard, Interface, Program, Slot};
@@ -63,6 +66,7 @@ pub use view::{Scalar, TensorMut, TensorRef};
 // For depute's own crates.
 #[doc(hidden)]
 pub use {
+    autocast::{Cast, CastRule},
     dim::Form,
     draft::Draft,
     error::guarded,

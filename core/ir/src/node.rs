@@ -3,6 +3,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use crate::effect::Effect;
 use crate::ops::Args;
 use crate::{Arg, Delegate, Graph, Op, Origin, Symbol, Tensor, TensorType, Val};
 
@@ -86,12 +87,29 @@ pub struct Weight {
     pub kind: WeightKind,
     /// The values; for state, the initial ones.
     pub tensor: Tensor,
+    /// In a region that is given to a backend, what else reads these values.
+    pub sharing: Sharing,
+}
+
+/// What reads a weight's values outside the region that is being compiled.
+///
+/// An artifact stores equal bytes once. A backend that stores a shared weight in a form of its own adds a second copy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Sharing {
+    /// Nothing.
+    #[default]
+    None,
+    /// Only other regions of this backend, and all by the same op.
+    Alike,
+    /// Other ops, or something that keeps the values as they are.
+    Mixed,
 }
 
 impl Weight {
     /// A weight with these values.
     pub fn new(name: impl Into<String>, kind: WeightKind, tensor: Tensor) -> Weight {
-        Weight { name: name.into(), kind, tensor }
+        Weight { name: name.into(), kind, tensor, sharing: Sharing::None }
     }
 }
 
@@ -174,10 +192,12 @@ impl Node {
         }
     }
 
-    /// Whether the node must run even if nothing uses its value, as an assertion must.
+    /// Whether the node must run even if nothing uses its value, as an assertion or a collective must.
     pub fn has_effect(&self) -> bool {
         match &self.kind {
-            NodeKind::Call(call) => self.val.tensors().is_empty() || !call.defines.is_empty(),
+            NodeKind::Call(call) => {
+                self.val.tensors().is_empty() || !call.defines.is_empty() || self.effect() > Some(Effect::Random)
+            }
             NodeKind::CallDelegate { .. } => true,
             _ => false,
         }

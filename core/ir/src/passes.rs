@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+#[doc(hidden)]
+pub use crate::nested_updates::merge_nested_updates;
 use crate::ops::{Args, KeepWhole};
 use crate::{Arg, Graph, Node, NodeId, NodeKind, Program, Result, rewrite};
 

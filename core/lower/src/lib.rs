@@ -18,6 +18,7 @@ mod partition;
 mod plugin;
 mod regions;
 mod report;
+mod sharing;
 mod split;
 mod tags;
 mod to_backend;

@@ -63,8 +63,7 @@ fn connected(graph: &Graph, components: &Components, nodes: Vec<NodeId>) -> Vec<
         }
         at
     };
-    for (user, operand) in
-        nodes.iter().flat_map(|id| graph.node(*id).operands().into_iter().map(move |operand| (*id, operand)))
+    for (user, operand) in nodes.iter().flat_map(|id| graph.dependencies(*id).into_iter().map(move |from| (*id, from)))
     {
         if parents.contains_key(&components.of(operand)) {
             let (a, b) = (root(&mut parents, components.of(user)), root(&mut parents, components.of(operand)));

@@ -1,19 +1,28 @@
 //! Cuts regions out of a graph, all in one rebuild.
 
-use depute_ir::{Builder, Graph, NodeId, NodeView, Program, Rewriter, Val};
+use depute_ir::{Builder, Graph, NodeId, NodeKind, NodeView, Program, Rewriter, Sharing, Val, Weight};
 
 use crate::Result;
 use crate::components::{Components, Edges};
+use crate::sharing::SharedWeights;
 use crate::view::Region;
 
 /// A region as a graph of its own. Constants move in with it, without a copy of their values.
-pub(crate) fn extract(graph: &Graph, region: &Region) -> Result<Graph> {
+pub(crate) fn extract(graph: &Graph, region: &Region, shared: Option<&SharedWeights>) -> Result<Graph> {
     let mut rewriter = Rewriter::new();
     for input in region.inputs.iter().map(|id| graph.node(*id)) {
         let placeholder = rewriter.builder().input(&input.name, Val::clone(&input.val));
         rewriter.replace(input.id(), placeholder);
     }
-    for id in region.constants.iter().chain(&region.nodes) {
+    for constant in region.constants.iter().map(|id| graph.node(*id)) {
+        let NodeKind::Constant(weight) = &constant.kind else { continue };
+        let mut weight = Weight::clone(weight);
+        weight.sharing = shared.map_or(Sharing::None, |shared| shared.sharing_of(&weight.tensor));
+        let moved = rewriter.builder().weight(&constant.name, weight);
+        rewriter.builder().refine(moved, constant.val.clone())?;
+        rewriter.replace(constant.id(), moved);
+    }
+    for id in &region.nodes {
         rewriter.keep(graph.node(*id))?;
     }
     Ok(rewriter.finish_with(&region.outputs)?)
@@ -27,7 +36,7 @@ pub fn isolate(program: &Program, calls: &[NodeId]) -> Result<(Program, Vec<Node
     calls.iter().for_each(|id| chosen[id.index()] = Some(0));
     let assignment = graph.nodes().map(|node| chosen[node.producer().id().index()]).collect();
     let region = crate::regions::regions_of(graph, &assignment).pop().unwrap_or_default();
-    Ok((Program::new(extract(graph, &region)?)?, region.inputs, region.outputs))
+    Ok((Program::new(extract(graph, &region, None)?)?, region.inputs, region.outputs))
 }
 
 /// What stands in the new graph for the parts of the old one.

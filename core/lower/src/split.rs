@@ -44,7 +44,7 @@ fn call_piece(builder: &mut Builder, name: &str, body: Graph, operands: Vec<Node
 impl Replacer for Pieces {
     fn call(&mut self, builder: &mut Builder, graph: &Graph, region: &Region, operands: Vec<NodeId>) -> Result<NodeId> {
         self.0 += 1;
-        call_piece(builder, &format!("submod_{}", self.0 - 1), extract(graph, region)?, operands)
+        call_piece(builder, &format!("submod_{}", self.0 - 1), extract(graph, region, None)?, operands)
     }
 
     fn keep(&mut self, rewriter: &mut Rewriter, node: NodeView<'_>) -> Result<()> {

@@ -6,6 +6,7 @@ use hashbrown::{HashMap, HashSet};
 use crate::late::{self, Settled};
 use crate::outline::{Replacer, extract, outline};
 use crate::partition::{Request, failure};
+use crate::sharing::SharedWeights;
 use crate::view::Region;
 use crate::{
     Error, GraphView, LeftNode, Partitioner, PluginError, Reason, RegionReport, RegionView, Report, Result, blockers,
@@ -104,6 +105,7 @@ struct Outlining<'a, 'l> {
     lowering: &'a mut Lowering<'l>,
     view: GraphView<'a>,
     reasons: Vec<Option<Reason>>,
+    shared: SharedWeights,
 }
 
 impl Lowering<'_> {
@@ -122,7 +124,8 @@ impl Lowering<'_> {
         if self.mode.dry_run {
             self.report.blockers.extend(blockers::of(view.graph, &partition));
         }
-        let mut outlining = Outlining { lowering: self, view, reasons: partition.reasons };
+        let shared = SharedWeights::of(view.graph, &partition.regions);
+        let mut outlining = Outlining { lowering: self, view, reasons: partition.reasons, shared };
         outline(view.graph, &partition.edges, &partition.regions, &mut outlining)
     }
 
@@ -165,7 +168,8 @@ impl Outlining<'_, '_> {
 
 impl Replacer for Outlining<'_, '_> {
     fn call(&mut self, builder: &mut Builder, graph: &Graph, region: &Region, operands: Vec<NodeId>) -> Result<NodeId> {
-        let (program, name) = (Program::new(extract(graph, region)?)?, self.lowering.new_name());
+        let program = Program::new(extract(graph, region, Some(&self.shared))?)?;
+        let name = self.lowering.new_name();
         let types = |ids: &[NodeId]| ids.iter().filter_map(|id| graph.node(*id).tensor().cloned()).collect();
         let mut delegate = Delegate::new(
             name.clone(),

@@ -79,7 +79,8 @@ impl Runtime {
     pub fn load(&self, program: &Program) -> Result<Module> {
         self.check_ops(program)?;
         inputs::check_bindable(program.graph())?;
-        let primitive: Graph = passes::remove_dead_nodes(passes::decompose(program.graph(), |_| false)?);
+        let decomposed = passes::decompose(program.graph(), |_| false)?;
+        let primitive: Graph = passes::remove_dead_nodes(passes::merge_nested_updates(decomposed)?);
         let mut devices = Vec::new();
         let plan = Arc::new(Plan::new(Arc::new(primitive), self, &mut devices)?);
         Ok(Module { program: program.clone(), plan, devices })

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use depute_ir::ops::Control;
-use depute_ir::{Delegate, Graph, NodeId, NodeKind, NodeView, Overwrite, Symbol, Tensor, TensorType};
+use depute_ir::{Delegate, Graph, NodeId, NodeKind, NodeView, Op, Overwrite, Symbol, Tensor, TensorType};
 
 use hashbrown::HashMap;
 
@@ -165,8 +165,11 @@ impl Plan {
         let mut note = |symbol: &Symbol| symbols.extend((!symbols.contains(symbol)).then(|| symbol.clone()));
         node.for_each_symbol(&mut note);
         node.inputs().for_each(|input| input.val.for_each_symbol(&mut note));
-        let declared =
-            if let Action::Delegate(delegate, _) = &action { &delegate.compiled.overwrites[..] } else { &[] };
+        let declared = match &action {
+            Action::Delegate(delegate, _) => &delegate.compiled.overwrites[..],
+            Action::Reference if node.op().is_some_and(Op::is_update) => &[Overwrite { input: 0, output: 0 }],
+            _ => &[],
+        };
         let overwrites = declared.iter().map(|pair| (*pair, false)).collect();
         let results = (self.values.len()..).take(result_count).collect();
         self.steps.push(Step { node: node.id(), action, space, operands, results, symbols, overwrites });
@@ -192,10 +195,12 @@ impl Plan {
         for (index, step) in self.steps.iter_mut().enumerate() {
             for (pair, shares) in &mut step.overwrites {
                 let (old, new) = (step.operands[pair.input], step.results[pair.output]);
-                // Undoing relies on nothing else having been put in that memory, so only state is taken over.
-                let is_state =
-                    matches!(self.values[owners[old]].place, Place::Buffer(buffer) if buffer < self.state.len());
-                *shares = is_state
+                let may_be_taken = match self.values[owners[old]].place {
+                    // A call that fails must put state back, which only a delegate can.
+                    Place::Buffer(buffer) => buffer >= self.state.len() || matches!(step.action, Action::Delegate(..)),
+                    _ => false,
+                };
+                *shares = may_be_taken
                     && last_reads[old] == index
                     && step.operands.iter().filter(|value| **value == old).count() == 1;
                 if *shares {
@@ -233,7 +238,10 @@ impl Plan {
     }
 
     fn assign_buffers(&mut self, owners: Vec<ValueId>) {
-        let last_reads = self.last_reads();
+        let mut last_reads = self.last_reads();
+        for (value, owner) in owners.iter().enumerate() {
+            last_reads[*owner] = last_reads[*owner].max(last_reads[value]);
+        }
         let results = self
             .steps
             .iter()

@@ -127,7 +127,7 @@ pub fn local_call(
     if strategy.picks == [0; 3] {
         return Ok(builder.call_as(&call.op, args, node.val.clone(), call.defines.clone()));
     }
-    if let Some(result) = node.tensor().filter(|_| node.is("aten.view") || node.is("aten.expand")) {
+    if let Some(result) = node.tensor().filter(|_| node.is("aten.view.default") || node.is("aten.expand")) {
         args[1] = mesh.local_shape(&result.shape, strategy.result, rank).into();
     }
     Ok(builder.call_op(&call.op, args).map_err(|error| error.at(node))?)

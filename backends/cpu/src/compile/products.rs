@@ -5,35 +5,26 @@ use depute_ir::{
     Arg, Builder, DType, Dim, Graph, NodeId, NodeView, Result, Rewriter, Strided, Tensor, TensorType, args, passes,
     rewrite,
 };
-use hashbrown::{HashMap, HashSet};
 
-use super::affine::{Affine, Channels, only_readers};
-use super::{call_fused, is_tuned, pack, single};
-use crate::fused::{CONVOLUTION, DEPTHWISE, LOOKUP, MATMUL};
+use super::affine::{Affine, Channels, only_readers, per_channel};
+use super::storage::{Freedom, WeightUses, constant_argument, right_matrix};
+use super::{call_fused, is_finite_constant, is_tuned, pack, single};
+use crate::fused::{CONVOLUTION, DEPTHWISE, LOOKUP, MATMUL, PACK};
+use crate::options::Arithmetic;
 
 struct Selection {
     readers: Vec<Option<NodeId>>,
-    /// How often each storage is read. Scaling a weight that is read twice would store it twice.
-    storage_uses: HashMap<String, usize>,
-    /// The right-hand matrices, transposed, which is how an embedding that is tied to one sees it.
-    packed_tables: HashSet<String>,
+    weights: WeightUses,
+    arithmetic: Arithmetic,
 }
 
-pub fn select(graph: &Graph) -> Result<Graph> {
-    let mut selection =
-        Selection { readers: only_readers(graph), storage_uses: HashMap::new(), packed_tables: HashSet::new() };
-    for node in graph.nodes() {
-        for constant in node.inputs().filter_map(|input| input.node().as_constant()) {
-            *selection.storage_uses.entry(constant.storage().identity()).or_default() += 1;
-        }
-        if let Some(matrix) = constant_of(node, "mat2").filter(|_| node.is("aten.mm") && is_tuned(node)) {
-            selection.packed_tables.insert(matrix.with_layout(matrix.layout().permuted(&[1, 0]))?.identity());
-        }
-    }
+pub fn select(graph: &Graph, weights: WeightUses, arithmetic: Arithmetic) -> Result<Graph> {
+    let selection = Selection { readers: only_readers(graph), weights, arithmetic };
     let selected = rewrite(graph, |rewriter, node| match (node.args(), node.tensor()) {
         _ if rewriter.has(node.id()) => Ok(()),
         (Some(args), Some(result)) if is_tuned(node) && result.numel() != 0 => match args.op().name() {
             "aten.mm.default" | "aten.bmm.default" => selection.matmul(rewriter, node, &args),
+            "aten.addmm.default" => selection.addmm(rewriter, node, &args, result),
             "aten.convolution.default" if !args.flag("transposed")? => selection.convolution(rewriter, node, &args),
             "aten.index_select.default" => selection.lookup(rewriter, node, &args, result),
             _ => rewriter.keep(node).map(drop),
@@ -41,10 +32,6 @@ pub fn select(graph: &Graph) -> Result<Graph> {
         _ => rewriter.keep(node).map(drop),
     })?;
     Ok(passes::remove_dead_nodes(selected))
-}
-
-fn constant_of<'a>(node: NodeView<'a>, name: &str) -> Option<&'a Tensor> {
-    node.sibling(node.args()?.operand(name).ok()?).node().as_constant()
 }
 
 /// A matrix whose rows are output channels, as the one group that [`pack::packed`] takes.
@@ -65,32 +52,74 @@ fn operand(rewriter: &mut Rewriter, args: &Args<'_>, name: &str) -> Result<Arg> 
 
 impl Selection {
     fn channels(&self, weight: Option<&Tensor>, count: usize, are_last: bool) -> Channels {
-        let can_scale = weight
-            .is_some_and(|weight| weight.dtype() == DType::F32 && self.storage_uses[&weight.storage().identity()] == 1);
-        Channels { count, are_last, can_scale }
+        let can_scale = weight.is_some_and(|weight| {
+            weight.dtype() == DType::F32 && self.weights.freedom(weight) == Freedom::PackAndScale
+        });
+        Channels { count, are_last, can_scale, arithmetic: self.arithmetic }
     }
 
-    fn matmul(&self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>) -> Result<()> {
-        let (matrix, mut affine) = (constant_of(node, "mat2").filter(|_| node.is("aten.mm")), Affine::default());
-        if let Some(count) = args.tensor("mat2")?.shape.last().and_then(Dim::as_const) {
-            affine.absorb(node, &self.readers, &self.channels(matrix, count as usize, true));
+    /// The panels of `columns`, which is a view of a weight as [`pack::packed`] takes it.
+    fn panels(&self, builder: &mut Builder, columns: Tensor, scale: Option<Vec<f64>>) -> Result<NodeId> {
+        let packed = pack::packed(columns.clone(), scale)?;
+        if self.weights.freedom(&columns) != Freedom::None {
+            return Ok(builder.constant("packed", packed));
         }
+        let shared = builder.constant("shared", columns);
+        Ok(builder.call_as(&PACK, args![shared], packed.tensor_type().into(), Vec::new()))
+    }
+
+    /// The arguments of a [`MATMUL`], up to its bias.
+    fn matmul_arguments(
+        &self,
+        rewriter: &mut Rewriter,
+        node: NodeView<'_>,
+        args: &Args<'_>,
+        affine: &mut Affine,
+    ) -> Result<Vec<Arg>> {
+        let matrix = right_matrix(node);
         let weight = match matrix {
             Some(matrix) => {
                 let columns = as_one_group(&matrix.with_layout(matrix.layout().permuted(&[1, 0]))?)?;
-                rewriter.builder().constant("packed", pack::packed(columns, affine.scale.take())?).into()
+                self.panels(rewriter.builder(), columns, affine.scale.take())?.into()
             }
             None => operand(rewriter, args, "mat2")?,
         };
-        let (input, bias) = (operand(rewriter, args, "self")?, vector(rewriter.builder(), affine.shift.take())?);
-        finish(rewriter, node, &affine, &MATMUL, args![input, weight, matrix.is_some(), bias])
+        let input = operand(rewriter, args, if args.has("mat1") { "mat1" } else { "self" })?;
+        let bias = vector(rewriter.builder(), affine.shift.take())?;
+        Ok(args![input, weight, matrix.is_some(), bias])
+    }
+
+    fn matmul(&self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>) -> Result<()> {
+        let mut affine = Affine::default();
+        if let Some(count) = args.tensor("mat2")?.shape.last().and_then(Dim::as_const) {
+            affine.absorb(node, &self.readers, &self.channels(right_matrix(node), count as usize, true));
+        }
+        let arguments = self.matmul_arguments(rewriter, node, args, &mut affine)?;
+        finish(rewriter, node, &affine, &MATMUL, arguments)
+    }
+
+    /// One of 16-bit floats, which is rounded only once its addend is in.
+    fn addmm(&self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>, result: &TensorType) -> Result<()> {
+        let channels = result.shape[1].as_const().map(|count| self.channels(None, count as usize, true));
+        let bias = channels.and_then(|channels| per_channel(node, args.get("self"), result, &channels));
+        let addend = if bias.is_some() { None } else { Some(operand(rewriter, args, "self")?) };
+        let arguments =
+            self.matmul_arguments(rewriter, node, args, &mut Affine { shift: bias, ..Affine::default() })?;
+        let builder = rewriter.builder();
+        let mut sum = call_fused(builder, &MATMUL, without_epilogue(arguments), &result.with_dtype(DType::F32))?;
+        if let Some(addend) = addend {
+            sum = builder.call("aten.add.Tensor", args![sum, addend])?;
+        }
+        let rounded = builder.cast(sum, result.dtype)?;
+        rewriter.replace(node.id(), rounded);
+        Ok(())
     }
 
     fn convolution(&self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>) -> Result<()> {
         let (Convolution { mut windows, groups, .. }, filter) = (Convolution::of(args)?, args.tensor("weight")?);
-        let (constant, mut affine) = (constant_of(node, "weight"), Affine::default());
+        let (constant, mut affine) = (constant_argument(node, "weight"), Affine::default());
         let Some(shape) = filter.static_shape() else { return rewriter.keep(node).map(drop) };
-        let bias = match constant_of(node, "bias") {
+        let bias = match constant_argument(node, "bias") {
             None if args.has("bias") => operand(rewriter, args, "bias")?,
             known => {
                 affine.shift = known.map(Tensor::to_vec).transpose()?;
@@ -104,7 +133,12 @@ impl Selection {
         }
         let (geometry, input) = (Window::to_args(&windows), rewriter.get(image.id())?);
         let input = rewriter.builder().cast(input, DType::F32)?;
-        if let Some(constant) = constant.filter(|_| shape[..2] == [groups, 1] && groups > 1 && windows.len() <= 2) {
+        // That kernel skips the taps in the padding, where a weight that is not finite should give NaN.
+        let is_depthwise = shape[..2] == [groups, 1]
+            && groups > 1
+            && windows.len() <= 2
+            && is_finite_constant(node.sibling(args.operand("weight")?));
+        if let Some(constant) = constant.filter(|_| is_depthwise) {
             let weight = rewriter.builder().constant("taps", taps_first(constant, affine.scale.take())?);
             return finish(rewriter, node, &affine, &DEPTHWISE, [args![input, weight, bias], geometry].concat());
         }
@@ -120,7 +154,7 @@ impl Selection {
                 };
                 let columns = constant
                     .with_layout(split.permuted(&[0, 1].into_iter().chain(3..rank).chain([2]).collect::<Vec<_>>()))?;
-                rewriter.builder().constant("packed", pack::packed(columns, affine.scale.take())?)
+                self.panels(rewriter.builder(), columns, affine.scale.take())?
             }
             None => {
                 let (weight, matrices) =
@@ -144,10 +178,8 @@ impl Selection {
     }
 
     fn lookup(&self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>, result: &TensorType) -> Result<()> {
-        let is_tied = |table: &&Tensor| {
-            args.axis("dim", 2).is_ok_and(|axis| axis == 0) && self.packed_tables.contains(&table.identity())
-        };
-        let Some(table) = constant_of(node, "self").filter(is_tied) else { return rewriter.keep(node).map(drop) };
+        let table = self.weights.tied_table(node).filter(|table| self.weights.freedom(table) != Freedom::None);
+        let Some(table) = table else { return rewriter.keep(node).map(drop) };
         let (index, builder) = (rewriter.arg(args.get("index"))?, rewriter.builder());
         let weight = builder.constant("packed", pack::packed(as_one_group(table)?, None)?);
         let rows = builder.call_as(&LOOKUP, args![weight, index, table.shape()[0]], result.clone().into(), Vec::new());
@@ -184,6 +216,10 @@ fn taps_first(filter: &Tensor, scale: Option<Vec<f64>>) -> Result<Tensor> {
     Tensor::from_values(DType::F32, &[taps, channels], &(0..values.len()).map(value).collect::<Vec<_>>())
 }
 
+fn without_epilogue(args: Vec<Arg>) -> Vec<Arg> {
+    [args, vec![Arg::None, Arg::List(Vec::new())]].concat()
+}
+
 /// Emits the fused op, with no epilogue yet, in place of the product and of what it absorbed.
 fn finish(
     rewriter: &mut Rewriter,
@@ -194,7 +230,7 @@ fn finish(
 ) -> Result<()> {
     let last = product.sibling(affine.absorbed.last().copied().unwrap_or(product.id()));
     let Some(result) = last.tensor() else { return rewriter.keep(product).map(drop) };
-    let fused = call_fused(rewriter.builder(), op, [args, vec![Arg::None, Arg::List(Vec::new())]].concat(), result)?;
+    let fused = call_fused(rewriter.builder(), op, without_epilogue(args), result)?;
     affine.absorbed.iter().chain([&product.id()]).for_each(|old| rewriter.replace(*old, fused));
     Ok(())
 }

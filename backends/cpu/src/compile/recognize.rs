@@ -1,4 +1,4 @@
-//! Finds pools and special convolutions, and brings fused ops to f32.
+//! Finds pools, variances and special convolutions, and brings fused ops to f32.
 
 use depute_fusion::{ATTENTION, NORMALIZE, first_result_of};
 use depute_ir::ops::{Args, Window};
@@ -7,19 +7,21 @@ use depute_ir::{
 };
 
 use super::{call_fused, is_tuned, single, transposed};
-use crate::fused::POOL;
+use crate::fused::{POOL, VARIANCE};
+use crate::options::Arithmetic;
 
 /// A fused op and its arguments, whose tensors are yet to be converted to f32.
 type Found = (&'static Op, Vec<Arg>);
 
-pub fn kernels(graph: &Graph) -> Result<Graph> {
+pub fn kernels(graph: &Graph, arithmetic: Arithmetic) -> Result<Graph> {
     let recognized = rewrite(graph, |rewriter, old| {
         let kept = rewriter.keep(old)?;
         let builder = rewriter.builder();
         let Some(result) = old.tensor().filter(|_| is_tuned(old)) else { return Ok(()) };
         let found = match old.op().map(Op::name) {
             Some("aten.convolution.default") => {
-                let simpler = transposed::as_direct(builder, kept)?.map_or_else(|| as_depthwise(builder, kept), Ok)?;
+                let simpler = transposed::as_direct(builder, kept, arithmetic)?
+                    .map_or_else(|| as_depthwise(builder, kept), Ok)?;
                 rewriter.replace(old.id(), simpler);
                 return Ok(());
             }
@@ -57,10 +59,23 @@ fn find(node: NodeView<'_>) -> Option<Found> {
         "aten.max_pool2d_with_indices.default" => pool(&args, "max"),
         "aten.avg_pool2d.default" => pool(&args, "mean"),
         "aten._adaptive_avg_pool2d.default" => even_pool(&args, node.tensor()?),
+        _ if node.is("aten.var") || node.is("aten.std") => variance(node, &args),
         name => {
             [&*ATTENTION, &*NORMALIZE].into_iter().find(|op| op.name() == name).map(|op| (op, args.values().to_vec()))
         }
     }
+}
+
+/// That of a constant is left to be folded.
+fn variance(node: NodeView<'_>, args: &Args<'_>) -> Option<Found> {
+    let input = node.inputs().next().filter(|input| input.as_constant().is_none())?;
+    let axes = args.reduced_axes("dim", input.tensor()?.rank()).ok().filter(|axes| !axes.is_empty())?;
+    let correction = match (args.has("correction"), args.has("unbiased")) {
+        (true, _) => args.float("correction").ok()?,
+        (_, true) => args.flag("unbiased").ok()?.into(),
+        _ => 1.0,
+    };
+    Some((&VARIANCE, args![input.id(), axes, correction, node.is("aten.std")]))
 }
 
 fn pool(args: &Args<'_>, mode: &str) -> Option<Found> {

@@ -50,6 +50,8 @@ pub struct Attention {
     mask: Option<Heads>,
     output: Heads,
     is_causal: bool,
+    /// Whether the keys that a whole band cannot see are left unread, so that a NaN among them does not spread.
+    pub skips_hidden_keys: bool,
     scale: f32,
     query_rows: Vec<usize>,
     score_rows: Vec<usize>,
@@ -88,6 +90,7 @@ impl Attention {
             mask: mask.map(Heads::new),
             output,
             is_causal,
+            skips_hidden_keys: true,
             scale,
             query_rows,
             score_rows,
@@ -104,6 +107,9 @@ impl Attention {
 
     /// How many keys from the first on any of these queries can see.
     unsafe fn visible(&self, task: Task<'_>, head: usize, queries: Range<usize>) -> usize {
+        if !self.skips_hidden_keys {
+            return self.key.size(2);
+        }
         let keys = if self.is_causal { self.key.size(2).min(queries.end) } else { self.key.size(2) };
         let Some(mask) = self.mask.as_ref().map(|mask| mask.matrix(task, head)) else { return keys };
         queries.rev().take(if mask.row_stride == 0 { 1 } else { usize::MAX }).fold(0, |seen, query| {

@@ -14,6 +14,8 @@ use crate::simd::InstructionSet;
 
 /// The most terms that one pass over a tile sums, so that a panel fits the first-level cache.
 const DEPTH: usize = 384;
+/// No more terms than this are added to one f32 in a row, since its rounding errors grow with their number.
+const LONGEST_SUM: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub enum Right {
@@ -50,7 +52,9 @@ impl Block<'_> {
 
     fn pass_count(&self) -> usize {
         match DEPTH / self.length.max(1) {
-            _ if self.rows.len() == 1 && self.segments.len() == 1 && self.reads_in_place() => 1,
+            _ if self.rows.len() == 1 && self.segments.len() == 1 && self.reads_in_place() => {
+                self.length.div_ceil(LONGEST_SUM).max(1)
+            }
             0 => self.segments.len() * self.length.div_ceil(DEPTH),
             together => self.segments.len().div_ceil(together),
         }
@@ -70,6 +74,7 @@ impl Block<'_> {
     /// for [`SCRATCH`](Self::SCRATCH) floats unless `right` is packed f32.
     pub unsafe fn multiply(&self, instructions: InstructionSet, scratch: *mut f32) {
         let passes = self.pass_count();
+        let is_long = self.segments.len() * self.length > LONGEST_SUM;
         for index in 0..passes {
             let (pass, is_last) = (self.pass(index, passes), index + 1 == passes);
             let terms = self.first_term(&pass)..self.first_term(&pass) + pass.segments.len() * pass.values.len();
@@ -87,6 +92,14 @@ impl Block<'_> {
                     let (right, dtype, panel_stride) =
                         self.panels(instructions, terms.clone(), column..column + columns, scratch);
                     let output = (self.output.0.add(column), self.output.1);
+                    let so_far = (output.0.cast_const(), output.1);
+                    let residual = (moved(if is_last { self.residual.0 } else { null() }), self.residual.1);
+                    let (start, residual) = match index {
+                        0 => ((moved(self.bias), 0), residual),
+                        // The pass is summed from zero, and the earlier ones are added to it at its end.
+                        _ if is_long && residual.0.is_null() => ((null(), 0), so_far),
+                        _ => (so_far, residual),
+                    };
                     instructions.run(&Sweep {
                         left: self.left.wrapping_add(pass.values.start),
                         rows: self.rows,
@@ -97,8 +110,8 @@ impl Block<'_> {
                         dtype,
                         columns,
                         output,
-                        start: if index == 0 { (moved(self.bias), 0) } else { (output.0, output.1) },
-                        residual: (moved(if is_last { self.residual.0 } else { null() }), self.residual.1),
+                        start,
+                        residual,
                         clamp: self.clamp.filter(|_| is_last),
                         ahead: self.ahead(next),
                     });

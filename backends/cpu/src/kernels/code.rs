@@ -10,6 +10,7 @@ use super::convert::{narrow, rounded, widen};
 use super::copy::Move;
 use super::idioms;
 use super::walk::{BLOCK, Grid};
+use crate::options::Arithmetic;
 use crate::simd::{Routine, Vector, math};
 
 /// An expression for known sizes.
@@ -68,7 +69,7 @@ struct Source {
 
 impl Code {
     /// `operands` is the number of grids that it will be given.
-    pub fn new(expression: &Expression, operands: usize, sizes: &Sizes) -> Result<Code> {
+    pub fn new(expression: &Expression, operands: usize, sizes: &Sizes, arithmetic: Arithmetic) -> Result<Code> {
         let operation = |instruction: &Instruction| match *instruction {
             Instruction::Step(Step::Operand(operand)) if operand < operands => Ok(Operation::Load(operand)),
             Instruction::Step(Step::Float(value)) => Ok(Operation::Number([value as f32; 16])),
@@ -81,7 +82,7 @@ impl Code {
         };
         let mut operations =
             expression.instructions[..=expression.result].iter().map(operation).collect::<Result<Vec<_>>>()?;
-        idioms::recognize(&mut operations);
+        idioms::recognize(&mut operations, arithmetic);
         Ok(Code { operations: without_unused(operations) })
     }
 

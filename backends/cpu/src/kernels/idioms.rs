@@ -4,6 +4,7 @@ use depute_ir::formula::{Binary, Unary};
 
 use super::activation::Activation;
 use super::code::Operation;
+use crate::options::Arithmetic;
 
 /// The coefficients of `1`, `x`, `x^2` and `x^3`.
 type Cubic = [f32; 4];
@@ -33,13 +34,22 @@ enum Gate {
 }
 
 /// Replaces each operation that ends an activation. Those that led up to it may then be unused.
-pub fn recognize(operations: &mut [Operation]) {
+///
+/// That gathers constant factors and so rounds in other places. Exact arithmetic allows only a bare clamp.
+pub fn recognize(operations: &mut [Operation], arithmetic: Arithmetic) {
+    let is_allowed = |operation: &Operation| {
+        arithmetic == Arithmetic::Fast
+            || matches!(operation, Operation::Number(_) | Operation::Binary(Binary::Min | Binary::Max, ..))
+    };
     let original = operations.to_vec();
     // The earliest `x` comes last, since it covers the most.
     for x in (0..original.len()).rev().filter(|x| !matches!(original[*x], Operation::Number(_))) {
         let mut forms: Vec<Option<Form>> = Vec::with_capacity(original.len());
         for (index, operation) in original.iter().enumerate() {
-            let form = if index == x { Some(Form::Polynomial([0.0, 1.0, 0.0, 0.0])) } else { form(operation, &forms) };
+            let form = match index == x {
+                true => Some(Form::Polynomial([0.0, 1.0, 0.0, 0.0])),
+                false => form(operation, &forms).filter(|_| is_allowed(operation)),
+            };
             if let Some(Form::Gated(gated)) = form
                 && let Some(activation) = gated.as_activation()
             {
@@ -89,7 +99,10 @@ fn sum(a: Form, b: Form) -> Option<Form> {
         (Form::Polynomial(a), Form::Polynomial(b)) if (0..4).all(|power| a[power] == 0.0 || b[power] == 0.0) => {
             Some(Form::Polynomial(std::array::from_fn(|power| a[power] + b[power])))
         }
-        (Form::Gated(a), _) if !a.times_x => Some(Form::Gated(Gated { shift: a.shift + b.number()?, ..a })),
+        // A shift that is large against the gate would round it, even if a later one cancels it.
+        (Form::Gated(a), _) if !a.times_x && b.number()?.abs() <= a.scale.abs() => {
+            Some(Form::Gated(Gated { shift: a.shift + b.number()?, ..a }))
+        }
         _ => None,
     }
 }
@@ -100,6 +113,8 @@ fn product(a: Form, b: Form) -> Option<Form> {
     let power = b.iter().position(|c| *c != 0.0).filter(|power| b[power + 1..].iter().all(|c| *c == 0.0))?;
     let times = |c: f32| Some(c * b[power]).filter(|new| c == 0.0 && *new == 0.0 || (1e-4..1e4).contains(&new.abs()));
     match a {
+        // Zero times an infinity is not zero.
+        Form::Polynomial([0.0, 0.0, 0.0, 0.0]) => None,
         Form::Polynomial(a) if a[4 - power..].iter().all(|c| *c == 0.0) => {
             let mut shifted = [0.0; 4];
             for (to, from) in shifted[power..].iter_mut().zip(a) {

@@ -21,6 +21,7 @@ mod product;
 mod reduce;
 mod reference;
 mod tile;
+mod variance;
 mod walk;
 mod window;
 pub mod winograd;
@@ -36,7 +37,8 @@ pub use pack::pack_panel;
 pub use pointwise::Pointwise;
 pub use product::{Left, Matmul, Weights};
 pub use reduce::{Fold, Reduce};
-pub use reference::{Journal, Reference};
+pub use reference::{Journal, Reference, Update};
+pub use variance::Variance;
 pub use window::{Combine, Windowed};
 
 use depute_ir::Result;

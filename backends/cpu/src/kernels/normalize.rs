@@ -2,7 +2,7 @@
 
 use depute_ir::Result;
 
-use super::reduce::{Fold, fold_run};
+use super::reduce::{Fold, STRETCH, fold_run};
 use super::{Kernel, Machine, Value};
 use crate::simd::{Routine, Vector, math};
 
@@ -60,13 +60,14 @@ impl Routine for Rows<'_> {
                     let total = exponentiate::<V>(from, to, length, fold_run::<V>(Fold::Max, from, length));
                     self.scale::<V>(to, to, 0.0, total.recip());
                 } else {
-                    let mean = if statistic == Statistic::Layer {
-                        fold_run::<V>(Fold::Sum, from, length) / length as f32
-                    } else {
-                        0.0
-                    };
-                    let variance = squared_distance::<V>(from, length, mean) / length as f32;
-                    self.scale::<V>(from, to, mean, (variance + epsilon).sqrt().recip());
+                    let count = length as f32;
+                    let is_centred = statistic == Statistic::Layer;
+                    let rough_mean = if is_centred { fold_run::<V>(Fold::Sum, from, length) / count } else { 0.0 };
+                    let Distances { sum, squares } = distances::<V>(from, length, rough_mean);
+                    // What rounding left in the mean is taken out, so that equal values deviate by exactly zero.
+                    let error = if is_centred { sum / count } else { 0.0 };
+                    let variance = (squares / count - error * error).clamp(0.0, f32::INFINITY);
+                    self.scale::<V>(from, to, rough_mean + error, (variance + epsilon).sqrt().recip());
                 }
             }
         }
@@ -93,20 +94,38 @@ impl Rows<'_> {
     }
 }
 
+/// Of a row's values from some centre.
+struct Distances {
+    sum: f32,
+    squares: f32,
+}
+
 #[inline(always)]
-unsafe fn squared_distance<V: Vector>(from: *const f32, length: usize, mean: f32) -> f32 {
-    let (mut sums, whole) = ([V::splat(0.0); 4], length - length % (4 * V::LANES));
+unsafe fn distances<V: Vector>(from: *const f32, length: usize, centre: f32) -> Distances {
+    let whole = length - length % (4 * V::LANES);
+    let mut total = Distances { sum: 0.0, squares: 0.0 };
     // SAFETY: no position reaches `length`.
     unsafe {
-        for at in (0..whole).step_by(4 * V::LANES) {
-            for (part, sum) in sums.iter_mut().enumerate() {
-                let distance = V::load(from.add(at + part * V::LANES)) - V::splat(mean);
-                *sum = distance.mul_add(distance, *sum);
+        for start in (0..whole).step_by(STRETCH * V::LANES) {
+            let mut sums = [V::splat(0.0); 4];
+            let mut squares = [V::splat(0.0); 4];
+            for at in (start..whole.min(start + STRETCH * V::LANES)).step_by(4 * V::LANES) {
+                for (part, (sum, square)) in sums.iter_mut().zip(&mut squares).enumerate() {
+                    let distance = V::load(from.add(at + part * V::LANES)) - V::splat(centre);
+                    *sum = *sum + distance;
+                    *square = distance.mul_add(distance, *square);
+                }
             }
+            total.sum += (sums[0] + sums[1] + sums[2] + sums[3]).sum();
+            total.squares += (squares[0] + squares[1] + squares[2] + squares[3]).sum();
         }
-        let rest: f32 = (whole..length).map(|at| (*from.add(at) - mean) * (*from.add(at) - mean)).sum();
-        (sums[0] + sums[1] + sums[2] + sums[3]).sum() + rest
+        for at in whole..length {
+            let distance = *from.add(at) - centre;
+            total.sum += distance;
+            total.squares += distance * distance;
+        }
     }
+    total
 }
 
 /// Stores `exp(x - greatest)` for each value, and gives their sum. A row of negative infinities gives zeros.
@@ -119,10 +138,14 @@ pub unsafe fn exponentiate<V: Vector>(from: *const f32, to: *mut f32, length: us
     let mut total = V::splat(0.0);
     // SAFETY: no position reaches `length`.
     unsafe {
-        for at in (0..whole).step_by(V::LANES) {
-            let power = math::exp_of_negative(V::load(from.add(at)) - shift);
-            power.store(to.add(at));
-            total = total + power;
+        for start in (0..whole).step_by(STRETCH * V::LANES) {
+            let mut sum = V::splat(0.0);
+            for at in (start..whole.min(start + STRETCH * V::LANES)).step_by(V::LANES) {
+                let power = math::exp_of_negative(V::load(from.add(at)) - shift);
+                power.store(to.add(at));
+                sum = sum + power;
+            }
+            total = total + sum;
         }
         if whole < length {
             math::exp_of_negative(V::load_first(from.add(whole), length - whole) - shift)

@@ -4,7 +4,7 @@ use super::{Kernel, Machine, Value};
 use crate::simd::{Routine, Vector};
 
 /// Sums are taken this many terms at a time and then added up, which keeps rounding errors from growing.
-const STRETCH: usize = 1024;
+pub const STRETCH: usize = 1024;
 /// The vectors that are folded side by side.
 const STRANDS: usize = 4;
 

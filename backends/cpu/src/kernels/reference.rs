@@ -22,19 +22,26 @@ impl Journal {
     }
 }
 
+/// Whether the first result is the first operand, updated in place.
+pub enum Update {
+    None,
+    OfTemporary,
+    /// A run that fails must put the old elements back.
+    OfInput(Journal),
+}
+
 /// All its values are contiguous.
 pub struct Reference {
     kernel: ops::Kernel,
     operands: Vec<Value>,
     results: Vec<Value>,
-    /// Present if the first result is the first operand, updated in place.
-    journal: Option<Journal>,
+    update: Update,
     spare: (Vec<TensorRef<'static>>, Vec<TensorMut<'static>>),
 }
 
 impl Reference {
-    pub fn new(kernel: ops::Kernel, operands: Vec<Value>, results: Vec<Value>, journal: Option<Journal>) -> Reference {
-        Reference { kernel, operands, results, journal, spare: Default::default() }
+    pub fn new(kernel: ops::Kernel, operands: Vec<Value>, results: Vec<Value>, update: Update) -> Reference {
+        Reference { kernel, operands, results, update, spare: Default::default() }
     }
 }
 
@@ -60,14 +67,14 @@ impl Kernel for Reference {
         let (mut inputs, mut outputs) =
             (recycle(std::mem::take(&mut self.spare.0)), recycle(std::mem::take(&mut self.spare.1)));
         for (position, value) in self.operands.iter().enumerate() {
-            let length = if position == 0 && self.journal.is_some() { 0 } else { byte_count(value) };
+            let length = if position == 0 && !matches!(self.update, Update::None) { 0 } else { byte_count(value) };
             // SAFETY: the value is contiguous, and the only operand that shares memory with a result is left out.
             let bytes = unsafe { std::slice::from_raw_parts(start(machine.memory, value), length) };
             inputs.push(TensorRef { dtype: value.dtype, shape: value.shape(), bytes });
         }
         // SAFETY: each result has memory of its own.
         outputs.extend(self.results.iter().map(|value| unsafe { writable(machine.memory, value) }));
-        if let (Some(Journal { written, places, saved }), [old]) = (&mut self.journal, &outputs[..]) {
+        if let (Update::OfInput(Journal { written, places, saved }), [old]) = (&mut self.update, &outputs[..]) {
             let (old, width): (&TensorMut<'_>, usize) = (old, self.results[0].dtype.size());
             saved.clear();
             places.clear();
@@ -82,7 +89,7 @@ impl Kernel for Reference {
     }
 
     unsafe fn undo(&mut self, memory: Memory<'_>) {
-        let Some(journal) = &mut self.journal else { return };
+        let Update::OfInput(journal) = &mut self.update else { return };
         // SAFETY: the result is an output of the delegate, which the caller lends again.
         let target = unsafe { writable(memory, &self.results[0]) };
         for place in journal.places.drain(..).rev() {

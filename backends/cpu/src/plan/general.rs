@@ -6,7 +6,7 @@ use depute_ir::{DType, NodeView, Result, Sizes};
 
 use super::planner::Planner;
 use super::{malformed, require};
-use crate::kernels::{Code, Fold, Gather, Journal, Pointwise, Reduce, Reference, Value};
+use crate::kernels::{Code, Fold, Gather, Journal, Pointwise, Reduce, Reference, Update, Value};
 
 pub fn fused_loop(planner: &mut Planner<'_>, node: NodeView<'_>, dtype: DType, shape: &[usize]) -> Result<Value> {
     let operands =
@@ -17,7 +17,8 @@ pub fn fused_loop(planner: &mut Planner<'_>, node: NodeView<'_>, dtype: DType, s
         value.shape().iter().zip(value.strides()).filter(|(size, stride)| **size > 1 && **stride > 0).count()
     };
     let leader = operands.iter().rev().max_by_key(|value| (moving(value), planner.is_temporary(value)));
-    let leader = leader.filter(|_| !planner.source.program.graph().outputs().contains(&node.id()));
+    let is_output = planner.source.last_readers[node.id().index()] == usize::MAX;
+    let leader = leader.filter(|_| !is_output);
     let output = planner.allocate_in(dtype, shape, &leader.map_or_else(|| (0..shape.len()).collect(), Value::order))?;
     let kernel = Pointwise::new(code(planner, operands.len())?, operands.clone(), output.clone());
     planner.push(kernel, operands.iter().chain([&output])).map(|()| output)
@@ -29,12 +30,14 @@ pub fn code(planner: &Planner<'_>, operands: usize) -> Result<Code> {
         planner.source.expressions.get(&planner.current).ok_or_else(|| malformed("a loop has no body"))?,
         operands,
         planner.sizes,
+        planner.source.arithmetic,
     )
 }
 
 pub fn call(planner: &mut Planner<'_>, node: NodeView<'_>) -> Result<Vec<Value>> {
     let call = node.specialize(planner.sizes)?;
     let (args, shapes) = (call.args(), call.shapes());
+    let overwrites_operand = args.op().is_update() && planner.vacate(node)?;
     let operands = node.operands().iter().map(|id| planner.value(*id)).collect::<Result<Vec<_>>>()?;
     for (operand, declared) in operands.iter().zip(node.inputs().filter_map(NodeView::tensor)) {
         require(
@@ -55,7 +58,7 @@ pub fn call(planner: &mut Planner<'_>, node: NodeView<'_>) -> Result<Vec<Value>>
         "aten.sum.dim_IntList" if is_single => reduce(planner, &args, Fold::Sum, &operands[0], &shapes[0])?,
         "aten.amax.default" if is_single => reduce(planner, &args, Fold::Max, &operands[0], &shapes[0])?,
         "aten.amin.default" if is_single => reduce(planner, &args, Fold::Min, &operands[0], &shapes[0])?,
-        _ => return reference(planner, &call, operands, &dtypes),
+        _ => return reference(planner, &call, operands, &dtypes, overwrites_operand),
     };
     Ok(vec![value])
 }
@@ -119,23 +122,26 @@ fn reference(
     call: &Specialized,
     operands: Vec<Value>,
     dtypes: &[DType],
+    overwrites_operand: bool,
 ) -> Result<Vec<Value>> {
     let operands = operands.into_iter().map(|operand| planner.contiguous(operand)).collect::<Result<Vec<_>>>()?;
-    let journal =
-        if planner.source.in_place.contains(&planner.current) { call.written()?.map(Journal::new) } else { None };
-    let results = match journal {
-        Some(_) => {
-            require(planner.is_output(&operands[0]), "an update in place").map(|()| vec![operands[0].clone()])?
+    let written = if planner.source.in_place.contains(&planner.current) { call.written()? } else { None };
+    let update = match written {
+        Some(written) => {
+            require(planner.is_output(&operands[0]), "an update in place")?;
+            Update::OfInput(Journal::new(written))
         }
-        None => dtypes
-            .iter()
-            .zip(call.shapes())
-            .map(|(dtype, shape)| planner.allocate(*dtype, &shape))
-            .collect::<Result<_>>()?,
+        None if overwrites_operand => Update::OfTemporary,
+        None => Update::None,
     };
-    planner.push(
-        Reference::new(call.kernel()?, operands.clone(), results.clone(), journal),
-        operands.iter().chain(&results),
-    )?;
+    let results = match update {
+        Update::None => {
+            let allocate = |(dtype, shape): (&DType, Vec<usize>)| planner.allocate(*dtype, &shape);
+            dtypes.iter().zip(call.shapes()).map(allocate).collect::<Result<_>>()?
+        }
+        _ => vec![operands[0].clone()],
+    };
+    let kernel = Reference::new(call.kernel()?, operands.clone(), results.clone(), update);
+    planner.push(kernel, operands.iter().chain(&results))?;
     Ok(results)
 }

@@ -4,6 +4,7 @@
 //! A kernel says which layouts it can read, and a copy is made only where the one at hand is not among them.
 
 mod general;
+mod packing;
 mod planner;
 mod products;
 mod rows;
@@ -12,12 +13,14 @@ mod schedule;
 use std::sync::Arc;
 
 use depute_fusion::{Expression, LOOP, updates_in_place};
-use depute_ir::{Delegate, Error, NodeId, NodeKind, NodeView, Overwrite, Program, Result, Sizes, Tensor};
+use depute_ir::{Delegate, Error, Graph, NodeId, NodeKind, NodeView, Overwrite, Program, Result, Sizes, Tensor};
 use depute_runtime::{BackendError, artifact};
 use hashbrown::{HashMap, HashSet};
 use once_cell::sync::OnceCell;
 
 use crate::InstructionSet;
+use crate::fused::PACK;
+use crate::options::Arithmetic;
 use planner::Planner;
 pub use products::saved_by_winograd;
 pub use schedule::Schedule;
@@ -26,10 +29,13 @@ pub use schedule::Schedule;
 pub struct Source {
     program: Program,
     instructions: InstructionSet,
+    arithmetic: Arithmetic,
     overwrites: Vec<Overwrite>,
     /// The updates that lead from an overwritten input to its output.
     in_place: HashSet<NodeId>,
-    constants: HashMap<NodeId, Tensor>,
+    /// For each node, the last one that reads it; past them all for an output.
+    last_readers: Vec<usize>,
+    constants: HashMap<NodeId, Arc<Tensor>>,
     expressions: HashMap<NodeId, Expression>,
     /// Winograd's form of each constant that is a filter, made when a plan first wants it.
     transformed: HashMap<NodeId, OnceCell<Tensor>>,
@@ -56,15 +62,45 @@ impl Source {
         for node in graph.nodes() {
             if let Some(tensor) = node.as_constant() {
                 let is_aligned = tensor.storage().bytes()?.as_ptr().addr().is_multiple_of(tensor.dtype().size());
-                constants.insert(node.id(), if is_aligned { tensor.clone() } else { tensor.contiguous()? });
+                constants.insert(node.id(), Arc::new(if is_aligned { tensor.clone() } else { tensor.contiguous()? }));
+            }
+            if node.is(PACK.name()) {
+                let columns = node.inputs().next().and_then(|input| input.node().as_constant());
+                let columns = columns.filter(|columns| is_packable(columns)).ok_or_else(|| malformed("a pack"))?;
+                constants.insert(node.id(), packing::pack_once(columns.clone())?);
             }
             if let Some(body) = node.bodies().next() {
                 expressions.insert(node.id(), Expression::of(body)?);
             }
         }
         let transformed = constants.keys().map(|id| (*id, OnceCell::new())).collect();
-        Ok(Source { program, instructions, overwrites, in_place, constants, expressions, transformed })
+        let arithmetic = Arithmetic::of(&delegate.options)?;
+        let last_readers = last_readers(graph);
+        Ok(Source {
+            program,
+            instructions,
+            arithmetic,
+            overwrites,
+            in_place,
+            last_readers,
+            constants,
+            expressions,
+            transformed,
+        })
     }
+}
+
+fn is_packable(columns: &Tensor) -> bool {
+    columns.shape().len() >= 3 && columns.dtype().is_float() && columns.dtype().size() <= 4
+}
+
+fn last_readers(graph: &Graph) -> Vec<usize> {
+    let mut last = vec![0; graph.node_count()];
+    for node in graph.nodes() {
+        node.operands().iter().for_each(|operand| last[operand.index()] = node.id().index());
+    }
+    graph.outputs().iter().for_each(|output| last[output.index()] = usize::MAX);
+    last
 }
 
 pub fn schedule(source: &Arc<Source>, sizes: &Sizes, threads: usize) -> Result<Schedule> {
@@ -74,14 +110,14 @@ pub fn schedule(source: &Arc<Source>, sizes: &Sizes, threads: usize) -> Result<S
         planner.current = node.id();
         let values = match &node.kind {
             NodeKind::Input => vec![planner.input(node, inputs.next().unwrap_or_default())?],
-            NodeKind::Constant(_) => vec![planner.constant(&source.constants[&node.id()])],
+            _ if source.constants.contains_key(&node.id()) => vec![planner.constant(&source.constants[&node.id()])],
             NodeKind::GetItem { tuple, index } => {
                 planner.values[tuple.index()].get(*index).cloned().into_iter().collect()
             }
             _ => call(&mut planner, node)
                 .map_err(|error| if let Error::At { .. } = error { error } else { error.at(node) })?,
         };
-        planner.values.push(values);
+        planner.record(values);
     }
     planner.finish(source.clone())
 }
@@ -103,6 +139,7 @@ fn call(planner: &mut Planner<'_>, node: NodeView<'_>) -> Result<Vec<crate::kern
         "cpu.depthwise.default" | "cpu.pool.default" => products::windowed(planner, &args, &shape),
         "fused.attention.default" => rows::attention(planner, &args, &shape),
         "fused.normalize.default" => rows::normalize(planner, &args, &shape),
+        "cpu.variance.default" => rows::variance(planner, &args, &shape),
         "cpu.lookup.default" => rows::lookup(planner, &args, &shape),
         _ => Err(Error::Unsupported("this op is from a later release of the CPU backend".into())),
     };

@@ -22,13 +22,53 @@ pub struct Planner<'a> {
     /// A buffer in scratch has no offset until the end.
     homes: Vec<Home>,
     lifetimes: Vec<Lifetime>,
+    /// For each buffer, the nodes whose values have been in it.
+    holders: Vec<Vec<NodeId>>,
     kernels: Vec<(NodeId, Box<dyn Kernel>)>,
 }
 
 impl<'a> Planner<'a> {
     pub fn new(source: &'a Source, sizes: &'a Sizes, threads: usize) -> Self {
-        let (values, homes, lifetimes, kernels) = Default::default();
-        Planner { source, sizes, threads, values, current: NodeId::new(0), homes, lifetimes, kernels }
+        let (values, homes, lifetimes, holders, kernels) = Default::default();
+        Planner { source, sizes, threads, values, current: NodeId::new(0), homes, lifetimes, holders, kernels }
+    }
+
+    /// Notes what the current node gives.
+    pub fn record(&mut self, values: Vec<Value>) {
+        values.iter().for_each(|value| self.holders[value.buffer].push(self.current));
+        self.values.push(values);
+    }
+
+    /// Frees the buffer of an update's first operand to be overwritten, if that is cheaper than to copy it: what else
+    /// is still needed from that buffer is copied out.
+    pub fn vacate(&mut self, update: NodeView<'_>) -> Result<bool> {
+        let operands = update.operands();
+        let target = self.value(operands[0])?;
+        if !self.is_temporary(&target) || !target.layout.is_contiguous() {
+            return Ok(false);
+        }
+        let last_readers = &self.source.last_readers;
+        let is_needed = |id: &NodeId| last_readers[id.index()] > update.id().index() || operands[1..].contains(id);
+        self.holders[target.buffer].retain(|id| last_readers[id.index()] >= update.id().index());
+        let needed: Vec<NodeId> = self.holders[target.buffer].iter().copied().filter(is_needed).collect();
+        let in_buffer = needed.iter().flat_map(|id| &self.values[id.index()]).filter(|own| own.buffer == target.buffer);
+        let moved: usize = in_buffer.map(|value| value.layout.numel()).fold(0, usize::saturating_add);
+        if moved >= target.layout.numel() {
+            return Ok(false);
+        }
+        for id in needed {
+            for position in 0..self.values[id.index()].len() {
+                let value = self.values[id.index()][position].clone();
+                if value.buffer == target.buffer {
+                    let copy = self.allocate(value.dtype, value.shape())?;
+                    self.copy(value, copy.clone())?;
+                    self.holders[copy.buffer].push(id);
+                    self.values[id.index()][position] = copy;
+                }
+            }
+        }
+        self.holders[target.buffer].clear();
+        Ok(true)
     }
 
     pub fn input(&mut self, node: NodeView<'_>, position: usize) -> Result<Value> {
@@ -70,6 +110,7 @@ impl<'a> Planner<'a> {
 
     fn buffer(&mut self, home: Home, bytes: usize) -> usize {
         self.homes.push(home);
+        self.holders.push(Vec::new());
         self.lifetimes.push(Lifetime { bytes, first: usize::MAX, last: 0 });
         self.homes.len() - 1
     }

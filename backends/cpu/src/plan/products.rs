@@ -10,6 +10,7 @@ use super::require;
 use crate::fused::PANEL;
 use crate::kernels::winograd::{self, Winograd};
 use crate::kernels::{Code, Combine, Epilogue, Left, Matmul, Value, Weights, Windowed};
+use crate::options::Arithmetic;
 
 /// A product's result, as the rest of the graph sees it and as the matrix that the kernel fills.
 struct Output {
@@ -147,6 +148,15 @@ pub fn saved_by_winograd(node: NodeView<'_>) -> Option<f64> {
     (suits && groups == 1 && !transposed && result.dtype == DType::F32).then(|| node.flops() as f64 * (1.0 - 1.5 / 4.0))
 }
 
+/// A filter of one sign, or of round numbers, was made by hand to count, blur or dilate. Its user counts on exact whole
+/// numbers and exact zeros, which Winograd's transforms do not keep.
+fn looks_learned(filter: &[f32]) -> bool {
+    let is_round = |weight: &f32| (weight * 256.0).fract() == 0.0;
+    filter.iter().any(|weight| *weight < 0.0)
+        && filter.iter().any(|weight| *weight > 0.0)
+        && !filter.iter().all(is_round)
+}
+
 /// `None` if the convolution is of another kind, or too small to gain.
 fn by_winograd(
     planner: &mut Planner<'_>,
@@ -156,12 +166,16 @@ fn by_winograd(
     shape: &[usize],
 ) -> Result<Option<Value>> {
     let (source, weight, channels) = (planner.source, args.operand("weight")?, input.shape()[1]);
-    let packed = source.constants.get(&weight).filter(|packed| {
+    let packed = source.constants.get(&weight).map(|packed| &**packed).filter(|packed| {
         packed.dtype() == DType::F32
             && *packed.layout() == Strided::contiguous(&[1, shape[1] / PANEL, 9 * channels, PANEL])
     });
-    let suits = suits_winograd(windows, channels, shape) && args.flag("packed")?;
+    let suits =
+        source.arithmetic == Arithmetic::Fast && suits_winograd(windows, channels, shape) && args.flag("packed")?;
     let Some(packed) = packed.filter(|_| suits) else { return Ok(None) };
+    if !looks_learned(packed.as_ref()?.as_slice()) {
+        return Ok(None);
+    }
     let filters = source.transformed[&weight].get_or_try_init(|| {
         Tensor::filled(DType::F32, &[winograd::POINTS, shape[1] / PANEL, channels, PANEL], |mut to| {
             packed.as_ref().map(|from| winograd::transform_filters(from.as_slice(), channels, to.as_mut_slice()))

@@ -1,4 +1,4 @@
-//! Plans the fused ops that work on whole rows: attention, norms and lookups.
+//! Plans the fused ops that work on whole rows: attention, norms, variances and lookups.
 
 use depute_ir::ops::Args;
 use depute_ir::{DType, Error, Result, Strided};
@@ -6,7 +6,8 @@ use depute_ir::{DType, Error, Result, Strided};
 use super::planner::Planner;
 use super::require;
 use crate::fused::PANEL;
-use crate::kernels::{Attention, Lookup, Normalize, Statistic, Value};
+use crate::kernels::{Attention, Lookup, Normalize, Statistic, Value, Variance};
+use crate::options::Arithmetic;
 
 pub fn attention(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> Result<Value> {
     let query = planner.with_dense_rows(planner.single(args, "query")?)?;
@@ -47,7 +48,9 @@ pub fn attention(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) ->
         output.clone(),
     ];
     let scale = args.get("scale").as_f64().unwrap_or((depth as f64).sqrt().recip());
-    let kernel = Attention::new(values.clone(), mask.clone(), args.flag("is_causal")?, scale as f32, planner.threads);
+    let mut kernel =
+        Attention::new(values.clone(), mask.clone(), args.flag("is_causal")?, scale as f32, planner.threads);
+    kernel.skips_hidden_keys = planner.source.arithmetic == Arithmetic::Fast;
     planner.push(kernel, values.iter().chain(&mask)).map(|()| output)
 }
 
@@ -65,14 +68,47 @@ fn per_head(planner: &Planner<'_>, value: Value, shape: &[usize]) -> Result<Valu
     Ok(value.with_layout(layout))
 }
 
-pub fn normalize(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> Result<Value> {
-    let (input, inner) = (planner.single(args, "input")?, args.reduced_axes("dim", shape.len())?);
-    require(input.shape() == shape, "a norm's shape")?;
+/// A value as dense rows.
+struct DenseRows {
+    /// The dims that number the rows, and then one along each row.
+    value: Value,
+    starts: Vec<usize>,
+    length: usize,
+    /// The original dims in that order.
+    order: Vec<usize>,
+}
+
+/// Each row runs over the dims `inner`.
+fn dense_rows(planner: &mut Planner<'_>, input: &Value, inner: &[usize]) -> Result<DenseRows> {
     let outer: Vec<usize> = input.order().into_iter().filter(|axis| !inner.contains(axis)).collect();
-    let (order, length) = ([&outer[..], &inner].concat(), inner.iter().map(|axis| shape[*axis]).product());
-    let rows = planner
-        .reshaped(input.permuted(&order), &outer.iter().map(|axis| shape[*axis]).chain([length]).collect::<Vec<_>>())?;
-    let (input, output) = (planner.with_dense_rows(rows)?, planner.allocate_in(DType::F32, shape, &order)?);
+    let order = [&outer[..], inner].concat();
+    let length = inner.iter().map(|axis| input.shape()[*axis]).product();
+    let shape: Vec<usize> = outer.iter().map(|axis| input.shape()[*axis]).chain([length]).collect();
+    let rows = planner.reshaped(input.permuted(&order), &shape)?;
+    let value = planner.with_dense_rows(rows)?;
+    Ok(DenseRows { starts: value.offsets(0..outer.len()), value, length, order })
+}
+
+pub fn variance(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> Result<Value> {
+    let whole = planner.single(args, "input")?;
+    let inner = args.reduced_axes("dim", whole.rank())?;
+    let DenseRows { value: input, starts: rows, length, order } = dense_rows(planner, &whole, &inner)?;
+    let mut kept_shape = whole.shape().to_vec();
+    inner.iter().for_each(|axis| kept_shape[*axis] = 1);
+    let output = planner.allocate_in(DType::F32, &kept_shape, &order)?;
+    let correction = args.float("correction")?;
+    let takes_root = args.flag("takes_root")?;
+    let kernel = Variance { input: input.clone(), rows, length, correction, takes_root, output: output.clone() };
+    planner.push(kernel, [&input, &output])?;
+    planner.reshaped(output, shape)
+}
+
+pub fn normalize(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> Result<Value> {
+    let whole = planner.single(args, "input")?;
+    require(whole.shape() == shape, "a norm's shape")?;
+    let inner = args.reduced_axes("dim", shape.len())?;
+    let DenseRows { value: input, starts: rows, length, order } = dense_rows(planner, &whole, &inner)?;
+    let output = planner.allocate_in(DType::F32, shape, &order)?;
     let (weight, bias) = (planner.run_of(args, "weight", length)?, planner.run_of(args, "bias", length)?);
     let statistic = match args.string("mode") {
         Some("layer") => Statistic::Layer,
@@ -80,7 +116,7 @@ pub fn normalize(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) ->
         _ => Statistic::Softmax,
     };
     let touched: Vec<Value> = [&input, &output].into_iter().chain(&weight).chain(&bias).cloned().collect();
-    let (rows, epsilon) = (input.offsets(0..outer.len()), args.float("eps")? as f32);
+    let epsilon = args.float("eps")? as f32;
     planner
         .push(Normalize { statistic, input, rows, length, weight, bias, epsilon, output: output.clone() }, &touched)
         .map(|()| output)

@@ -14,7 +14,7 @@ mod rows;
 mod scalar;
 mod value;
 
-use depute_fusion::{attach_epilogues, fuse_loops, overwrites, simplify, with_fused_ops};
+use depute_fusion::{attach_epilogues, fuse_loops, overwrites, to_primitives, with_fused_ops};
 use depute_ir::ops::{Args, Indexing, Kind};
 use depute_ir::{Compiled, DType, Error, NodeKind, NodeView, Program, Result, passes};
 use depute_runtime::artifact;
@@ -23,7 +23,7 @@ use planner::Planner;
 use value::Value;
 
 pub fn region(region: &Program, allows_tf32: bool) -> crate::Result<Compiled> {
-    let graph = simplify(&passes::decompose(&with_fused_ops(region.graph(), has_fused_kernel)?, |_| false)?)?;
+    let graph = to_primitives(&with_fused_ops(region.graph(), has_fused_kernel)?)?;
     let graph = attach_epilogues(&fuse_loops(&products::select(&graph)?)?, &[&products::CONVOLUTION])?;
     let graph = passes::remove_dead_nodes(graph);
     let overwrites = overwrites(&graph);

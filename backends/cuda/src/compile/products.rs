@@ -28,6 +28,7 @@ pub fn select(graph: &Graph) -> Result<Graph> {
             (_, Some((product, addend))) => {
                 (&MATMUL, product.operands().into_iter().chain([addend]).map(Arg::from).collect())
             }
+            (Some(call), _) if node.is("aten.addmm") => (&MATMUL, [&call.args[1..3], &call.args[..1]].concat()),
             (Some(call), _) if node.is("aten.convolution") => {
                 (&CONVOLUTION, [&call.args[..], &[Arg::None, Arg::List(Vec::new())]].concat())
             }

@@ -123,8 +123,12 @@ pub fn normalize(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>)
         let power = format!("expf(x(at) - {greatest})");
         format!("{power} / {}", rows.fold("float", "0", &power, "plus"))
     } else {
-        let total = if mode == Some("layer") { rows.fold("float", "0", "x(at)", "plus") } else { "0.0f".into() };
-        let distance = format!("(x(at) - {})", rows.kernel.bind("float", &format!("{total} / {length}")));
+        let mut distance = "x(at)".to_owned();
+        // The second pass takes out what rounding left in the mean, so that equal values deviate by exactly zero.
+        for _ in 0..if mode == Some("layer") { 2 } else { 0 } {
+            let total = rows.fold("float", "0", &distance, "plus");
+            distance = format!("({distance} - {})", rows.kernel.bind("float", &format!("{total} / {length}")));
+        }
         let squares = rows.fold("float", "0", &format!("{distance} * {distance}"), "plus");
         let factor = format!("1 / sqrtf({squares} / {length} + (float){})", float(args.float("eps")?));
         format!("{distance} * {}", rows.kernel.bind("float", &factor))

@@ -69,6 +69,7 @@ pub fn formula(kernel: &mut Kernel, formula: &Formula, operands: &[(String, bool
     for own in &formula.steps {
         let dtype = match own {
             Step::Operand(operand) if !operands[*operand].1 => formula.compute,
+            Step::Narrow(_) => formula.compute,
             Step::Operand(_) | Step::Float(_) | Step::Int(_) => of_numbers,
             _ => arithmetic,
         };
@@ -87,6 +88,7 @@ fn step(kernel: &mut Kernel, step: &Step, dtype: DType, operands: &[String], ear
     Ok(match *step {
         Step::Operand(operand) => operands[operand].clone(),
         Step::Float(value) => float(value),
+        Step::Narrow(x) => earlier[x].clone(),
         Step::Int(ref dim) => dim.as_const().map_or_else(|| kernel.size(dim), |value| format!("(i64){value:#x}ULL")),
         Step::Select(condition, a, b) => format!("{} != 0 ? {} : {}", earlier[condition], earlier[a], earlier[b]),
         Step::Unary(function, x) if dtype.is_float() => unary(function, &earlier[x], suffix)?,

@@ -145,6 +145,22 @@ impl<'r> Expr<'r> {
         self.rule.push(Step::Select(self.index, then.index, otherwise.index))
     }
 
+    /// This value as a tensor of the compute type would hold it.
+    pub fn narrowed(self) -> Expr<'r> {
+        let dtype = self.rule.dtype();
+        let is_narrow = match self.rule.steps.borrow()[self.index] {
+            Step::Operand(operand) => {
+                self.rule.args.type_of(self.rule.operands.borrow()[operand]).is_ok_and(|own| own.dtype == dtype)
+            }
+            _ => false,
+        };
+        match self.constant() {
+            _ if is_narrow || dtype.arithmetic() == dtype => self,
+            Some(value) => self.number(dtype.round(value)),
+            None => self.rule.push(Step::Narrow(self.index)),
+        }
+    }
+
     pub fn number(self, value: f64) -> Expr<'r> {
         value.into_expr(self.rule)
     }

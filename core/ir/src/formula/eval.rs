@@ -162,6 +162,9 @@ fn typed<S: Lane>(formula: Formula, layouts: Vec<Strided>) -> Result<Kernel> {
                         let dtype = if input.shape.is_empty() { number_type } else { formula.compute };
                         load(target, input, &layouts[operand], start, dtype);
                     }
+                    Step::Narrow(x) => {
+                        target.iter_mut().zip(earlier[x]).for_each(|(value, wide)| *value = formula.compute.round(wide))
+                    }
                     _ => apply(target, step, earlier, arithmetic)?,
                 }
             }

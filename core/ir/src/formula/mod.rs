@@ -40,6 +40,8 @@ pub enum Step {
     Binary(Binary, usize, usize),
     /// The second if the first is not zero, else the third.
     Select(usize, usize, usize),
+    /// An earlier step rounded to the compute type, which is a 16-bit float. Other steps are not.
+    Narrow(usize),
 }
 
 /// Functions of one value, as C defines them. `Round` rounds halves to even.

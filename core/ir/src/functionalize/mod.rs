@@ -1,14 +1,23 @@
 //! The way from PyTorch's training IR, which writes in place and through views, to a functional graph.
 
+mod foreach;
 mod resolve;
+mod view;
 
 use std::sync::Arc;
 
 use hashbrown::HashMap;
 
 use crate::error::{invalid, unsupported};
-use crate::{Arg, Builder, DType, Error, Graph, NodeId, Op, Result, Symbol, Val, Values, passes};
+use crate::ops::Args;
+use crate::{
+    Arg, Builder, Cast, CastRule, DType, Error, Graph, Layout, NodeId, Op, Result, Symbol, TensorType, Val, passes,
+};
 use resolve::Resolved;
+use view::{View, ViewCall};
+
+/// A write costs a step for each view up to the base, so a longer chain of views is replaced by one strided view.
+const MOST_VIEW_DEPTH: usize = 8;
 
 /// Takes calls as PyTorch runs them eagerly, and builds the functional graph that gives the same values.
 ///
@@ -20,18 +29,8 @@ pub struct Functionalizer {
     views: HashMap<NodeId, View>,
     /// The latest value of each base that has been written.
     written: HashMap<NodeId, NodeId>,
-}
-
-#[derive(Clone)]
-struct View {
-    op: Op,
-    args: Vec<Arg>,
-    element: usize,
-    parent: NodeId,
-    base: NodeId,
-    /// The view's value, which holds for as long as the base's is `base_value`.
-    value: NodeId,
-    base_value: NodeId,
+    /// The leaf that each variable is, after `t_` or a like op has changed that leaf's strides.
+    restrided: HashMap<NodeId, NodeId>,
 }
 
 /// One call in the training IR.
@@ -91,13 +90,29 @@ impl Functionalizer {
     }
 
     /// Runs a call and gives the variables that it returns.
-    pub fn call(&mut self, mut invocation: Invocation<'_>) -> Result<Vec<NodeId>> {
-        let Resolved { op, args, written, hidden_writes } = resolve::resolve(&mut invocation)?;
-        let viewed = args.first().and_then(Arg::as_operand);
+    pub fn call(&mut self, invocation: Invocation<'_>) -> Result<Vec<NodeId>> {
+        self.call_with_casts(invocation, None)
+    }
+
+    /// Runs a call under the rule of the autocast block that it is in, if any.
+    pub fn call_with_casts(&mut self, mut invocation: Invocation<'_>, rule: Option<&CastRule>) -> Result<Vec<NodeId>> {
+        if let Some(calls) = foreach::element_calls(&invocation)? {
+            let results = calls.into_iter().map(|call| self.call(Invocation::new(&call.target, call.args)));
+            return Ok(results.collect::<Result<Vec<_>>>()?.concat());
+        }
+        let Resolved { op, args, written, hidden_writes, restrided } = resolve::resolve(&mut invocation)?;
         let mut values = Vec::with_capacity(args.len());
         for arg in &args {
             values.push(self.read_arg(arg)?);
         }
+        // Autocast leaves the in-place and `out=` forms alone.
+        let rule = rule.filter(|_| written.is_empty());
+        let cast = rule.and_then(|rule| rule(&Args::new(&op, &values, &self.builder.nodes)));
+        if let Some(rule) = rule.filter(|_| cast == Some(Cast::InParts)) {
+            return Ok(self.builder.emit_with_casts(&op, values, rule)?.as_slice().to_vec());
+        }
+        let values = self.builder.cast_operands(values, cast)?;
+        invocation.trusts_dtypes &= cast.is_none();
         let node = self.call_or_carry(&op, values, &invocation, !written.is_empty())?;
         let results = self.builder.elements(node)?.as_slice().to_vec();
         for (&variable, &result) in written.iter().zip(&results) {
@@ -109,19 +124,86 @@ impl Functionalizer {
         if !written.is_empty() {
             return Ok(written);
         }
-        if op.schema().returns_view()
-            && !invocation.copied
-            && !self.builder.node(node).op().is_some_and(Op::is_opaque)
-            && let Some(parent) = viewed
-        {
-            let base = self.views.get(&parent).map_or(parent, |view| view.base);
-            let base_value = self.read(base)?;
-            for (element, &value) in results.iter().enumerate() {
-                let (op, args) = (op.clone(), args.clone());
-                self.views.insert(value, View { op, args, element, parent, base, value, base_value });
-            }
+        if op.schema().returns_view() && !invocation.copied && !self.node(node).op().is_some_and(Op::is_opaque) {
+            self.note_views(node, &args, &results)?;
+        }
+        if let (Some(before), &[after]) = (restrided, &results[..]) {
+            let leaf = self.restrided.remove(&before).or(self.node(before).is_leaf().then_some(before));
+            self.restrided.extend(leaf.map(|leaf| (after, leaf)));
         }
         Ok(results)
+    }
+
+    /// Records which of a call's `results` are views, and of which of the variables in `args`.
+    fn note_views(&mut self, call: NodeId, args: &[Arg], results: &[NodeId]) -> Result<()> {
+        let mut operands = Vec::new();
+        args.iter().for_each(|arg| arg.for_each_leaf(&mut |leaf| operands.extend(leaf.as_operand())));
+        for (&value, derivation) in results.iter().zip(view::derivations(self.node(call))?) {
+            let Some(derivation) = derivation else { continue };
+            let parent = operands[derivation.operand];
+            let base = self.base_of(parent);
+            let depth = self.depth_of(parent) + 1;
+            let base_value = self.read(base)?;
+            self.views.insert(value, View { parent, calls: derivation.calls, base, depth, value, base_value });
+            if depth > MOST_VIEW_DEPTH {
+                self.shorten_chain(value)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a view the child of the furthest near ancestor over which strides can express it.
+    fn shorten_chain(&mut self, variable: NodeId) -> Result<()> {
+        let ancestry = std::iter::successors(Some(variable), |child| self.views.get(child).map(|view| view.parent));
+        let mut chain: Vec<NodeId> = ancestry.take(MOST_VIEW_DEPTH + 1).collect();
+        let Some(mut anchor) = chain.pop() else { return Ok(()) };
+        let mut layout = Layout::contiguous(&self.type_of(anchor)?.shape);
+        for child in chain.into_iter().rev() {
+            let view = &self.views[&child];
+            layout = match view::layout_after(&view.calls, self.type_of(view.parent)?, layout)? {
+                Some(layout) => layout,
+                None => {
+                    anchor = child;
+                    Layout::contiguous(&self.type_of(child)?.shape)
+                }
+            };
+        }
+        if anchor != variable {
+            let calls = [ViewCall::taking(&layout, &self.type_of(anchor)?.shape)?].into();
+            let depth = self.depth_of(anchor) + 1;
+            let shortened = View { parent: anchor, calls, depth, ..self.views[&variable].clone() };
+            self.views.insert(variable, shortened);
+        }
+        Ok(())
+    }
+
+    /// The variable whose memory this one views; itself if it is no view.
+    pub fn base_of(&self, variable: NodeId) -> NodeId {
+        self.views.get(&variable).map_or(variable, |view| view.base)
+    }
+
+    fn depth_of(&self, variable: NodeId) -> usize {
+        self.views.get(&variable).map_or(0, |view| view.depth)
+    }
+
+    /// Has the next call see each weight as `t_` and like ops have left it. No variable may be read after this.
+    pub fn keep_restrided_weights(&mut self) -> Result<()> {
+        let mut restrided: Vec<(NodeId, NodeId)> = self.restrided.drain().collect();
+        restrided.sort();
+        for (variable, leaf) in restrided {
+            if self.node(leaf).as_constant().is_none() {
+                continue;
+            }
+            if self.type_of(variable)?.shape != self.type_of(leaf)?.shape {
+                return Err(unsupported!(
+                    "the model changes the shape of `{}` in place, so only its first call would be the exported one",
+                    self.node(leaf).name
+                ));
+            }
+            let value = self.read(variable)?;
+            self.written.insert(leaf, value);
+        }
+        Ok(())
     }
 
     /// The node that holds a variable's value now.
@@ -154,7 +236,7 @@ impl Functionalizer {
 
     /// Gives a variable, and everything that shares its memory, the value of the node `value`.
     pub fn write(&mut self, variable: NodeId, value: NodeId) -> Result<()> {
-        let dtype = self.dtype(variable)?;
+        let dtype = self.type_of(variable)?.dtype;
         let own_value = self.cast(value, dtype)?;
         let (mut current, mut value) = (variable, own_value);
         while let Some(parent) = self.views.get(&current).map(|view| view.parent) {
@@ -198,15 +280,16 @@ impl Functionalizer {
         if !call.trusts_shapes {
             return Ok(node);
         }
-        // An op may stand in for one with fewer results, and an in-place one keeps its target's dtype.
+        // An op may stand in for one with fewer results, and an in-place one keeps its target's dtype. Of several
+        // results only the first is held to its dtype, since a norm of mixed dtypes misrecords its statistics.
         let inferred = self.builder.node(node).val.clone();
-        let mut known = recorded.tensors().iter();
+        let mut known = recorded.tensors().iter().enumerate();
         let refined = inferred.map_tensors(|own| {
             Ok::<_, Error>(match known.next() {
-                Some(known) if in_place || !call.trusts_dtypes => {
+                Some((position, known)) if in_place || !call.trusts_dtypes || position > 0 => {
                     known.with_dtype(own.dtype).with_grad(known.requires_grad)
                 }
-                known => known.unwrap_or(own).clone(),
+                known => known.map_or(own, |(_, known)| known).clone(),
             })
         })?;
         self.builder.refine(node, refined)?;
@@ -214,10 +297,8 @@ impl Functionalizer {
     }
 
     fn take_view(&mut self, variable: NodeId, parent_value: NodeId) -> Result<NodeId> {
-        let View { op, mut args, element, .. } = self.views[&variable].clone();
-        args[0] = parent_value.into();
-        let values: Values = self.builder.emit(&op, args)?;
-        values.as_slice().get(element).copied().ok_or_else(|| invalid!("a view has lost an element"))
+        let calls = self.views[&variable].calls.clone();
+        calls.iter().try_fold(parent_value, |value, call| call.apply(&mut self.builder, value))
     }
 
     /// The parent's value once its view `variable` holds `value`: each primitive step of the view is undone in turn.
@@ -229,10 +310,10 @@ impl Functionalizer {
         let mut step = step?;
         while step != parent_value {
             let node = self.builder.node(step);
-            let (call, source) =
-                node.as_call().cloned().zip(node.operands().first().copied()).ok_or_else(|| {
-                    unsupported!("a write through {} is not supported", self.views[&variable].op.name())
-                })?;
+            let source = node.operands().first().copied();
+            let (Some(call), Some(source)) = (node.as_call().cloned(), source) else {
+                return Err(unsupported!("a write through this view is not supported"));
+            };
             value = self.builder.undo_view(&call.op, &call.args, value)?;
             step = source;
         }
@@ -245,8 +326,8 @@ impl Functionalizer {
         }
     }
 
-    fn dtype(&self, id: NodeId) -> Result<DType> {
-        self.builder.node(id).tensor().map(|tensor| tensor.dtype).ok_or_else(|| invalid!("expected a tensor"))
+    fn type_of(&self, id: NodeId) -> Result<&TensorType> {
+        self.builder.node(id).tensor().ok_or_else(|| invalid!("expected a tensor"))
     }
 
     /// The node `value` in another dtype; itself if it has that one.

@@ -11,6 +11,8 @@ pub(super) struct Resolved {
     pub written: Vec<NodeId>,
     /// Variables that take the result at some position, although the call does not return them.
     pub hidden_writes: Vec<(NodeId, usize)>,
+    /// The variable whose shape and strides an op such as `t_` changes. The export reads the result from then on.
+    pub restrided: Option<NodeId>,
 }
 
 /// Ops that update running statistics with nothing in their name to show it: the flag that turns the update on, and
@@ -29,7 +31,7 @@ pub(super) fn resolve(call: &mut Invocation<'_>) -> Result<Resolved> {
     }
     if let Some(op) = Op::find(call.target) {
         let args = op.schema().bind(named)?;
-        return Ok(Resolved { op: op.clone(), args, written: Vec::new(), hidden_writes: Vec::new() });
+        return Ok(Resolved { op: op.clone(), args, written: Vec::new(), hidden_writes: Vec::new(), restrided: None });
     }
     let (family, overload) = call.target.rsplit_once('.').unwrap_or((call.target, "default"));
     let mut written = Vec::new();
@@ -53,12 +55,10 @@ pub(super) fn resolve(call: &mut Invocation<'_>) -> Result<Resolved> {
         None if call.recorded.is_none() => return Err(invalid!("unknown op {}", call.target)),
         None => Op::opaque(&same_overload, named.iter().map(|(name, _)| *name), None),
     };
-    // `t_` and its like change only the shape, and the export reads their result from then on.
-    if op.schema().returns_view() {
-        written.clear();
-    }
+    let changes_only_strides = functional.is_some() && op.schema().returns_view();
+    let restrided = written.pop_if(|_| changes_only_strides);
     let args = op.schema().bind(named)?;
-    Ok(Resolved { op, args, written, hidden_writes: Vec::new() })
+    Ok(Resolved { op, args, written, hidden_writes: Vec::new(), restrided })
 }
 
 /// `aten.add` for `aten.add_`, and `aten.__and__` for `aten.__iand__`.
@@ -80,5 +80,11 @@ fn hidden_writer(target: &str, named: &[(&str, Arg)]) -> Result<Option<Resolved>
     let op = Op::find(functional).ok_or_else(|| invalid!("unknown op {functional}"))?.clone();
     let taken = named.iter().filter(|(name, _)| op.schema().position(name).is_some());
     let args = op.schema().bind(taken.cloned().collect())?;
-    Ok(Some(Resolved { op, args, written: Vec::new(), hidden_writes: vec![(*mean, 3), (*variance, 4)] }))
+    Ok(Some(Resolved {
+        op,
+        args,
+        written: Vec::new(),
+        hidden_writes: vec![(*mean, 3), (*variance, 4)],
+        restrided: None,
+    }))
 }

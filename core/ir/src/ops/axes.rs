@@ -48,7 +48,7 @@ impl Rules<'_> {
         let (operands, result, linear) = match args.op().family() {
             _ if args.op().kind() == Kind::Pointwise => (self.aligned(&own()), own(), self.linear_operands()?),
             "aten.expand" => (self.aligned(&own()), own(), all_at_once),
-            "aten.view" => return Ok(Some(self.reshape(first))),
+            "aten.view" if args.op().kind() == Kind::View => return Ok(Some(self.reshape(first))),
             "aten.permute" => {
                 let order = args.ints("dims")?.into_iter().map(|axis| axis.rem_euclid(rank.max(1) as i64) as usize);
                 (vec![own()], labelled(order), all_at_once)
@@ -165,7 +165,7 @@ impl Rules<'_> {
                     Step::Operand(operand) => {
                         Some(u8::from(set.iter().any(|at| nodes[*at] == formula.operands[operand])))
                     }
-                    Step::Unary(Unary::Neg, x) => degrees[x],
+                    Step::Unary(Unary::Neg, x) | Step::Narrow(x) => degrees[x],
                     Step::Binary(Binary::Add | Binary::Sub, a, b) => degrees[a].filter(|_| degrees[a] == degrees[b]),
                     Step::Binary(Binary::Mul, a, b) => {
                         degrees[a].zip(degrees[b]).map(|(a, b)| a + b).filter(|sum| *sum <= 1)

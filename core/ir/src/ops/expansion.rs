@@ -28,8 +28,8 @@ impl Builder {
 
     /// The operand of a view op after that view has been given the value `updated`.
     pub(crate) fn undo_view(&mut self, op: &Op, args: &[Arg], updated: NodeId) -> Result<NodeId> {
-        let Meaning::View(view) = &op.0.meaning else { return Err(unsupported!("cannot write through {}", op.name())) };
-        self.expanding(op, args, |c| (view.undo)(c, c.term(updated)).id())
+        let undo = op.0.meaning.undo().ok_or_else(|| unsupported!("cannot write through {}", op.name()))?;
+        self.expanding(op, args, |c| undo(c, c.term(updated)).id())
     }
 
     fn expanding<T>(&mut self, op: &Op, values: &[Arg], run: impl for<'c> FnOnce(&'c Expansion<'c>) -> T) -> Result<T> {
@@ -42,6 +42,10 @@ impl Builder {
 }
 
 impl<'c> Expansion<'c> {
+    pub fn op(&self) -> &Op {
+        self.op
+    }
+
     /// Reads the arguments through [`Args`].
     pub fn read<T: Default>(&self, read: impl FnOnce(&Args<'_>) -> Result<T>) -> T {
         let result = read(&Args::new(self.op, self.values, &self.builder.borrow().nodes));
@@ -236,6 +240,34 @@ impl<'c> Expansion<'c> {
         let named = own.filter(|(name, _)| schema.position(name).is_some()).chain(changes).collect();
         let results = self.check(schema.bind(named)).map_or(Vec::new(), |args| self.call_many(op, args));
         if self.has_failed() { vec![self.failed()] } else { results }
+    }
+
+    /// Runs `define` on operands that have been widened from 16 bits, and rounds its float results back.
+    ///
+    /// It is for ops that PyTorch computes in one kernel, where no part is rounded or can overflow on its own.
+    pub fn rounding_once_many(
+        &'c self,
+        define: impl for<'w> FnOnce(&'w Expansion<'w>) -> Vec<Term<'w>>,
+    ) -> Vec<Term<'c>> {
+        let is_16_bit = |id: &NodeId| self.type_of(*id).dtype.arithmetic() != self.type_of(*id).dtype;
+        if !self.read(|args| Ok(args.operands())).iter().any(is_16_bit) {
+            return define(self);
+        }
+        let parameters = self.op.schema().parameters().iter();
+        let tensors = parameters.filter(|parameter| parameter.kind().starts_with("Tensor"));
+        let dtype = self.common_dtype(&tensors.map(|parameter| parameter.name()).collect::<Vec<_>>());
+        let mut widen = |id: NodeId| if is_16_bit(&id) { self.term(id).to(dtype.arithmetic()).id() } else { id };
+        let widened: Vec<Arg> = self.values.iter().map(|arg| arg.map_operands(&mut widen)).collect();
+        let results = self.builder.borrow_mut().expanding(self.op, &widened, |wide| {
+            let narrow = |result: Term<'_>| if result.dtype().is_float() { result.to(dtype).id() } else { result.id() };
+            define(wide).into_iter().map(narrow).collect::<Vec<_>>()
+        });
+        self.check(results).unwrap_or_default().into_iter().map(|id| self.term(id)).collect()
+    }
+
+    /// [`rounding_once_many`](Self::rounding_once_many), for one result.
+    pub fn rounding_once(&'c self, define: impl for<'w> FnOnce(&'w Expansion<'w>) -> Term<'w>) -> Term<'c> {
+        self.rounding_once_many(|wide| vec![define(wide)]).first().copied().unwrap_or(self.failed())
     }
 
     /// The value of a one-element integer tensor, as a size.

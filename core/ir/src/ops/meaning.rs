@@ -9,7 +9,9 @@ use super::term::Term;
 use super::{Args, Control, FreshSizes, Measure, Op, promotion};
 use crate::error::invalid;
 use crate::formula::{Expr, Formula, Rule};
-use crate::{Builder, Dim, Layout, Node, NodeKind, NodeView, Result, TensorMut, TensorRef, TensorType, Val, Values};
+use crate::{
+    Builder, Dim, Layout, Node, NodeKind, NodeView, Result, Symbol, TensorMut, TensorRef, TensorType, Val, Values,
+};
 
 /// A reference kernel for fixed shapes. It takes a call's operands in order, fills its results, and does not allocate.
 pub type Kernel = Box<dyn FnMut(&[TensorRef<'_>], &mut [TensorMut<'_>]) -> Result<()> + Send>;
@@ -43,8 +45,10 @@ pub(super) struct View {
     /// `None` if the result cannot be expressed as strides over this layout. A contiguous one always can.
     pub layout: fn(&Args<'_>, &Layout) -> Result<Option<Layout>>,
     /// The operand's value after its view has been given a new one.
-    pub undo: for<'c> fn(&'c Expansion<'c>, Term<'c>) -> Term<'c>,
+    pub undo: Undo,
 }
+
+pub(super) type Undo = for<'c> fn(&'c Expansion<'c>, Term<'c>) -> Term<'c>;
 
 type ShapeRule = dyn Fn(&Args<'_>, &mut FreshSizes) -> Result<Val> + Send + Sync;
 type MakeKernel = dyn Fn(&Args<'_>) -> Result<Kernel> + Send + Sync;
@@ -57,6 +61,8 @@ pub(super) struct Primitive {
     pub kernel: Box<MakeKernel>,
     pub terms: Option<fn(&Args<'_>) -> Result<Dim>>,
     pub measure: Option<Measure>,
+    /// For an op that in PyTorch is a view, although strides cannot express it.
+    pub undo: Option<Undo>,
 }
 
 impl Primitive {
@@ -64,11 +70,26 @@ impl Primitive {
         shape: impl Fn(&Args<'_>, &mut FreshSizes) -> Result<Val> + Shared,
         kernel: impl Fn(&Args<'_>) -> Result<Kernel> + Shared,
     ) -> Primitive {
-        Primitive { shape: Box::new(shape), kernel: Box::new(kernel), terms: None, measure: None, written: None }
+        Primitive {
+            shape: Box::new(shape),
+            kernel: Box::new(kernel),
+            terms: None,
+            measure: None,
+            written: None,
+            undo: None,
+        }
     }
 }
 
 impl Meaning {
+    pub fn undo(&self) -> Option<Undo> {
+        match self {
+            Meaning::View(view) => Some(view.undo),
+            Meaning::Primitive(primitive) => primitive.undo,
+            _ => None,
+        }
+    }
+
     pub fn kind(&self) -> Kind {
         match self {
             Meaning::Composite(_) => Kind::Composite,
@@ -135,7 +156,12 @@ impl Args<'_> {
         })
     }
 
-    /// Expands a composite op all the way, in a graph of its own.
+    /// [`expand_apart`](Self::expand_apart), for a call that is known to define these symbols.
+    pub(crate) fn expand_apart_with(&self, defines: &[Symbol]) -> Result<(Builder, Values)> {
+        self.expand_apart(&mut FreshSizes::offering(defines))
+    }
+
+    /// Expands a composite op all the way, in a graph of its own whose first nodes stand for the operands.
     fn expand_apart(&self, fresh: &mut FreshSizes) -> Result<(Builder, Values)> {
         let mut scratch = Builder::new();
         let mut stand_in = |id| {
@@ -155,7 +181,7 @@ impl NodeView<'_> {
     /// Visits the calls that this one comes to when it is expanded all the way: itself, if it is no composite op.
     pub fn for_each_part(self, visit: &mut dyn FnMut(NodeView<'_>)) {
         let Some(args) = self.args() else { return };
-        let expanded = args.op().is_composite().then(|| args.expand_apart(&mut FreshSizes::offering(self.defines())));
+        let expanded = args.op().is_composite().then(|| args.expand_apart_with(self.defines()));
         let Some(Ok((scratch, _))) = expanded else { return visit(self) };
         let parts = (0..scratch.node_count()).map(|index| scratch.node(crate::NodeId::new(index)));
         parts.filter(|part| part.op().is_some()).for_each(visit);

@@ -130,6 +130,11 @@ impl Op {
         matches!(&self.0.meaning, Meaning::Primitive(primitive) if primitive.written.is_some())
     }
 
+    /// Whether it is a primitive view whose operand can be made again from a new value of the view.
+    pub(crate) fn can_be_written_through(&self) -> bool {
+        self.0.meaning.undo().is_some()
+    }
+
     /// Whether nothing is known of it but its recorded result.
     pub fn is_opaque(&self) -> bool {
         self.kind() == Kind::Opaque

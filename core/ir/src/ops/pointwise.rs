@@ -31,14 +31,18 @@ fn binary(
 
 const PLAIN: [&str; 2] = ["", ""];
 
+/// Beside 16-bit floats, PyTorch's CPU kernels round a number to 16 bits too, unless it multiplies or divides.
+fn combine<'r>(function: Binary, [a, b]: [Expr<'r>; 2]) -> Expr<'r> {
+    let scales = matches!(function, Binary::Mul | Binary::Div | Binary::FloorDiv);
+    a.narrowed().binary(function, if scales { b } else { b.narrowed() })
+}
+
 fn common<'r>(f: &'r Rule<'r>, function: Binary) -> Expr<'r> {
-    let [a, b] = f.common(["self", "other"]);
-    a.binary(function, b)
+    combine(function, f.common(["self", "other"]))
 }
 
 fn on_floats<'r>(f: &'r Rule<'r>, function: Binary) -> Expr<'r> {
-    let [a, b] = f.floats(["self", "other"]);
-    a.binary(function, b)
+    combine(function, f.floats(["self", "other"]))
 }
 
 fn input<'r>(f: &'r Rule<'r>) -> Expr<'r> {
@@ -84,7 +88,7 @@ fn arithmetic(table: &mut Table) {
             if function == Binary::Sub {
                 f.refuse_bools();
             }
-            a.binary(function, b * f.arg("alpha"))
+            a.narrowed().binary(function, b.narrowed() * f.arg("alpha").narrowed())
         });
     }
     for (name, function) in [("mul", Binary::Mul), ("fmod", Binary::Fmod), ("remainder", Binary::Remainder)] {
@@ -113,7 +117,9 @@ fn divide<'r>(f: &'r Rule<'r>) -> Expr<'r> {
         Some("floor") => common(f, Binary::FloorDiv),
         Some(mode) => {
             f.check(if mode == "trunc" { Ok(()) } else { Err(invalid!("unknown rounding mode {mode:?}")) });
-            common(f, Binary::Div).unary(Unary::Trunc)
+            let quotient = common(f, Binary::Div);
+            let divides_by_tensor = f.args.tensor("other").is_ok_and(|other| other.numel() != 1);
+            if divides_by_tensor { quotient.narrowed() } else { quotient }.unary(Unary::Trunc)
         }
     }
 }
@@ -128,7 +134,7 @@ fn power<'r>(f: &'r Rule<'r>) -> Expr<'r> {
         Some(-0.5) => reciprocal(x.unary(Unary::Sqrt)),
         Some(-1.0) if f.is_float() => reciprocal(x),
         Some(-2.0) if f.is_float() => reciprocal(x * x),
-        _ => x.binary(Binary::Pow, exponent),
+        _ => combine(Binary::Pow, [x, exponent]),
     }
 }
 
@@ -159,10 +165,15 @@ fn logic(table: &mut Table) {
             as_bool(f, a.is_true().binary(on_bools, b.is_true()))
         });
     }
+    let overloads = [
+        ("Tensor", "Tensor self, Tensor other"),
+        ("Tensor_Scalar", "Tensor self, Scalar other"),
+        ("Scalar_Tensor", "Scalar self, Tensor other"),
+    ];
     for (name, function) in [("left", ShiftLeft), ("right", ShiftRight)] {
-        for (overload, kind) in [("Tensor", "Tensor"), ("Tensor_Scalar", "Scalar")] {
+        for (overload, parameters) in overloads {
             table.pointwise(
-                &format!("aten.bitwise_{name}_shift.{overload}(Tensor self, {kind} other) -> Tensor"),
+                &format!("aten.bitwise_{name}_shift.{overload}({parameters}) -> Tensor"),
                 move |f| {
                     let [a, b] = f.integers(["self", "other"]);
                     f.refuse_bools();

@@ -86,9 +86,14 @@ impl Schema {
         self.parameters.iter().position(|parameter| parameter.name == name)
     }
 
-    /// Whether in PyTorch the results may share memory with the first argument.
+    /// Whether in PyTorch the results may share memory with an operand. It can hold where PyTorch's schema denies it.
     pub fn returns_view(&self) -> bool {
-        self.returns.starts_with("Tensor(a)")
+        self.returns.starts_with("Tensor(a")
+    }
+
+    /// Whether a result shares memory only if the op's expansion makes it by views alone. The table writes `Tensor(a?)`.
+    pub(crate) fn returns_view_only_at_times(&self) -> bool {
+        self.returns.starts_with("Tensor(a?)")
     }
 
     /// Whether the result is a list, as opposed to a fixed number of values.

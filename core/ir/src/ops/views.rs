@@ -61,18 +61,25 @@ impl Args<'_> {
     #[doc(hidden)]
     pub fn scatter_region(&self) -> Result<Layout> {
         let whole = Layout::contiguous(&self.tensor("self")?.shape);
-        let region = match self.op().family() {
-            "aten.slice_scatter" => slice(self, &whole)?,
-            "aten.diagonal_scatter" => diagonal(self, &whole)?,
-            "aten.as_strided_scatter" => as_strided(self, &whole)?,
-            _ => None,
-        };
-        region.ok_or_else(|| invalid!("does not write through a view"))
+        self.scatter_region_in(&whole)?.ok_or_else(|| invalid!("does not write through a view"))
+    }
+
+    /// Where `src` goes in a `self` that is laid out as `whole`, if strides can express that.
+    pub(crate) fn scatter_region_in(&self, whole: &Layout) -> Result<Option<Layout>> {
+        match self.op().family() {
+            "aten.slice_scatter" => slice(self, whole),
+            "aten.diagonal_scatter" => diagonal(self, whole),
+            "aten.as_strided_scatter" => as_strided(self, whole),
+            _ => Ok(None),
+        }
     }
 }
 
 fn scatter_written(args: &Args<'_>) -> Result<super::Written> {
     let region = args.scatter_region()?.eval(&Sizes::new())?;
+    if region.numel() == 0 {
+        return Ok(Box::new(|_, _| Ok(())));
+    }
     Ok(Box::new(move |_, visit| {
         let (starts, length) = region.runs(1);
         starts.for_each(|start| visit(start..start + length));

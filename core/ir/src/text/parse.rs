@@ -153,7 +153,7 @@ impl<'a> Parser<'a> {
         let id = match definition {
             Definition::Input => self.builder.input(name, stated()?),
             Definition::Weight { name: path, kind, values } => {
-                self.builder.weight(name, Weight { name: path, kind, tensor: tensor(&stated()?, values)? })
+                self.builder.weight(name, Weight::new(path, kind, tensor(&stated()?, values)?))
             }
             Definition::GetItem(tuple, index) => self.builder.get_item(tuple, index)?,
             Definition::Call(op, args) if op.is_opaque() => self.builder.call_as(&op, args, stated()?, defines),

@@ -1,16 +1,12 @@
 //! Calls of tensor ops.
 
-use depute_ir::{Arg, DType, Dim, Invocation, NodeId, NodeKind, Op, Symbol, Val, args};
+use depute_ir::{CastRule, Invocation, NodeId, NodeKind, Symbol, Val};
 
+use super::autocast::Autocast;
 use super::scope::{Binding, Reader, Scope};
 use crate::error::unsupported;
 use crate::schema::{Argument, Node, TensorMeta};
 use crate::{Error, Result};
-
-/// Ops that give a view when the strides allow one, and a copy otherwise.
-const RESHAPES: [&str; 4] = ["aten.reshape", "aten.reshape_as", "aten.flatten", "aten.ravel"];
-/// Ops that give their operand itself when there is nothing to convert.
-const CONVERSIONS: [&str; 3] = ["aten.to", "aten.contiguous", "aten.type_as"];
 
 impl Reader<'_> {
     pub fn nodes(&mut self, scope: &mut Scope<'_>) -> Result<()> {
@@ -57,18 +53,31 @@ impl Reader<'_> {
         for input in &node.inputs {
             args.push((input.name.as_str(), self.arg(scope, &input.arg)?));
         }
+        let mut operand_in_memory = None;
         if target.starts_with("aten.as_strided") {
-            self.index_memory(scope, node, &mut args)?;
+            operand_in_memory = Some(self.index_memory(scope, node, &mut args)?);
+        } else if target.starts_with("aten.upsample_nearest") {
+            self.settle_nearest_scales(scope, node, &mut args);
         }
+        // This op now gives all of that memory, from which its result is then taken.
+        let scattered_part = operand_in_memory.filter(|_| target.starts_with("aten.as_strided_scatter"));
         let mut invocation = Invocation::new(target, args);
         (invocation.recorded, invocation.defines) = self.recorded(scope, node)?;
-        self.autocast(scope, node, &mut invocation)?;
-        (invocation.copied, invocation.trusts_dtypes) = (self.copied(scope, node, target), !self.dtypes_are_stale);
+        invocation.copied = self.copied(scope, node, target);
+        invocation.trusts_dtypes = !self.dtypes_are_stale;
         let has_spare_dim = |recorded: &Val| recorded.tensors().iter().any(|state| state.rank() == 4);
         self.shapes_are_stale |= target == "aten.lstm.input" && invocation.recorded.as_ref().is_some_and(has_spare_dim);
-        invocation.trusts_shapes = !self.shapes_are_stale;
+        invocation.trusts_shapes = !self.shapes_are_stale && scattered_part.is_none();
+        let result = node.outputs.first().and_then(Argument::name).and_then(|name| scope.meta(name).ok());
+        let rule = result.and_then(|result| self.autocast_rule(result));
         let first_new = self.graph.builder().node_count();
-        let variables = self.graph.call(invocation)?;
+        let mut variables = self.graph.call_with_casts(invocation, rule.as_ref())?;
+        if let (Some(result), Some(variable)) = (result.filter(|_| rule.is_some()), variables.first()) {
+            self.dtypes_are_stale |= super::symbols::dtype(result.dtype)? != self.dtype_of(*variable)?;
+        }
+        if let Some(part) = scattered_part {
+            variables[0] = self.strided_view(variables[0], part)?;
+        }
         for (variable, name) in variables.iter().zip(node.result_names()) {
             let value = self.graph.read(*variable)?;
             self.name(value, name, node, first_new);
@@ -76,25 +85,9 @@ impl Reader<'_> {
         Ok(variables.into_iter().map(Binding::Tensor).collect())
     }
 
-    /// Casts the operands as the open autocast block of the result's device would.
-    fn autocast(&mut self, scope: &Scope<'_>, node: &Node, invocation: &mut Invocation<'_>) -> Result<()> {
-        let Some(result) = node.outputs.first().and_then(Argument::name).and_then(|name| scope.meta(name).ok()) else {
-            return Ok(());
-        };
-        let block = self.autocasts.iter().find(|block| block.device == result.device.kind);
-        let Some(wanted) = block.and_then(|block| block.dtype_for(invocation.target)) else { return Ok(()) };
-        let mut cast = |leaf: &Arg| match leaf {
-            Arg::Value(variable) if matches!(self.dtype_of(*variable)?, DType::F32 | DType::F16 | DType::BF16) => {
-                self.dtypes_are_stale |= super::symbols::dtype(result.dtype)? != wanted;
-                let value = self.graph.read(*variable)?;
-                Ok::<_, Error>(Arg::Value(self.graph.cast(value, wanted)?))
-            }
-            other => Ok(other.clone()),
-        };
-        for (_, arg) in &mut invocation.args {
-            *arg = arg.try_map_leaves(&mut cast)?;
-        }
-        Ok(())
+    /// The rule of the open autocast block of a result's device.
+    fn autocast_rule(&self, result: &TensorMeta) -> Option<CastRule> {
+        self.autocasts.iter().find(|block| block.device == result.device.kind).map(Autocast::rule)
     }
 
     /// Gives a new node, and the tuple that it is part of, their names in the archive.
@@ -145,51 +138,5 @@ impl Reader<'_> {
                 self.symbols.define(&symbol, inferred.clone());
             }
         }
-    }
-
-    /// Whether an op that may give a view made a copy, which its recorded strides tell.
-    fn copied(&mut self, scope: &Scope<'_>, node: &Node, target: &str) -> bool {
-        let family = target.rsplit_once('.').map_or(target, |(family, _)| family);
-        if !RESHAPES.contains(&family) && !CONVERSIONS.contains(&family) {
-            return false;
-        }
-        let meta = |argument: Option<&Argument>| scope.meta(argument?.name()?).ok();
-        let (Some(from), Some(to)) = (meta(node.inputs.first().map(|input| &input.arg)), meta(node.outputs.first()))
-        else {
-            return true;
-        };
-        let (Some(source), Some(result)) = (self.symbols.layout(from), self.symbols.layout(to)) else { return true };
-        if RESHAPES.contains(&family) {
-            return source.reshaped(&result.shape).is_none() || family == "aten.ravel" && !source.is_contiguous();
-        }
-        let forced =
-            node.inputs.iter().any(|input| input.name == "copy" && matches!(input.arg, Argument::AsBool(true)));
-        forced || from.dtype != to.dtype || from.device != to.device || source.strides != result.strides
-    }
-
-    /// `as_strided` counts in PyTorch's memory, so it is given its operand with the dims in that memory's order.
-    fn index_memory(&mut self, scope: &Scope<'_>, node: &Node, args: &mut Vec<(&str, Arg)>) -> Result<()> {
-        let operand = node.inputs.first().and_then(|input| input.arg.name()).unwrap_or_default();
-        let refusal = || unsupported!("`as_strided` on a tensor with gaps or repeats in its memory is not supported");
-        let layout = self.symbols.layout(scope.meta(operand)?).ok_or_else(refusal)?;
-        if let Some((_, Arg::Int(offset))) = args.iter_mut().find(|(name, _)| *name == "storage_offset") {
-            *offset = &*offset - &layout.offset;
-        }
-        if layout.is_contiguous() {
-            return Ok(());
-        }
-        let mut axes: Vec<usize> = (0..layout.shape.len()).collect();
-        axes.sort_by_key(|axis| std::cmp::Reverse(layout.strides[*axis].typical()));
-        let pick = |values: &[Dim]| axes.iter().map(|axis| values[*axis].clone()).collect();
-        let ordered =
-            depute_ir::Layout { shape: pick(&layout.shape), strides: pick(&layout.strides), offset: 0.into() };
-        if !ordered.is_contiguous()
-            || Op::find(node.target.trim_start_matches("torch.ops.")).is_some_and(|op| op.is("aten.as_strided_scatter"))
-        {
-            return Err(refusal());
-        }
-        let permute = ["self", "dims"].into_iter().zip(args![scope.tensor(operand)?, axes]).collect();
-        args[0].1 = self.graph.call(Invocation::new("aten.permute.default", permute))?[0].into();
-        Ok(())
     }
 }

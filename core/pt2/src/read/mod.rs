@@ -5,6 +5,7 @@ mod calls;
 mod control;
 mod expression;
 mod guards;
+mod memory;
 mod number;
 mod provenance;
 mod scalars;
@@ -192,6 +193,7 @@ impl Reader<'_> {
             }
         }
         writes.into_iter().try_for_each(|(target, value)| self.graph.write(target, value))?;
+        self.graph.keep_restrided_weights()?;
         Ok(outputs)
     }
 }

@@ -29,6 +29,8 @@ pub(super) struct Scope<'g> {
     pub json: &'g schema::Graph,
     pub id: usize,
     bindings: HashMap<&'g str, Binding>,
+    /// The first name of each variable.
+    names: HashMap<NodeId, &'g str>,
 }
 
 /// What a name in the archive stands for.
@@ -44,10 +46,13 @@ pub(super) enum Binding {
 
 impl<'g> Scope<'g> {
     pub fn new(json: &'g schema::Graph, id: usize) -> Self {
-        Scope { json, id, bindings: HashMap::with_capacity(json.tensor_values.len()) }
+        Scope { json, id, bindings: HashMap::with_capacity(json.tensor_values.len()), names: HashMap::new() }
     }
 
     pub fn bind(&mut self, name: &'g str, binding: Binding) {
+        if let Binding::Tensor(variable) = binding {
+            self.names.entry(variable).or_insert(name);
+        }
         self.bindings.insert(name, binding);
     }
 
@@ -57,6 +62,11 @@ impl<'g> Scope<'g> {
 
     pub fn tensor(&self, name: &str) -> Result<NodeId> {
         if let Binding::Tensor(id) = self.get(name)? { Ok(*id) } else { Err(damaged!("`{name}` is not a tensor")) }
+    }
+
+    /// What is recorded of a variable, if this graph names it.
+    pub fn meta_of(&self, variable: NodeId) -> Option<&'g TensorMeta> {
+        self.json.tensor_values.get(*self.names.get(&variable)?)
     }
 
     pub fn meta(&self, name: &str) -> Result<&'g TensorMeta> {

@@ -1,4 +1,4 @@
-use super::reduction::converted;
+use super::reduction::{converted, greatest};
 use super::{Call, Table, Term};
 use crate::args;
 
@@ -30,7 +30,7 @@ pub(super) fn register(table: &mut Table) {
     table.composite("aten.softshrink.default(Tensor self, Scalar lambd=0.5) -> Tensor", |c| {
         c.input() - c.input().clamp(-c.float("lambd"), c.float("lambd"))
     });
-    table.composite("aten.glu.default(Tensor self, int dim=-1) -> Tensor", |c| {
+    table.rounding_once(&["aten.glu.default(Tensor self, int dim=-1) -> Tensor"], |c| {
         let (x, axis) = (c.input(), c.int("dim"));
         let half = x.size(axis).floor_div(2);
         x.slice(axis, 0, &half) * x.slice(axis, &half, x.size(axis)).sigmoid()
@@ -90,5 +90,5 @@ fn over_lanes<'c>(c: Call<'c>, finish: fn(Term<'c>, &[i64]) -> Term<'c>) -> Term
     let x = if c.flag("half_to_float") { c.input().to(c.input().dtype().arithmetic()) } else { c.input() };
     let axes = c.reduced_axes("dim", x.rank());
     c.require(x.dtype().is_float(), "softmax takes floats");
-    if x.numel() == 0 { x } else { x.widened(|x| finish(x - x.amax(&axes, true), &axes)) }
+    if x.numel() == 0 { x } else { x.widened(|x| finish(x - greatest(x, &axes), &axes)) }
 }

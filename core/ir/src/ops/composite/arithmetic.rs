@@ -72,7 +72,7 @@ fn combinations(table: &mut Table) {
         ],
         |c| {
             let [x, other] = c.promoted(["self", "other"]);
-            other - x * c.arg("alpha")
+            other.apply("sub.Tensor", args![x, c.arg("alpha")])
         },
     );
     table.composites(
@@ -91,15 +91,15 @@ fn combinations(table: &mut Table) {
         ],
         |c| c.tensor_as("self", DType::F64).pow(c.tensor_as("exponent", DType::F64)),
     );
-    table.composite(
-        "aten.addcmul.default(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor",
+    table.rounding_once(
+        &["aten.addcmul.default(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor"],
         |c| c.input() + c.tensor("tensor1") * c.tensor("tensor2") * c.arg("value"),
     );
-    table.composite(
-        "aten.addcdiv.default(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor",
+    table.rounding_once(
+        &["aten.addcdiv.default(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor"],
         |c| c.input() + c.tensor("tensor1") * c.arg("value") / c.tensor("tensor2"),
     );
-    table.composites(
+    table.rounding_once(
         &[
             "aten.lerp.Scalar(Tensor self, Tensor end, Scalar weight) -> Tensor",
             "aten.lerp.Tensor(Tensor self, Tensor end, Tensor weight) -> Tensor",
@@ -110,14 +110,14 @@ fn combinations(table: &mut Table) {
         },
     );
     table.composite("aten.frac.default(Tensor self) -> Tensor", |c| c.input() - c.input().apply("trunc", args![]));
-    table.composite("aten.round.decimals(Tensor self, *, int decimals) -> Tensor", |c| {
+    table.rounding_once(&["aten.round.decimals(Tensor self, *, int decimals) -> Tensor"], |c| {
         let (decimals, round) = (c.int("decimals"), |x: Term<'_>| x.apply("round", args![]).id());
         let scale = 10f64.powf((decimals as f64).abs());
         if decimals < 0 { c.term(round(c.input() / scale)) * scale } else { c.term(round(c.input() * scale)) / scale }
     });
     table.composite("aten.deg2rad.default(Tensor self) -> Tensor", |c| c.input() * (PI / 180.0));
     table.composite("aten.rad2deg.default(Tensor self) -> Tensor", |c| c.input() * (180.0 / PI));
-    table.composite("aten.hypot.default(Tensor self, Tensor other) -> Tensor", |c| {
+    table.rounding_once(&["aten.hypot.default(Tensor self, Tensor other) -> Tensor"], |c| {
         let [a, b] = c.floats(["self", "other"]);
         let (longer, shorter) = (a.abs().at_least(b.abs()), a.abs().at_most(b.abs()));
         let length = longer.eq(0).pick(0, longer * ((shorter / longer).pow(2) + 1).sqrt());
@@ -190,7 +190,7 @@ fn special_functions(table: &mut Table) {
         &["aten.exp2.default(Tensor self) -> Tensor", "aten.special_exp2.default(Tensor self) -> Tensor"],
         |c| c.call("pow.Scalar", args![2.0, float_input(c)]),
     );
-    table.composites(
+    table.rounding_once(
         &["aten.sinc.default(Tensor self) -> Tensor", "aten.special_sinc.default(Tensor self) -> Tensor"],
         |c| {
             let angle = float_input(c) * PI;
@@ -241,11 +241,11 @@ fn special_functions(table: &mut Table) {
             times_log(x, y, y.log1p())
         },
     );
-    table.composite("aten.logaddexp.default(Tensor self, Tensor other) -> Tensor", |c| {
+    table.rounding_once(&["aten.logaddexp.default(Tensor self, Tensor other) -> Tensor"], |c| {
         let [a, b] = c.floats(["self", "other"]);
         log_add_exp(a, b)
     });
-    table.composite("aten.logaddexp2.default(Tensor self, Tensor other) -> Tensor", |c| {
+    table.rounding_once(&["aten.logaddexp2.default(Tensor self, Tensor other) -> Tensor"], |c| {
         let [a, b] = c.floats(["self", "other"]);
         log_add_exp(a * LN_2, b * LN_2) / LN_2
     });

@@ -83,7 +83,7 @@ fn scores(c: Call<'_>) -> Term<'_> {
         scores = diagonal_offsets(c, &scores.size(-2), &scores.size(-1)).le(0).pick(scores, f64::NEG_INFINITY);
     }
     match c.optional("attn_mask") {
-        Some(mask) if mask.dtype() == DType::Bool => mask.pick(scores, f64::NEG_INFINITY),
+        Some(mask) if mask.dtype() == DType::Bool => scores + mask.pick(c.scalar(0, scores.dtype()), f64::NEG_INFINITY),
         Some(mask) => scores + mask.to(scores.dtype()),
         None => scores,
     }

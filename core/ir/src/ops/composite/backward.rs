@@ -8,21 +8,27 @@ use crate::{Arg, Dim, args};
 
 pub(super) fn register(table: &mut Table) {
     table.composite("aten._softmax_backward_data.default(Tensor grad_output, Tensor output, int dim, ScalarType input_dtype) -> Tensor", |c| {
-        let (scaled, y) = (c.input() * c.tensor("output"), c.tensor("output"));
-        in_input_dtype(c, scaled - y * scaled.sum(&c.reduced_axes("dim", y.rank()), true))
+        let gradient = c.rounding_once(|c| {
+            let y = c.tensor("output");
+            y * (c.input() - (c.input() * y).sum(&c.reduced_axes("dim", y.rank()), true))
+        });
+        in_input_dtype(c, gradient)
     });
     table.composite("aten._log_softmax_backward_data.default(Tensor grad_output, Tensor output, int dim, ScalarType input_dtype) -> Tensor", |c| {
-        let (gradient, y) = (c.input(), c.tensor("output"));
-        in_input_dtype(c, gradient - y.exp() * gradient.sum(&c.reduced_axes("dim", y.rank()), true))
+        let gradient = c.rounding_once(|c| {
+            let y = c.tensor("output");
+            c.input() - y.exp() * c.input().sum(&c.reduced_axes("dim", y.rank()), true)
+        });
+        in_input_dtype(c, gradient)
     });
     table.composite(
         "aten.threshold_backward.default(Tensor grad_output, Tensor self, Scalar threshold) -> Tensor",
         |c| c.tensor("self").le(c.arg("threshold")).pick(0, c.input()),
     );
-    table.composite("aten.tanh_backward.default(Tensor grad_output, Tensor output) -> Tensor", |c| {
+    table.rounding_once(&["aten.tanh_backward.default(Tensor grad_output, Tensor output) -> Tensor"], |c| {
         c.input() * c.tensor("output").pow(2).complement()
     });
-    table.composite("aten.sigmoid_backward.default(Tensor grad_output, Tensor output) -> Tensor", |c| {
+    table.rounding_once(&["aten.sigmoid_backward.default(Tensor grad_output, Tensor output) -> Tensor"], |c| {
         c.input() * c.tensor("output") * c.tensor("output").complement()
     });
     table.composite("aten.max_pool2d_with_indices_backward.default(Tensor grad_output, Tensor self, int[2] kernel_size, int[2] stride, int[2] padding, int[2] dilation, bool ceil_mode, Tensor indices) -> Tensor", |c| {
@@ -37,26 +43,36 @@ pub(super) fn register(table: &mut Table) {
         let rows = indices.eq(c.arg("padding_idx")).unsqueeze(1).pick(0, rows);
         c.full(&[count, rows.size(1)], 0, rows.dtype()).apply("index_put", args![[indices], rows, true])
     });
-    table.composite_many("aten.native_layer_norm_backward.default(Tensor grad_out, Tensor input, SymInt[] normalized_shape, Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask) -> (Tensor, Tensor, Tensor)", |c| {
-        let (gradient, axes) = (c.input(), trailing_axes(c));
-        let normalized = (c.tensor("input") - c.tensor("mean")) * c.tensor("rstd");
-        let leading: Vec<i64> = (0..gradient.rank().saturating_sub(axes.len()) as i64).collect();
-        let scaled = c.optional("weight").map_or(gradient, |weight| gradient * weight);
-        vec![through_norm(scaled, normalized, &axes) * c.tensor("rstd"), (gradient * normalized).sum(&leading, false), gradient.sum(&leading, false)]
-    });
-    table.composite_many("aten.native_group_norm_backward.default(Tensor grad_out, Tensor input, Tensor mean, Tensor rstd, Tensor? weight, SymInt N, SymInt C, SymInt HxW, int group, bool[3] output_mask) -> (Tensor, Tensor, Tensor)", |c| {
-        let gradient = grouped(c, c.input());
-        let [mean, scale] = ["mean", "rstd"].map(|name| c.tensor(name).unsqueeze(2).unsqueeze(3));
-        let normalized = (grouped(c, c.tensor("input")) - mean) * scale;
-        let scaled = c.optional("weight").map_or(gradient, |weight| gradient * weight.view(&[gradient.size(1), gradient.size(2), 1.into()]));
-        let to_input = (through_norm(scaled, normalized, &[2, 3]) * scale).view(&c.tensor("input").shape());
-        vec![to_input, (gradient * normalized).sum(&[0, 3], false).flat(), gradient.sum(&[0, 3], false).flat()]
-    });
+    table.composite_many("aten.native_layer_norm_backward.default(Tensor grad_out, Tensor input, SymInt[] normalized_shape, Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask) -> (Tensor, Tensor, Tensor)", |c| c.rounding_once_many(layer_norm));
+    table.composite_many("aten.native_group_norm_backward.default(Tensor grad_out, Tensor input, Tensor mean, Tensor rstd, Tensor? weight, SymInt N, SymInt C, SymInt HxW, int group, bool[3] output_mask) -> (Tensor, Tensor, Tensor)", |c| c.rounding_once_many(group_norm));
     table.composite_many("aten.convolution_backward.default(Tensor grad_output, Tensor input, Tensor weight, SymInt[]? bias_sizes, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups, bool[3] output_mask) -> (Tensor, Tensor, Tensor)", convolution);
 }
 
 fn in_input_dtype<'c>(c: Call<'c>, gradient: Term<'c>) -> Term<'c> {
     if let Arg::DType(dtype) = c.arg("input_dtype") { gradient.to(dtype) } else { gradient }
+}
+
+fn layer_norm(c: Call<'_>) -> Vec<Term<'_>> {
+    let (gradient, axes) = (c.input(), trailing_axes(c));
+    let normalized = (c.tensor("input") - c.tensor("mean")) * c.tensor("rstd");
+    let leading: Vec<i64> = (0..gradient.rank().saturating_sub(axes.len()) as i64).collect();
+    let scaled = c.optional("weight").map_or(gradient, |weight| gradient * weight);
+    vec![
+        through_norm(scaled, normalized, &axes) * c.tensor("rstd"),
+        (gradient * normalized).sum(&leading, false),
+        gradient.sum(&leading, false),
+    ]
+}
+
+fn group_norm(c: Call<'_>) -> Vec<Term<'_>> {
+    let gradient = grouped(c, c.input());
+    let [mean, scale] = ["mean", "rstd"].map(|name| c.tensor(name).unsqueeze(2).unsqueeze(3));
+    let normalized = (grouped(c, c.tensor("input")) - mean) * scale;
+    let scaled = c
+        .optional("weight")
+        .map_or(gradient, |weight| gradient * weight.view(&[gradient.size(1), gradient.size(2), 1.into()]));
+    let to_input = (through_norm(scaled, normalized, &[2, 3]) * scale).view(&c.tensor("input").shape());
+    vec![to_input, (gradient * normalized).sum(&[0, 3], false).flat(), gradient.sum(&[0, 3], false).flat()]
 }
 
 fn through_norm<'c>(gradient: Term<'c>, normalized: Term<'c>, axes: &[i64]) -> Term<'c> {

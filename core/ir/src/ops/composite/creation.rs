@@ -64,12 +64,12 @@ pub(super) fn register(table: &mut Table) {
     });
     table.composites_many(
         &[
-            "aten.meshgrid.default(Tensor[] tensors) -> Tensor[]",
-            "aten.meshgrid.indexing(Tensor[] tensors, *, str indexing) -> Tensor[]",
+            "aten.meshgrid.default(Tensor[] tensors) -> Tensor(a)[]",
+            "aten.meshgrid.indexing(Tensor[] tensors, *, str indexing) -> Tensor(a)[]",
         ],
         |c| meshgrid(c, c.string("indexing") == "xy"),
     );
-    table.composite("aten.cartesian_prod.default(Tensor[] tensors) -> Tensor", |c| match &meshgrid(c, false)[..] {
+    table.composite("aten.cartesian_prod.default(Tensor[] tensors) -> Tensor(a?)", |c| match &meshgrid(c, false)[..] {
         [only] => *only,
         grids => c.stack(grids.iter().map(|grid| grid.flat()).collect(), 1),
     });

@@ -27,8 +27,8 @@ pub(super) fn register(table: &mut Table) {
     });
     table.composite("aten.renorm.default(Tensor self, Scalar p, int dim, Scalar maxnorm) -> Tensor", |c| {
         let (x, limit) = (c.input(), c.float("maxnorm"));
-        let norms = norm(x, c.float("p"), &other_axes(x, c.int("dim")), true);
-        x * norms.gt(limit).pick((norms + 1e-7).reciprocal() * limit, 1)
+        let norms = norm(x.to(x.dtype().arithmetic()), c.float("p"), &other_axes(x, c.int("dim")), true);
+        x * norms.gt(limit).pick((norms + 1e-7).reciprocal() * limit, 1).to(x.dtype())
     });
     table.composite("aten._weight_norm.default(Tensor v, Tensor g, int dim=0) -> Tensor", |c| weight_norm(c)[0]);
     table.composite_many(
@@ -95,8 +95,8 @@ fn other_axes(x: Term<'_>, axis: i64) -> Vec<i64> {
 fn weight_norm(c: Call<'_>) -> [Term<'_>; 2] {
     let direction = c.tensor("v");
     let axes = if c.int("dim") == -1 { direction.all_axes() } else { other_axes(direction, c.int("dim")) };
-    let norms = norm(direction, 2.0, &axes, true);
-    [direction * (c.tensor("g") / norms), norms]
+    let norms = norm(direction.to(direction.dtype().arithmetic()), 2.0, &axes, true);
+    [(direction * (c.tensor("g") / norms)).to(direction.dtype()), norms]
 }
 
 fn matrix_norm<'c>(c: Call<'c>, axes: &[i64]) -> Term<'c> {

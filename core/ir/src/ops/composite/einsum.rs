@@ -2,9 +2,25 @@ use super::{Call, Table, Term};
 use crate::{Dim, args};
 
 pub(super) fn register(table: &mut Table) {
-    table.composite("aten.einsum.default(str equation, Tensor[] tensors, *, int[]? path=None) -> Tensor", |c| {
+    table.composite("aten.einsum.default(str equation, Tensor[] tensors, *, int[]? path=None) -> Tensor(a?)", |c| {
         einsum(c).unwrap_or_else(|| c.invalid("the equation does not fit the operands"))
     });
+    table.composite(TRILINEAR, trilinear);
+}
+
+const TRILINEAR: &str = "aten._trilinear.default(Tensor i1, Tensor i2, Tensor i3, int[] expand1, int[] expand2, \
+    int[] expand3, int[] sumdim, int unroll_dim=1) -> Tensor";
+
+/// What `bilinear` is decomposed to. Each operand lacks some of the product's dims, and the result lacks `sumdim`.
+fn trilinear(c: Call<'_>) -> Term<'_> {
+    let rank = c.input().rank() + c.ints("expand1").len();
+    let subscripts_without = |name: &str| -> String {
+        let missing: Vec<i64> = c.ints(name).into_iter().map(|axis| c.wrap(axis, rank)).collect();
+        (0..rank as i64).zip('a'..='z').filter(|(axis, _)| !missing.contains(axis)).map(|(_, letter)| letter).collect()
+    };
+    let operands = ["expand1", "expand2", "expand3"].map(subscripts_without).join(",");
+    let equation = format!("{operands}->{}", subscripts_without("sumdim"));
+    c.call("einsum", args![&*equation, ["i1", "i2", "i3"].map(|name| c.tensor(name))])
 }
 
 /// A letter's code, or for the dims under an ellipsis their distance from its end, negated.

@@ -141,13 +141,14 @@ fn embedding_bag(c: Call<'_>) -> Vec<Term<'_>> {
     // Padding goes to one more bag, which is dropped.
     let padding = c.has("padding_idx").then(|| c.int("padding_idx")).filter(|index| *index >= 0);
     let bag_of = padding.map_or(bag_of, |index| indices.eq(index).pick(&bags, bag_of));
-    let rows = weight.index_select(0, indices);
+    let rows = weight.index_select(0, indices).to(weight.dtype().arithmetic());
     let rows = c.optional("per_sample_weights").map_or(rows, |scale| rows * scale.unsqueeze(1));
     let reduce = ["sum", "mean", "amax"].get(c.int("mode") as usize).copied().unwrap_or("");
-    let zeros = c.full(&[&bags + 1, weight.size(1)], 0, weight.dtype());
+    let zeros = c.full(&[&bags + 1, weight.size(1)], 0, rows.dtype());
     vec![
         zeros
             .apply("scatter_reduce.two", args![0, bag_of.unsqueeze(1).expand(&rows.shape()), rows, reduce, false])
-            .slice(0, 0, bags),
+            .slice(0, 0, bags)
+            .to(weight.dtype()),
     ]
 }

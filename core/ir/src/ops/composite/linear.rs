@@ -11,6 +11,7 @@ pub(super) fn register(table: &mut Table) {
             Some(bias) if weight.rank() == 2 && bias.rank() == 1 => {
                 as_rows(x, |rows| bias.apply("addmm", args![rows, weight.transpose(0, 1)]))
             }
+            Some(bias) if weight.rank() == 2 && x.rank() == 2 => bias.apply("addmm", args![x, weight.transpose(0, 1)]),
             Some(bias) => x.matmul(weight.transpose(0, -1)) + bias,
             None => x.matmul(weight.transpose(0, -1)),
         }
@@ -27,27 +28,26 @@ pub(super) fn register(table: &mut Table) {
     table.composite("aten.mv.default(Tensor self, Tensor vec) -> Tensor", |c| matmul(c.input(), c.tensor("vec")));
     table.composite(
         "aten.addmm.default(Tensor self, Tensor mat1, Tensor mat2, *, Scalar beta=1, Scalar alpha=1) -> Tensor",
-        |c| scaled_sum(c, c.call("mm", args![c.tensor("mat1"), c.tensor("mat2")])),
+        |c| scaled_sum(c, |c| c.call("mm", args![c.tensor("mat1"), c.tensor("mat2")])),
     );
     table.composite(
         "aten.addmv.default(Tensor self, Tensor mat, Tensor vec, *, Scalar beta=1, Scalar alpha=1) -> Tensor",
-        |c| scaled_sum(c, matmul(c.tensor("mat"), c.tensor("vec"))),
+        |c| scaled_sum(c, |c| matmul(c.tensor("mat"), c.tensor("vec"))),
     );
     table.composite(
         "aten.addr.default(Tensor self, Tensor vec1, Tensor vec2, *, Scalar beta=1, Scalar alpha=1) -> Tensor",
-        |c| scaled_sum(c, c.tensor("vec1").unsqueeze(1) * c.tensor("vec2")),
+        |c| add_scaled(c, c.tensor("vec1").unsqueeze(1) * c.tensor("vec2")),
     );
     table.composite(
         "aten.baddbmm.default(Tensor self, Tensor batch1, Tensor batch2, *, Scalar beta=1, Scalar alpha=1) -> Tensor",
-        |c| scaled_sum(c, c.call("bmm", args![c.tensor("batch1"), c.tensor("batch2")])),
+        |c| scaled_sum(c, |c| c.call("bmm", args![c.tensor("batch1"), c.tensor("batch2")])),
     );
     table.composite(
         "aten.addbmm.default(Tensor self, Tensor batch1, Tensor batch2, *, Scalar beta=1, Scalar alpha=1) -> Tensor",
         |c| {
-            scaled_sum(
-                c,
-                c.call("bmm", args![c.tensor("batch1"), c.tensor("batch2")]).sum(&[0], false).to(c.input().dtype()),
-            )
+            scaled_sum(c, |c| {
+                c.call("bmm", args![c.tensor("batch1"), c.tensor("batch2")]).sum(&[0], false).to(c.input().dtype())
+            })
         },
     );
     table.composites(
@@ -84,7 +84,7 @@ pub(super) fn register(table: &mut Table) {
         "aten.bilinear.default(Tensor input1, Tensor input2, Tensor weight, Tensor? bias=None) -> Tensor",
         |c| {
             let halfway = tensordot(c.input(), c.tensor("weight"), &[-1], &[1]);
-            let y = (halfway * c.tensor("input2").unsqueeze(-2)).sum(&[-1], false);
+            let y = halfway.matmul(c.tensor("input2").unsqueeze(-1)).squeeze(-1).to(c.input().dtype());
             c.optional("bias").map_or(y, |bias| y + bias)
         },
     );
@@ -115,8 +115,27 @@ pub(super) fn register(table: &mut Table) {
     });
 }
 
+/// `beta * self + alpha * product`, as BLAS computes it: rounded once, and with no product if alpha is zero.
+fn scaled_sum<'c>(c: Call<'c>, product: for<'w> fn(Call<'w>) -> Term<'w>) -> Term<'c> {
+    let skips_product = c.arg("alpha").as_f64() == Some(0.0) && uses_blas(c);
+    c.rounding_once(|c| {
+        let product = product(c);
+        add_scaled(c, if skips_product { c.full(&product.shape(), 0, product.dtype()) } else { product })
+    })
+}
+
+/// PyTorch has loops of its own for 16-bit floats and for batches of tiny matrices, which always multiply.
+fn uses_blas(c: Call<'_>) -> bool {
+    const FEWEST_MULTIPLICATIONS: i64 = 400;
+    let is_tiny_batch = c.op().is("aten.baddbmm") && {
+        let left = c.tensor("batch1");
+        (left.size(1) * left.size(2) * c.tensor("batch2").size(2)).surely_at_most(FEWEST_MULTIPLICATIONS - 1)
+    };
+    c.input().dtype().arithmetic() == c.input().dtype() && !is_tiny_batch
+}
+
 /// `beta * self + alpha * product`. With a beta of zero, `self` is not read, so that its NaNs do not spread.
-fn scaled_sum<'c>(c: Call<'c>, product: Term<'c>) -> Term<'c> {
+fn add_scaled<'c>(c: Call<'c>, product: Term<'c>) -> Term<'c> {
     let scaled = |x: Term<'c>, name| match c.arg(name) {
         factor if factor.as_f64() == Some(1.0) => x,
         factor if x.dtype().is_float() => x * factor,
@@ -171,5 +190,11 @@ fn tensordot<'c>(mut a: Term<'c>, mut b: Term<'c>, a_axes: &[i64], b_axes: &[i64
         (x.flatten(free.len(), usize::MAX).flatten(0, free.len()), x.sizes(0, free.len()))
     };
     let ((a, a_free), (b, b_free)) = (arranged(a, a_axes), arranged(b, b_axes));
-    a.c.call("mm", args![a, b.transpose(0, 1)]).view(&[a_free, b_free].concat())
+    // PyTorch takes one number by `dot`, which autocast treats differently.
+    let is_one_number = a.size(0) == 1 && b.size(0) == 1;
+    let product = match is_one_number {
+        true => a.flat().apply("dot", args![b.flat()]),
+        false => a.apply("mm", args![b.transpose(0, 1)]),
+    };
+    product.view(&[a_free, b_free].concat())
 }

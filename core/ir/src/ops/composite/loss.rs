@@ -42,8 +42,8 @@ fn regression(table: &mut Table) {
     table.composite("aten.l1_loss.default(Tensor self, Tensor target, int reduction=1) -> Tensor", |c| {
         reduced(c, error(c).abs())
     });
-    table.composite(
-        "aten.huber_loss.default(Tensor self, Tensor target, int reduction=1, float delta=1.) -> Tensor",
+    table.rounding_once(
+        &["aten.huber_loss.default(Tensor self, Tensor target, int reduction=1, float delta=1.) -> Tensor"],
         |c| {
             let (size, delta) = (error(c).abs(), c.float("delta"));
             reduced(c, size.lt(delta).pick(size * size * 0.5, (size - 0.5 * delta) * delta))

@@ -13,6 +13,7 @@ mod indexing;
 mod join;
 mod linear;
 mod loss;
+mod moments;
 mod normalization;
 mod padding;
 mod pooling;
@@ -59,6 +60,11 @@ impl Table {
     /// Ops that share one definition.
     fn composites(&mut self, schemas: &[&str], expand: for<'c> fn(Call<'c>) -> Term<'c>) {
         schemas.iter().for_each(|schema| self.composite(schema, expand));
+    }
+
+    /// Ops that PyTorch computes in one kernel, so that on 16-bit floats only their result is rounded.
+    fn rounding_once(&mut self, schemas: &[&str], expand: for<'c> fn(Call<'c>) -> Term<'c>) {
+        schemas.iter().for_each(|schema| self.composite(schema, move |c| c.rounding_once(expand)));
     }
 
     /// Ops that share one definition and give a tuple.

@@ -1,3 +1,4 @@
+use super::moments::{Centred, centre};
 use super::{Call, Table, Term};
 use crate::{DType, Dim, args};
 
@@ -69,10 +70,9 @@ pub(super) fn grouped<'c>(c: Call<'c>, x: Term<'c>) -> Term<'c> {
 
 /// The standardized values, their mean, and the reciprocal of their standard deviation.
 fn standardize<'c>(c: Call<'c>, x: Term<'c>, axes: &[i64]) -> (Term<'c>, Term<'c>, Term<'c>) {
-    let mean = if x.count(axes) == 0 { x.sum(axes, true) } else { x.mean(axes, true) };
-    let centred = x - mean;
-    let scale = ((centred * centred).mean(axes, true) + c.arg("eps")).rsqrt();
-    (centred * scale, mean, scale)
+    let Centred { deviations, mean } = centre(x, axes);
+    let scale = ((deviations * deviations).mean(axes, true) + c.arg("eps")).rsqrt();
+    (deviations * scale, if x.count(axes) == 0 { x.sum(axes, true) } else { mean }, scale)
 }
 
 fn affine<'c>(c: Call<'c>, x: Term<'c>, shaped: impl Fn(Term<'c>) -> Term<'c>) -> Term<'c> {

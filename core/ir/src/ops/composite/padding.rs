@@ -16,12 +16,16 @@ pub(super) fn register(table: &mut Table) {
         "aten.pad.default(Tensor self, SymInt[] pad, str mode='constant', float? value=None) -> Tensor",
         |c| match c.string("mode").as_str() {
             "constant" => c.input().apply("constant_pad_nd", vec![c.arg("pad"), c.arg_or("value", 0)]),
-            "reflect" => each_axis(c, "pad", reflect),
-            "replicate" => each_axis(c, "pad", replicate),
+            "reflect" => pad_by_op(c, "reflection"),
+            "replicate" => pad_by_op(c, "replication"),
             "circular" => each_axis(c, "pad", wrap_around),
             _ => c.invalid("unknown padding mode"),
         },
     );
+}
+
+fn pad_by_op<'c>(c: Call<'c>, mode: &str) -> Term<'c> {
+    c.input().apply(&format!("{mode}_pad{}d", c.sizes("pad").len() / 2), vec![c.arg("pad")])
 }
 
 /// Amounts come in pairs, starting from the last dim. A negative one cuts.

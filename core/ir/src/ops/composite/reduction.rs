@@ -1,5 +1,6 @@
+use super::padding::pad_axis;
 use super::{Call, Table, Term};
-use crate::{Arg, DType, args};
+use crate::{Arg, DType, Dim, args};
 
 pub(super) fn register(table: &mut Table) {
     table.composite("aten.sum.default(Tensor self, *, ScalarType? dtype=None) -> Tensor", |c| {
@@ -69,14 +70,14 @@ pub(super) fn register(table: &mut Table) {
         |c| {
             let axes = axes(c);
             c.floats(["self"])[0].widened(|x| {
-                let sums = if x.numel() == 0 { x.sum(&axes, true) } else { x.amax(&axes, true) };
-                let shift = sums.apply("isinf", args![]).pick(0, sums);
+                let greatest = greatest(x, &axes);
+                let shift = greatest.apply("isinf", args![]).pick(0, greatest);
                 let total = (x - shift).exp().sum(&axes, keeps(c));
                 total.log() + shift.view(&total.shape())
             })
         },
     );
-    table.composite("aten.sum_to_size.default(Tensor self, SymInt[] size) -> Tensor", |c| {
+    table.composite("aten.sum_to_size.default(Tensor self, SymInt[] size) -> Tensor(a?)", |c| {
         let (x, shape) = (c.input(), c.sizes("size"));
         let added = x.rank().saturating_sub(shape.len());
         let shrinks =
@@ -100,6 +101,13 @@ pub(super) fn keeps(c: Call<'_>) -> bool {
 /// The input in the dtype that was asked for.
 pub(super) fn converted(c: Call<'_>) -> Term<'_> {
     c.input().to(c.dtype().unwrap_or(c.input().dtype()))
+}
+
+/// The largest value along `axes`, which are kept. Unlike `amax`, it gives minus infinity where they are empty.
+pub(super) fn greatest<'c>(x: Term<'c>, axes: &[i64]) -> Term<'c> {
+    let may_be_empty = |axis: &&i64| !Dim::from(1).surely_at_most(x.size(**axis));
+    let pad = |x, axis: &i64| pad_axis(x, *axis, &0.into(), &1.into(), &f64::NEG_INFINITY.into());
+    axes.iter().filter(may_be_empty).fold(x, pad).amax(axes, true)
 }
 
 fn without_nan(x: Term<'_>) -> Term<'_> {

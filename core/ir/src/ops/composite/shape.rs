@@ -30,7 +30,7 @@ fn identities(table: &mut Table) {
             "aten.real.default(Tensor(a) self) -> Tensor(a)",
             "aten.conj.default(Tensor(a) self) -> Tensor(a)",
             "aten._conj.default(Tensor(a) self) -> Tensor(a)",
-            "aten.conj_physical.default(Tensor self) -> Tensor",
+            "aten.conj_physical.default(Tensor self) -> Tensor(a)",
             "aten.resolve_conj.default(Tensor(a) self) -> Tensor(a)",
             "aten.resolve_neg.default(Tensor(a) self) -> Tensor(a)",
         ],
@@ -48,6 +48,9 @@ fn identities(table: &mut Table) {
     }
     table.composite_many("aten.native_dropout.default(Tensor input, float p, bool? train) -> (Tensor, Tensor)", |c| {
         vec![without_dropout(c), c.full(&c.input().shape(), true, DType::Bool)]
+    });
+    table.composite("prims.convert_element_type.default(Tensor a, ScalarType dtype) -> Tensor", |c| {
+        c.input().to(c.dtype().unwrap_or(c.input().dtype()))
     });
     table.composite("aten.copy.default(Tensor self, Tensor src, bool non_blocking=False) -> Tensor", |c| {
         let target = c.input();
@@ -70,7 +73,7 @@ fn reshapes(table: &mut Table) {
     });
     table.composites(
         &[
-            "aten._unsafe_view.default(Tensor self, SymInt[] size) -> Tensor",
+            "aten._unsafe_view.default(Tensor self, SymInt[] size) -> Tensor(a)",
             "aten._reshape_alias.default(Tensor(a) self, SymInt[] size, SymInt[] stride) -> Tensor(a)",
         ],
         |c| c.input().apply("view", args![c.arg("size")]),
@@ -82,6 +85,7 @@ fn reshapes(table: &mut Table) {
         ],
         |c| c.input().view(&c.tensor("other").shape()),
     );
+    table.synonym("aten.view.dtype(Tensor(a) self, ScalarType dtype) -> Tensor(a)", "view_copy.dtype");
     table.composite("aten.ravel.default(Tensor(a) self) -> Tensor(a)", |c| c.input().flat());
     table.composite("aten.flatten.using_ints(Tensor(a) self, int start_dim=0, int end_dim=-1) -> Tensor(a)", |c| {
         let x = c.input();
@@ -106,7 +110,7 @@ fn reshapes(table: &mut Table) {
         c.input().expand(&c.tensor("other").shape())
     });
     table.synonym("aten.broadcast_to.default(Tensor(a) self, SymInt[] size) -> Tensor(a)", "expand");
-    table.composite_many("aten.broadcast_tensors.default(Tensor[] tensors) -> Tensor[]", |c| {
+    table.composite_many("aten.broadcast_tensors.default(Tensor[] tensors) -> Tensor(a)[]", |c| {
         let tensors = c.tensors("tensors");
         let shape = tensors.iter().fold(Vec::new(), |shape, tensor| c.broadcast(&shape, &tensor.shape()));
         tensors.into_iter().map(|tensor| tensor.expand(&shape)).collect()
@@ -115,7 +119,7 @@ fn reshapes(table: &mut Table) {
         table.composite(&format!("aten.atleast_{rank}d.default(Tensor(a) self) -> Tensor(a)"), move |c| {
             at_least(c.input(), rank)
         });
-        table.composite_many(&format!("aten.atleast_{rank}d.Sequence(Tensor[] tensors) -> Tensor[]"), move |c| {
+        table.composite_many(&format!("aten.atleast_{rank}d.Sequence(Tensor[] tensors) -> Tensor(a)[]"), move |c| {
             c.tensors("tensors").into_iter().map(|tensor| at_least(tensor, rank)).collect()
         });
     }
@@ -197,7 +201,7 @@ fn splits(table: &mut Table) {
     table.composites_many(
         &[
             "aten.split_with_sizes.default(Tensor(a -> *) self, SymInt[] split_sizes, int dim=0) -> Tensor(a)[]",
-            "aten.unsafe_split_with_sizes.default(Tensor self, SymInt[] split_sizes, int dim=0) -> Tensor[]",
+            "aten.unsafe_split_with_sizes.default(Tensor self, SymInt[] split_sizes, int dim=0) -> Tensor(a)[]",
         ],
         |c| split_sizes(c, &c.sizes("split_sizes")),
     );
@@ -207,7 +211,7 @@ fn splits(table: &mut Table) {
     table.composites_many(
         &[
             "aten.split.Tensor(Tensor(a -> *) self, SymInt split_size, int dim=0) -> Tensor(a)[]",
-            "aten.unsafe_split.Tensor(Tensor self, SymInt split_size, int dim=0) -> Tensor[]",
+            "aten.unsafe_split.Tensor(Tensor self, SymInt split_size, int dim=0) -> Tensor(a)[]",
         ],
         |c| {
             let (total, each) = (c.input().size(c.int("dim")), c.size("split_size"));
@@ -218,7 +222,7 @@ fn splits(table: &mut Table) {
     table.composites_many(
         &[
             "aten.chunk.default(Tensor(a -> *) self, int chunks, int dim=0) -> Tensor(a)[]",
-            "aten.unsafe_chunk.default(Tensor self, int chunks, int dim=0) -> Tensor[]",
+            "aten.unsafe_chunk.default(Tensor self, int chunks, int dim=0) -> Tensor(a)[]",
         ],
         |c| {
             let (total, chunks) =

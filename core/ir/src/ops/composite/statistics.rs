@@ -1,17 +1,18 @@
 //! Spread and order statistics.
 
+use super::moments::{centre, safe_scale};
 use super::reduction::{axes, keeps};
 use super::{Call, Table, Term};
-use crate::{DType, Dim, args};
+use crate::{Arg, DType, Dim, args};
 
 pub(super) fn register(table: &mut Table) {
-    table.composites(&["aten.var.default(Tensor self, bool unbiased=True) -> Tensor", "aten.var.dim(Tensor self, int[1]? dim, bool unbiased=True, bool keepdim=False) -> Tensor", "aten.var.correction(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False) -> Tensor"], |c| c.input().widened(|x| variance(c, x)));
-    table.composites(&["aten.std.default(Tensor self, bool unbiased=True) -> Tensor", "aten.std.dim(Tensor self, int[1]? dim, bool unbiased=True, bool keepdim=False) -> Tensor", "aten.std.correction(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False) -> Tensor"], |c| c.input().widened(|x| variance(c, x).sqrt()));
+    table.composites(&["aten.var.default(Tensor self, bool unbiased=True) -> Tensor", "aten.var.dim(Tensor self, int[1]? dim, bool unbiased=True, bool keepdim=False) -> Tensor", "aten.var.correction(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False) -> Tensor"], variance);
+    table.composites(&["aten.std.default(Tensor self, bool unbiased=True) -> Tensor", "aten.std.dim(Tensor self, int[1]? dim, bool unbiased=True, bool keepdim=False) -> Tensor", "aten.std.correction(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False) -> Tensor"], standard_deviation);
     table.composites_many(&["aten.var_mean.default(Tensor self, bool unbiased=True) -> (Tensor, Tensor)", "aten.var_mean.dim(Tensor self, int[1]? dim, bool unbiased=True, bool keepdim=False) -> (Tensor, Tensor)", "aten.var_mean.correction(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False) -> (Tensor, Tensor)"], |c| {
-        vec![c.input().widened(|x| variance(c, x)), c.input().mean(&axes(c), keeps(c))]
+        vec![as_op(c, "var.correction"), c.input().mean(&axes(c), keeps(c))]
     });
     table.composites_many(&["aten.std_mean.default(Tensor self, bool unbiased=True) -> (Tensor, Tensor)", "aten.std_mean.dim(Tensor self, int[1]? dim, bool unbiased=True, bool keepdim=False) -> (Tensor, Tensor)", "aten.std_mean.correction(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False) -> (Tensor, Tensor)"], |c| {
-        vec![c.input().widened(|x| variance(c, x).sqrt()), c.input().mean(&axes(c), keeps(c))]
+        vec![as_op(c, "std.correction"), c.input().mean(&axes(c), keeps(c))]
     });
     table.synonym("aten.sort.stable(Tensor self, *, bool? stable, int dim=-1, bool descending=False) -> (Tensor values, Tensor indices)", "sort");
     table.composites(
@@ -36,11 +37,42 @@ pub(super) fn register(table: &mut Table) {
     );
 }
 
-fn variance<'c>(c: Call<'c>, x: Term<'c>) -> Term<'c> {
+/// What is taken from the number of values before the squares are divided by it.
+fn correction(c: Call<'_>) -> Arg {
+    c.arg_or("correction", i64::from(!c.has("unbiased") || c.flag("unbiased")))
+}
+
+fn as_op<'c>(c: Call<'c>, op: &str) -> Term<'c> {
+    c.forward(op, vec![("correction", correction(c))])[0]
+}
+
+fn mean_square<'c>(c: Call<'c>, x: Term<'c>) -> Term<'c> {
     let axes = axes(c);
-    let correction = c.arg_or("correction", i64::from(!c.has("unbiased") || c.flag("unbiased")));
-    let freedom = (c.scalar(x.count(&axes), x.dtype()) - correction).at_least(0);
-    (x - x.mean(&axes, true)).pow(2).sum(&axes, keeps(c)) / freedom
+    let freedom = (c.scalar(x.count(&axes), x.dtype()) - correction(c)).at_least(0);
+    centre(x, &axes).deviations.pow(2).sum(&axes, keeps(c)) / freedom
+}
+
+/// The variance of f32 values after they have been scaled into a safe range, and that scale.
+fn scaled_variance(c: Call<'_>) -> (Term<'_>, Term<'_>) {
+    let scale = safe_scale(c.input(), &axes(c));
+    let variance = mean_square(c, c.input() * scale);
+    (variance, scale.view(&variance.shape()))
+}
+
+fn variance(c: Call<'_>) -> Term<'_> {
+    if c.input().dtype() != DType::F32 {
+        return c.input().widened(|x| mean_square(c, x));
+    }
+    let (variance, scale) = scaled_variance(c);
+    variance / scale / scale
+}
+
+fn standard_deviation(c: Call<'_>) -> Term<'_> {
+    if c.input().dtype() != DType::F32 {
+        return c.input().widened(|x| mean_square(c, x).sqrt());
+    }
+    let (variance, scale) = scaled_variance(c);
+    variance.sqrt() / scale
 }
 
 fn sorted(x: Term<'_>, axis: i64, descending: bool) -> [Term<'_>; 2] {
@@ -75,7 +107,7 @@ fn quantile(c: Call<'_>, skips_nan: bool) -> Term<'_> {
         false => valid.le(&last).pick(&last, fractions.flat() * &last),
     };
     let at = |rounding: &str| rows.gather(-1, ranks.apply(rounding, args![]).to(DType::I64));
-    let between = |weight: crate::Arg| at("floor").apply("lerp.Tensor", args![at("ceil"), weight]);
+    let between = |weight: Arg| at("floor").apply("lerp.Tensor", args![at("ceil"), weight]);
     let values = match c.string("interpolation").as_str() {
         "linear" => between((ranks - ranks.floor()).into()),
         "midpoint" => between(c.scalar(0.5, x.dtype()).into()),

@@ -8,6 +8,7 @@ macro_rules! by_class {
 }
 
 mod assemble;
+mod bitcast;
 mod convolution;
 mod gather;
 mod grid_sample;
@@ -30,6 +31,7 @@ use crate::{Result, Strided, TensorMut, TensorRef, Val};
 
 pub(super) fn register(table: &mut Table) {
     assemble::register(table);
+    bitcast::register(table);
     convolution::register(table);
     gather::register(table);
     grid_sample::register(table);
