@@ -19,6 +19,7 @@ mod splitting;
 mod standin;
 mod surface;
 mod text_form;
+mod verification;
 
 /// Compares text with its file in the top-level `snapshots` folder.
 fn snapshot(name: &str, text: impl ToString) {

@@ -2,7 +2,7 @@
 
 use depute::Program;
 
-const PROGRAMS: [&str; 10] = [
+const PROGRAMS: [&str; 11] = [
     "# One value is read twice, and one is returned twice.
      %x = input : f32[3, 5]  %a = aten.add.Tensor(%x, %x)  return (%a, %a, %x)",
     "# A value is needed both inside and outside.
@@ -21,6 +21,9 @@ const PROGRAMS: [&str; 10] = [
      %x = input : f32[3, 5]  %t = aten.max.dim(%x, 1)  %i = getitem(%t, 1)  return (%i)",
     "# A size shows only as a multiple, and is also used as a number.
      size n [1, 64]  %x = input : f32[2*n]  %a = aten.mul.Tensor(%x, n)  %b = aten.relu.default(%a)  return (%b)",
+    "# The results are tiny.
+     %x = input : f32[3, 5]  %a = aten.mul.Tensor(%x, 1e-8)  %b = aten.add.Tensor(%a, %a)  %c = aten.relu.default(%b)
+     return (%b, %c)",
     "# State is read, updated and read again.
      %s = state buffer \"s\" [1.0, 2.0, 3.0] : f32[3]  %x = input : f32[1]  %a = aten.mul.Tensor(%s, %s)
      %u = aten.slice_scatter.default(%s, %x, 0, 1, 2)  %b = aten.add.Tensor(%u, %a)  write %s <- %u  return (%b)",

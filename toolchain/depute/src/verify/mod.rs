@@ -1,5 +1,6 @@
 //! Compares delegates with the reference kernels, and narrows a mismatch to the first op that is wrong.
 
+mod compare;
 mod inputs;
 mod region;
 
@@ -11,6 +12,9 @@ use depute_lower::Report;
 use depute_runtime::{BackendError, Context, Executable, Loader, Prepared};
 
 use crate::{Backends, Result};
+pub use compare::difference;
+#[doc(hidden)]
+pub use compare::differences;
 pub use inputs::generated_inputs;
 use region::RegionCheck;
 
@@ -34,7 +38,7 @@ pub struct Verdict {
 /// Runs `planned`, which a [dry run](depute_lower::Mode::DRY_RUN) with these `reports` gave, on the reference kernels.
 ///
 /// Each region is also compiled, and run on the same values. So an error is found where it is made, and does not spread.
-/// A float may differ by a tolerance relative to itself plus its tensor's median size: 2e-4 for f32.
+/// Results are compared as [`difference`] does, with an allowance for terms that cancel.
 pub fn delegates(
     planned: &Program,
     reports: &[Report],
@@ -118,32 +122,4 @@ impl Prepared for SizedCheck {
         }
         Ok(())
     }
-}
-
-/// The first way in which `actual` is not `expected` to within its dtype's tolerance.
-pub fn difference(actual: TensorRef<'_>, expected: TensorRef<'_>) -> Option<String> {
-    use depute_ir::DType::*;
-    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape) {
-        return Some(format!("is {}{:?}, not {}{:?}", actual.dtype, actual.shape, expected.dtype, expected.shape));
-    }
-    let mut positions = 0..expected.numel();
-    let tolerance = match expected.dtype {
-        F64 => 1e-6,
-        F32 => 2e-4,
-        F16 => 1e-2,
-        BF16 => 5e-2,
-        _ => {
-            let at = positions.find(|at| actual.get::<i64>(*at) != expected.get::<i64>(*at))?;
-            return Some(format!("has {} at element {at}, not {}", actual.get::<i64>(at), expected.get::<i64>(at)));
-        }
-    };
-    let mut sizes: Vec<f64> = expected.to_vec().into_iter().map(f64::abs).filter(|size| size.is_finite()).collect();
-    let middle = sizes.len().saturating_sub(1) / 2;
-    let typical = if sizes.is_empty() { 1.0 } else { sizes.select_nth_unstable_by(middle, f64::total_cmp).1.max(1.0) };
-    positions.find_map(|at| {
-        let (got, want) = (actual.get::<f64>(at), expected.get::<f64>(at));
-        let is_close = want.is_finite() && (got - want).abs() <= tolerance * (typical + want.abs());
-        (!(is_close || got == want || got.is_nan() && want.is_nan()))
-            .then(|| format!("has {got} at element {at}, not {want}"))
-    })
 }

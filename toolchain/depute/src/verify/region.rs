@@ -1,11 +1,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use depute_ir::{Builder, DType, Delegate, Draft, NodeId, Options, Program, Rewriter, Sizes, Tensor, Val};
+use depute_ir::{Builder, DType, Delegate, Draft, NodeId, Options, Program, Rewriter, Sizes, Tensor, TensorRef, Val};
 use depute_lower::{Backend, isolate};
 use depute_runtime::{Module, Runtime};
 
-use super::difference;
+use super::differences;
 use crate::Result;
 
 /// One region, with what is needed to run it and its parts on both sides.
@@ -37,6 +37,10 @@ fn run(module: &Module, region: &Program, sizes: &Sizes, inputs: &[Tensor]) -> R
     let sizes = region.graph().free_symbols().iter().map(size).collect::<Result<Vec<_>, _>>()?;
     let borrowed = sizes.iter().chain(inputs).map(Tensor::as_ref).collect::<Result<Vec<_>, _>>()?;
     Ok(module.session()?.run(&borrowed)?.to_tensors()?)
+}
+
+fn borrowed(tensors: &[Tensor]) -> Result<Vec<TensorRef<'_>>> {
+    Ok(tensors.iter().map(Tensor::as_ref).collect::<Result<_, _>>()?)
 }
 
 impl RegionCheck {
@@ -83,12 +87,18 @@ impl RegionCheck {
 
     /// A backend's failure or panic is a finding like any other.
     fn problem(&self, part: &Program, sizes: &Sizes, inputs: &[Tensor], expected: &[Tensor]) -> Option<String> {
-        let outcome =
-            std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| run(&self.compiled(part)?, part, sizes, inputs)));
-        match outcome {
-            Ok(Ok(actual)) => actual.iter().zip(expected).enumerate().find_map(|(position, (actual, expected))| {
-                Some(format!("result {position} {}", difference(actual.as_ref().ok()?, expected.as_ref().ok()?)?))
-            }),
+        let compare = || {
+            let actual = run(&self.compiled(part)?, part, sizes, inputs)?;
+            let reference = |nearby: &[Tensor]| {
+                let module = self.runtime.load(&standalone(part, part.graph().outputs()).ok()?).ok()?;
+                run(&module, part, sizes, nearby).ok()
+            };
+            Result::<_>::Ok(differences(&borrowed(inputs)?, &borrowed(&actual)?, &borrowed(expected)?, reference))
+        };
+        match std::panic::catch_unwind(std::panic::AssertUnwindSafe(compare)) {
+            Ok(Ok(found)) => {
+                found.into_iter().enumerate().find_map(|(position, how)| Some(format!("result {position} {}", how?)))
+            }
             Ok(Err(error)) => Some(error.to_string()),
             Err(_) => Some("the backend panicked".into()),
         }
