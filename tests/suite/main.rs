@@ -8,6 +8,9 @@ mod damage;
 mod decomposition;
 mod delegation;
 mod file_forms;
+#[cfg(unix)]
+mod forks;
+mod interrupts;
 mod operators;
 mod placement;
 mod plugins;

@@ -4,7 +4,7 @@
 //! result and whose others are the `extras`.
 
 use depute_ir::Op;
-use once_cell::sync::Lazy;
+use depute_ir::once::Lazy;
 
 /// The columns of a matrix are packed in panels this wide, whatever the instruction set.
 pub const PANEL: usize = 16;

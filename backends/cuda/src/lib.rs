@@ -14,10 +14,10 @@ mod run;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use depute_ir::once::OnceBox;
 use depute_ir::{Compiled, Delegate, NodeView, Options, Program};
 use depute_lower::{Backend, Declined, DeviceProfile, PluginError};
 use depute_runtime::{BackendError, Executable, Loader};
-use once_cell::sync::OnceCell;
 
 use api::Search;
 pub use error::Error;
@@ -83,7 +83,7 @@ impl Backend for CudaBackend {
 pub struct CudaLoader {
     search: Search,
     cache: Option<PathBuf>,
-    gpu: Arc<OnceCell<Arc<Gpu>>>,
+    gpu: Arc<OnceBox<Arc<Gpu>>>,
 }
 
 impl Default for CudaLoader {
@@ -124,7 +124,8 @@ impl CudaLoader {
     }
 
     fn gpu(&self) -> Result<&Arc<Gpu>> {
-        self.gpu.get_or_try_init(|| Gpu::open(&self.search, self.cache.clone()).map(Arc::new))
+        api::check_not_forked()?;
+        self.gpu.get_or_try_init(|| Gpu::open(&self.search, self.cache.clone()).map(Arc::new).map(Box::new))
     }
 }
 

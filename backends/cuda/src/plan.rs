@@ -4,9 +4,9 @@
 //! Its last node is the CUDA C. A call of an op of the table is never run: its shape rule is, once sizes are known,
 //! to settle what was assumed of them.
 
+use depute_ir::once::Lazy;
 use depute_ir::{Delegate, Op, Program};
 use depute_runtime::artifact;
-use once_cell::sync::Lazy;
 
 use crate::Result;
 use crate::error::malformed;

@@ -1,10 +1,10 @@
 //! Finds attention, norms and softmax, which every target has kernels for.
 
+use depute_ir::once::Lazy;
 use depute_ir::ops::Args;
 use depute_ir::{
     Arg, Builder, DType, Dim, Graph, NodeId, NodeKind, NodeView, Op, Result, TensorType, args, passes, rewrite,
 };
-use once_cell::sync::Lazy;
 
 /// Attention with an additive `mask`. Keys and values may have fewer heads than queries.
 pub static ATTENTION: Lazy<Op> =

@@ -24,6 +24,9 @@ pub enum Error {
     /// Every invariant that a program breaks.
     #[error("malformed program: {}", .0.join("; "))]
     Malformed(Vec<String>),
+    /// A file that a program's weights are mapped from was written to.
+    #[error("{} was overwritten while it was loaded; load it again", .0.display())]
+    FileChanged(std::path::PathBuf),
     /// Another error, with the node that raised it.
     #[error("{node}: {cause}")]
     At {

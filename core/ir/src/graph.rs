@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use once_cell::sync::OnceCell;
+use once_cell::race::OnceBox;
 use smallvec::SmallVec;
 
 use crate::{Delegate, Node, NodeId, NodeKind, NodeView, Symbol};
@@ -12,9 +12,9 @@ pub struct Graph {
     pub(crate) nodes: Vec<Node>,
     pub(crate) outputs: Vec<NodeId>,
     pub(crate) write_backs: Vec<WriteBack>,
-    symbols: OnceCell<SymbolTable>,
+    symbols: OnceBox<SymbolTable>,
     /// For each ordered node but the first, the one before it.
-    effect_order: OnceCell<HashMap<NodeId, NodeId>>,
+    effect_order: OnceBox<HashMap<NodeId, NodeId>>,
 }
 
 /// A write that the model made to its state or to an input, done once the whole call has succeeded.
@@ -35,7 +35,7 @@ struct SymbolTable {
 
 impl Graph {
     pub(crate) fn new(nodes: Vec<Node>, outputs: Vec<NodeId>, write_backs: Vec<WriteBack>) -> Graph {
-        Graph { nodes, outputs, write_backs, symbols: OnceCell::new(), effect_order: OnceCell::new() }
+        Graph { nodes, outputs, write_backs, symbols: OnceBox::new(), effect_order: OnceBox::new() }
     }
 
     /// The number of nodes.
@@ -124,7 +124,7 @@ impl Graph {
     fn effect_order(&self) -> &HashMap<NodeId, NodeId> {
         self.effect_order.get_or_init(|| {
             let ordered: Vec<NodeId> = self.nodes().filter(|node| node.is_ordered()).map(NodeView::id).collect();
-            ordered.windows(2).map(|pair| (pair[1], pair[0])).collect()
+            Box::new(ordered.windows(2).map(|pair| (pair[1], pair[0])).collect())
         })
     }
 
@@ -139,7 +139,7 @@ impl Graph {
                     }
                 });
             }
-            table
+            Box::new(table)
         })
     }
 }

@@ -31,8 +31,11 @@ pub mod formula;
 mod functionalize;
 mod graph;
 mod layout;
+mod mapping;
 mod nested_updates;
 mod node;
+#[doc(hidden)]
+pub mod once;
 pub mod ops;
 mod origin;
 pub mod passes;
@@ -71,5 +74,6 @@ pub use {
     draft::Draft,
     error::guarded,
     functionalize::{Functionalizer, Invocation},
+    mapping::MappedFiles,
     storage::LARGE_PAGE,
 };

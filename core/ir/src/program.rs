@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use crate::{Arg, Dim, Graph, Result, Symbol, verify};
+use crate::{Arg, Dim, Graph, MappedFiles, NodeKind, Result, Storage, Symbol, verify};
 
 /// A verified graph with the conditions under which it may be called. Immutable, and cheap to clone.
 #[derive(Clone, Debug)]
@@ -46,6 +46,10 @@ pub struct Interface {
     pub gradients: Vec<(usize, String)>,
     /// The rank that runs it, if it is one rank's part of a sharded program.
     pub rank: Option<u32>,
+    /// The `extra_files` of PyTorch's archive, by name. An artifact does not hold them.
+    pub extra_files: Vec<(String, Storage)>,
+    /// It outlives the graph, whose weights a pass may fold, pack or cut into copies.
+    mapped_files: MappedFiles,
 }
 
 /// One flattened argument or result of the model.
@@ -81,8 +85,15 @@ impl Program {
         Program::verified(graph, self.interface.clone())
     }
 
-    fn verified(graph: Graph, interface: Arc<Interface>) -> Result<Program> {
+    fn verified(graph: Graph, mut interface: Arc<Interface>) -> Result<Program> {
         verify::verify(&graph, &interface)?;
+        for_each_storage(&graph, |storage| {
+            if let Some(file) = storage.mapped_file()
+                && !interface.mapped_files.contains(file)
+            {
+                Arc::make_mut(&mut interface).mapped_files.insert(file);
+            }
+        });
         Ok(Program { graph: Arc::new(graph), interface })
     }
 
@@ -94,6 +105,12 @@ impl Program {
     /// How the model was called in Python.
     pub fn interface(&self) -> &Interface {
         &self.interface
+    }
+
+    /// The mapped files that its weights are in, or were made from.
+    #[doc(hidden)]
+    pub fn mapped_files(&self) -> &MappedFiles {
+        &self.interface.mapped_files
     }
 
     /// Every symbol, those that depend on data included, in order of first use.
@@ -109,6 +126,14 @@ impl Program {
         let slots = self.interface.outputs.iter().enumerate();
         slots.filter(|(_, slot)| !matches!(slot, Slot::Fixed { .. })).map(|(position, _)| position).collect()
     }
+}
+
+fn for_each_storage(graph: &Graph, mut visit: impl FnMut(&Storage)) {
+    graph.walk(&mut |node| match &node.kind {
+        NodeKind::Constant(weight) | NodeKind::State(weight) => visit(weight.tensor.storage()),
+        NodeKind::CallDelegate { delegate, .. } => delegate.compiled.constants.iter().for_each(&mut visit),
+        _ => {}
+    });
 }
 
 pub(crate) fn all_symbols(graph: &Graph) -> Vec<Symbol> {

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::{fmt, fs};
 
 use memmap2::MmapMut;
-use once_cell::sync::OnceCell;
 
 use crate::error::invalid;
+use crate::mapping::{MappedFile, MappedFiles};
+use crate::once::OnceBox;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -99,40 +100,74 @@ pub struct Storage(Source);
 
 #[derive(Clone)]
 enum Source {
-    Shared(Arc<dyn AsRef<[u8]> + Send + Sync>, Range<usize>),
-    Deferred(Arc<(Box<dyn Recipe>, OnceCell<Buffer>)>),
+    Shared(Owner, Range<usize>),
+    Deferred(Arc<(Box<dyn Recipe>, OnceBox<Buffer>)>),
     Absent,
+}
+
+#[derive(Clone)]
+enum Owner {
+    Memory(Arc<dyn AsRef<[u8]> + Send + Sync>),
+    File(Arc<MappedFile>),
+}
+
+impl Owner {
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Owner::Memory(memory) => (**memory).as_ref(),
+            Owner::File(file) => file.bytes(),
+        }
+    }
+
+    fn address(&self) -> *const u8 {
+        match self {
+            Owner::Memory(memory) => Arc::as_ptr(memory).cast(),
+            Owner::File(file) => Arc::as_ptr(file).cast(),
+        }
+    }
 }
 
 impl Storage {
     /// Takes over some bytes.
     pub fn new(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Storage {
         let len = owner.as_ref().len();
-        Storage(Source::Shared(Arc::new(owner), 0..len))
+        Storage(Source::Shared(Owner::Memory(Arc::new(owner)), 0..len))
     }
 
     /// Maps a file, or reads it if it is a pipe or otherwise cannot be mapped.
     ///
-    /// The file must not be rewritten in place while the storage lives. Replacing it by a rename is fine.
+    /// If the file is then rewritten in place, running or saving a program that came from it fails with
+    /// [`Error::FileChanged`]. Replacing it by a rename is fine.
     pub fn map_file(path: &std::path::Path) -> io::Result<Storage> {
         let mut file = fs::File::open(path)?;
-        if file.metadata()?.is_file() {
-            // SAFETY: the mapping is read-only, and the caller keeps the file unchanged as documented above.
-            if let Ok(mapping) = unsafe { memmap2::Mmap::map(&file) } {
-                // It is only advice.
-                #[cfg(target_os = "linux")]
-                let _ = mapping.advise(memmap2::Advice::HugePage);
-                return Ok(Storage::new(mapping));
-            }
+        if file.metadata()?.is_file()
+            && let Ok(mapped) = MappedFile::new(&file, path)
+        {
+            let whole = 0..mapped.bytes().len();
+            return Ok(Storage(Source::Shared(Owner::File(Arc::new(mapped)), whole)));
         }
         let mut bytes = Vec::new();
         io::Read::read_to_end(&mut file, &mut bytes)?;
         Ok(Storage::new(Buffer::copy_of(&bytes).map_err(io::Error::other)?))
     }
 
+    pub(crate) fn mapped_file(&self) -> Option<&Arc<MappedFile>> {
+        if let Source::Shared(Owner::File(file), _) = &self.0 { Some(file) } else { None }
+    }
+
+    /// The file that these bytes are mapped from, if any.
+    #[doc(hidden)]
+    pub fn mapped_files(&self) -> MappedFiles {
+        let mut files = MappedFiles::default();
+        if let Some(file) = self.mapped_file() {
+            files.insert(file);
+        }
+        files
+    }
+
     /// Bytes that `recipe` makes on first use.
     pub fn deferred(recipe: impl Recipe + 'static) -> Storage {
-        Storage(Source::Deferred(Arc::new((Box::new(recipe), OnceCell::new()))))
+        Storage(Source::Deferred(Arc::new((Box::new(recipe), OnceBox::new()))))
     }
 
     /// The missing values of a weight on PyTorch's `meta` device.
@@ -157,13 +192,13 @@ impl Storage {
     /// The bytes, made now if they were deferred.
     pub fn bytes(&self) -> Result<&[u8]> {
         match &self.0 {
-            Source::Shared(owner, range) => Ok(&(**owner).as_ref()[range.clone()]),
+            Source::Shared(owner, range) => Ok(&owner.bytes()[range.clone()]),
             Source::Deferred(deferred) => {
                 let (recipe, made) = &**deferred;
                 let buffer = made.get_or_try_init(|| {
                     let mut buffer = Buffer::zeroed(recipe.size())?;
                     recipe.write(&mut &mut *buffer).map_err(|error| invalid!("{error}"))?;
-                    Ok::<_, Error>(buffer)
+                    Ok::<_, Error>(Box::new(buffer))
                 })?;
                 Ok(buffer)
             }
@@ -190,7 +225,7 @@ impl Storage {
     /// Equal for live storages that are the same bytes. It holds addresses, so it must not reach any output.
     pub fn identity(&self) -> String {
         match &self.0 {
-            Source::Shared(owner, range) => format!("{:p}{range:?}", Arc::as_ptr(owner).cast::<u8>()),
+            Source::Shared(owner, range) => format!("{:p}{range:?}", owner.address()),
             Source::Deferred(deferred) => deferred.0.identity(),
             Source::Absent => String::new(),
         }

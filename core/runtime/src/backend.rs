@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use depute_ir::{Delegate, Sizes, TensorMut, TensorRef};
 
+use crate::interrupt::Interrupt;
 use crate::{Device, DeviceCall, Profile, Workers};
 
 /// Any error of a backend's own.
@@ -69,4 +70,13 @@ pub struct Context<'a> {
     pub profile: Option<&'a mut Profile>,
     /// Present if the delegate has a [device](Executable::device).
     pub device: Option<DeviceCall<'a>>,
+    pub(crate) interrupt: &'a mut Interrupt,
+}
+
+impl Context<'_> {
+    /// Fails if the caller wants the call to stop, as on Ctrl-C. It is cheap, so a delegate of many steps should ask
+    /// between them, and return the error.
+    pub fn check_interrupt(&mut self) -> Result<(), BackendError> {
+        Ok(self.interrupt.check()?)
+    }
 }

@@ -10,6 +10,9 @@ use crate::frame::{Frame, byte_count, recycle};
 use crate::plan::Plan;
 use crate::step::{Resources, mismatch};
 
+/// Changed weights may keep a loop from ever ending, so it checks their files this often.
+const PASSES_PER_FILE_CHECK: usize = 256;
+
 /// A session's frames for the bodies of one control-flow node.
 pub(crate) struct Bodies {
     control: Control,
@@ -69,6 +72,10 @@ impl Bodies {
             return Err(mismatch(&TensorType::new(ragged.dtype, rows), ragged.shape, node));
         }
         for row in 0..rows.unwrap_or(usize::MAX) {
+            resources.interrupt.check()?;
+            if (row + 1).is_multiple_of(PASSES_PER_FILE_CHECK) {
+                resources.files.check()?;
+            }
             let mut arguments = recycle(std::mem::take(&mut self.arguments));
             arguments.extend(
                 carried.iter().zip(&*current).map(|(like, now)| TensorRef { bytes: &now[..like.bytes.len()], ..*like }),

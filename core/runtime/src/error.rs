@@ -9,6 +9,9 @@ pub enum Error {
     /// The inputs do not fit the program. The session is as it was.
     #[error("{0}")]
     Input(String),
+    /// The caller [stopped](crate::Session::set_interrupt) the call. The session is as it was.
+    #[error("the call was interrupted")]
+    Interrupted,
     /// The bytes are no artifact, or not a whole one.
     #[error("damaged artifact: {0}")]
     Damaged(String),

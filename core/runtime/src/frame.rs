@@ -1,19 +1,23 @@
 //! One session's memory for one graph, and the loop that runs the graph in it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use depute_ir::{Buffer, DType, TensorMut, TensorRef};
 
 use crate::control::Bodies;
 use crate::device::{Port, Remote};
+use crate::fork::WritingState;
 use crate::plan::{Action, Place, Plan, Step, ValueId};
-use crate::step::{Cache, Resources, mismatch};
+use crate::step::{Cache, Ready, Resources, mismatch};
 use crate::{Address, Result};
 
 pub(crate) struct Frame {
     pub plan: Arc<Plan>,
     pub memory: Memory,
     steps: Vec<StepState>,
+    /// How many of the first steps may have overwritten state in this call. A child process may come to read it.
+    steps_to_undo: AtomicUsize,
     /// The result buffers of the running step, taken out of `memory` so that the rest can be borrowed.
     taken: Vec<Buffer>,
     operands: Vec<TensorRef<'static>>,
@@ -87,6 +91,25 @@ impl Memory {
         outcome
     }
 
+    /// Makes room for a step's results and its scratch.
+    fn reserve(&mut self, plan: &Plan, step: &Step, ready: &Ready, resources: &mut Resources) -> Result<()> {
+        match step.space {
+            None => resources.scratch.reserve(ready.scratch_bytes())?,
+            Some(port) => resources.ports[port].reserve_scratch(ready.scratch_bytes())?,
+        }
+        let node = plan.graph.node(step.node);
+        for (value, shape) in step.results.iter().zip(&ready.shapes) {
+            self.shapes[*value].clone_from(shape);
+            let bytes = byte_count(plan.values[*value].tensor.dtype, shape);
+            match (plan.buffer_of(*value), step.space) {
+                (Some(buffer), None) => self.buffers[buffer].reserve(bytes).map_err(|error| error.at(node))?,
+                (Some(buffer), Some(port)) => resources.ports[port].reserve(&mut self.remotes[buffer], bytes)?,
+                (None, _) => {}
+            }
+        }
+        Ok(())
+    }
+
     fn locate(&self, plan: &Plan, step: &Step, addresses: &mut Vec<Address>) {
         if step.space.is_some() {
             addresses.clear();
@@ -134,16 +157,18 @@ impl Frame {
             shapes,
         };
         let (taken, operands, results) = Default::default();
-        Frame { steps: plan.steps.iter().map(state).collect(), plan, memory, taken, operands, results }
+        let steps = plan.steps.iter().map(state).collect();
+        Frame { steps, steps_to_undo: AtomicUsize::new(0), plan, memory, taken, operands, results }
     }
 
     pub fn output<'a>(&'a self, position: usize, inputs: &[TensorRef<'a>]) -> TensorRef<'a> {
         self.memory.tensor(&self.plan, self.plan.outputs[position], inputs)
     }
 
-    /// Runs every step. If one fails, what delegates have overwritten so far is put back.
+    /// Runs every step. What delegates overwrite in the state must then be committed or undone.
     pub fn run(&mut self, inputs: &[TensorRef<'_>], resources: &mut Resources) -> Result<()> {
         let plan = self.plan.clone();
+        self.steps_to_undo.store(0, Ordering::Release);
         for (position, (value, input)) in plan.inputs.iter().zip(inputs).enumerate() {
             let Some(value) = *value else { continue };
             if !resources.fits(&plan.values[value].tensor.shape, input.shape)
@@ -154,24 +179,60 @@ impl Frame {
             input.shape.clone_into(&mut self.memory.shapes[value]);
         }
         for (index, step) in plan.steps.iter().enumerate() {
-            if let Err(error) = self.prepare(index, step, inputs, resources) {
-                self.undo(index, resources);
-                return Err(error);
+            resources.interrupt.check()?;
+            self.prepare(index, step, inputs, resources)?;
+            let writing = step.overwrites_state.then(WritingState::begin);
+            if writing.is_some() {
+                self.steps_to_undo.store(index + 1, Ordering::Release);
             }
-            if let Err(error) = self.execute(index, step, inputs, resources) {
-                self.undo(index + 1, resources);
-                return Err(error);
-            }
+            self.execute(index, step, inputs, resources)?;
         }
         Ok(())
     }
 
-    /// Undoes the in-place writes of the first `count` steps, the latest first.
-    pub fn undo(&mut self, count: usize, resources: &mut Resources) {
-        let (plan, memory) = (&*self.plan, &mut self.memory);
+    /// Gives the state the values that the latest run made for it.
+    pub fn commit(&mut self, inputs: &[TensorRef<'_>], resources: &mut Resources) -> Result<()> {
+        let _writing = (!self.plan.state.is_empty()).then(WritingState::begin);
+        self.steps_to_undo.store(0, Ordering::Release);
+        for &(target, value) in &self.plan.write_backs {
+            self.memory.copy(&self.plan, [value, target], inputs, &mut resources.ports)?;
+        }
+        Ok(())
+    }
+
+    /// Takes the state of a frame whose run a fork cut off, as it was before that run.
+    ///
+    /// It touches only what changes under [`WritingState`]: the state's buffers, and the steps that overwrote them.
+    pub fn take_state_from(&mut self, abandoned: &mut Frame, resources: &mut Resources) -> Result<()> {
+        let plan = &*self.plan;
+        let count = abandoned.steps_to_undo.load(Ordering::Acquire);
+        let to_undo = || (0..count).filter(|index| plan.steps[*index].overwrites_state);
+        for index in to_undo() {
+            if let StepState::Plain(cache) = &mut abandoned.steps[index]
+                && let Some(ready) = cache.latest()
+            {
+                self.memory.reserve(plan, &plan.steps[index], ready, resources)?;
+            }
+        }
+        for index in to_undo() {
+            std::mem::swap(&mut self.steps[index], &mut abandoned.steps[index]);
+        }
+        let state = 0..plan.state.len();
+        self.memory.buffers[state.clone()].swap_with_slice(&mut abandoned.memory.buffers[state]);
+        self.steps_to_undo.store(count, Ordering::Release);
+        self.undo(resources);
+        Ok(())
+    }
+
+    /// Undoes what the latest run overwrote in the state, the latest write first.
+    pub fn undo(&mut self, resources: &mut Resources) {
+        let _writing = WritingState::begin();
+        let count = self.steps_to_undo.swap(0, Ordering::AcqRel);
+        let plan = &*self.plan;
+        let memory = &mut self.memory;
         for (step, state) in plan.steps.iter().zip(&mut self.steps).take(count).rev() {
             if let StepState::Plain(cache) = state
-                && let Some(ready) = cache.latest().filter(|_| step.overwrites.iter().any(|(_, shares)| *shares))
+                && let Some(ready) = cache.latest().filter(|_| step.overwrites_state)
             {
                 memory.take_results(plan, step, &mut self.taken);
                 memory.locate(plan, step, &mut resources.addresses);
@@ -201,19 +262,7 @@ impl Frame {
             resources.define(symbol, size, node)?;
         }
         let ready = cache.ready(plan, step, &memory.shapes, resources)?;
-        match step.space {
-            None => resources.scratch.reserve(ready.scratch_bytes())?,
-            Some(port) => resources.ports[port].reserve_scratch(ready.scratch_bytes())?,
-        }
-        for (value, shape) in step.results.iter().zip(&ready.shapes) {
-            memory.shapes[*value].clone_from(shape);
-            let bytes = byte_count(plan.values[*value].tensor.dtype, shape);
-            match (plan.buffer_of(*value), step.space) {
-                (Some(buffer), None) => memory.buffers[buffer].reserve(bytes).map_err(|error| error.at(node))?,
-                (Some(buffer), Some(port)) => resources.ports[port].reserve(&mut memory.remotes[buffer], bytes)?,
-                (None, _) => {}
-            }
-        }
+        memory.reserve(plan, step, ready, resources)?;
         for (pair, _) in step.overwrites.iter().filter(|(_, shares)| !shares) {
             memory.copy(plan, [step.operands[pair.input], step.results[pair.output]], inputs, &mut resources.ports)?;
         }

@@ -19,12 +19,16 @@ mod backend;
 mod control;
 mod device;
 mod error;
+#[doc(hidden)]
+pub mod fork;
 mod frame;
 mod inputs;
+mod interrupt;
 mod module;
 mod plan;
 mod profile;
 mod session;
+mod session_cell;
 mod slots;
 mod step;
 mod workers;
@@ -44,5 +48,6 @@ pub use workers::Workers;
 pub use {
     frame::recycle,
     session::Owned,
+    session_cell::SessionCell,
     slots::{Lifetime, Slots},
 };

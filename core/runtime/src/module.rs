@@ -77,6 +77,10 @@ impl Runtime {
 
     /// Loads a program's delegates and plans its memory.
     pub fn load(&self, program: &Program) -> Result<Module> {
+        program.mapped_files().reading(|| self.plan(program))
+    }
+
+    fn plan(&self, program: &Program) -> Result<Module> {
         self.check_ops(program)?;
         inputs::check_bindable(program.graph())?;
         let decomposed = passes::decompose(program.graph(), |_| false)?;

@@ -56,6 +56,8 @@ pub(crate) struct Step {
     pub symbols: Vec<Symbol>,
     /// Results that start as an operand's value, and whether they have taken over that operand's buffer.
     pub overwrites: Vec<(Overwrite, bool)>,
+    /// Whether one of those buffers is the session's state, so that the step has to be undone if the call fails.
+    pub overwrites_state: bool,
 }
 
 pub(crate) enum Action {
@@ -172,7 +174,16 @@ impl Plan {
         };
         let overwrites = declared.iter().map(|pair| (*pair, false)).collect();
         let results = (self.values.len()..).take(result_count).collect();
-        self.steps.push(Step { node: node.id(), action, space, operands, results, symbols, overwrites });
+        self.steps.push(Step {
+            node: node.id(),
+            action,
+            space,
+            operands,
+            results,
+            symbols,
+            overwrites,
+            overwrites_state: false,
+        });
     }
 
     /// For each value, the step that reads it last; past the end for the graph's results.
@@ -195,25 +206,26 @@ impl Plan {
         for (index, step) in self.steps.iter_mut().enumerate() {
             for (pair, shares) in &mut step.overwrites {
                 let (old, new) = (step.operands[pair.input], step.results[pair.output]);
-                let may_be_taken = match self.values[owners[old]].place {
-                    // A call that fails must put state back, which only a delegate can.
-                    Place::Buffer(buffer) => buffer >= self.state.len() || matches!(step.action, Action::Delegate(..)),
-                    _ => false,
-                };
+                let Place::Buffer(buffer) = self.values[owners[old]].place else { continue };
+                let is_state = buffer < self.state.len();
+                // A call that fails must put state back, which only a delegate can.
+                let may_be_taken = !is_state || matches!(step.action, Action::Delegate(..));
                 *shares = may_be_taken
                     && last_reads[old] == index
                     && step.operands.iter().filter(|value| **value == old).count() == 1;
                 if *shares {
                     owners[new] = owners[old];
+                    step.overwrites_state |= is_state;
                 }
             }
         }
-        self.copy_out_of_state(&mut owners);
+        self.copy_out_results(&mut owners);
         owners
     }
 
     /// Write-backs change the state's buffers, so results that are there and belong elsewhere are copied out first.
-    fn copy_out_of_state(&mut self, owners: &mut Vec<ValueId>) {
+    /// So are those in a mapped file, which may change once the call has checked it.
+    fn copy_out_results(&mut self, owners: &mut Vec<ValueId>) {
         let graph = self.graph.clone();
         let targets = self
             .outputs
@@ -225,7 +237,11 @@ impl Plan {
         {
             let in_state =
                 matches!(self.values[owners[value]].place, Place::Buffer(buffer) if buffer < self.state.len());
-            if !in_state || target == Some(owners[value]) {
+            let in_file = match &self.values[value].place {
+                Place::Constant(tensor) => !tensor.storage().mapped_files().is_empty(),
+                _ => false,
+            };
+            if !(in_state || in_file) || target == Some(owners[value]) {
                 continue;
             }
             let copy = self.add_copy(graph.node(node), value, self.values[value].space);

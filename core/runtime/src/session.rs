@@ -1,19 +1,28 @@
+use std::time::{Duration, Instant};
+
 use depute_ir::{Buffer, DType, NodeId, NodeKind, Sizes, Tensor, TensorRef};
 
 use crate::device::Port;
+use crate::fork::WritingState;
 use crate::frame::Frame;
+use crate::interrupt::Interrupt;
 use crate::plan::Place;
 use crate::step::{Resources, mismatch};
-use crate::{Module, Result, Workers, inputs};
+use crate::{Error, Module, Result, Workers, inputs};
+
+/// A call that starts this soon after its files were checked checks them only at its end, where it counts.
+const FRESHLY_CHECKED: Duration = Duration::from_millis(1);
 
 /// The memory, state and threads with which one caller runs a [`Module`].
 ///
-/// Once it has met a set of input sizes, running with them again allocates nothing.
+/// Once it has met a set of input sizes, running with them again allocates nothing. In a child process it starts
+/// its threads again, and goes on from the state that it had at the fork.
 pub struct Session {
     module: Module,
     input_nodes: Vec<NodeId>,
     frame: Frame,
     resources: Resources,
+    files_checked_at: Option<Instant>,
 }
 
 /// What a call gave. It borrows the session's memory, and so lasts until the next call.
@@ -45,9 +54,12 @@ impl Session {
             workers: Workers::new(threads),
             profile: None,
             ports: module.devices.iter().map(|device| Port::open(&**device)).collect::<Result<_>>()?,
+            interrupt: Interrupt::never(),
+            files: module.program.mapped_files().clone(),
             addresses: Vec::new(),
         };
-        let mut session = Session { frame: Frame::new(module.plan.clone()), module, input_nodes, resources };
+        let frame = Frame::new(module.plan.clone());
+        let mut session = Session { module, input_nodes, frame, resources, files_checked_at: None };
         session.reset()?;
         Ok(session)
     }
@@ -67,8 +79,21 @@ impl Session {
         self.resources.profile.take().map(|profile| profile.events).unwrap_or_default()
     }
 
+    /// Lets the caller stop the calls that follow, with [`Error::Interrupted`]. `None` turns that off again.
+    ///
+    /// The function is asked on the calling thread: between steps about ten times a second, and once more before a
+    /// call of over a millisecond changes the state.
+    pub fn set_interrupt(&mut self, is_wanted: Option<Box<dyn FnMut() -> bool + Send>>) {
+        self.resources.interrupt.is_wanted = is_wanted;
+    }
+
     /// Puts the model's state back to what was exported.
     pub fn reset(&mut self) -> Result<()> {
+        self.resources.files.clone().reading(|| self.copy_initial_state())
+    }
+
+    fn copy_initial_state(&mut self) -> Result<()> {
+        let _writing = WritingState::begin();
         let memory = &mut self.frame.memory;
         for (buffer, (initial, _, space)) in self.module.plan.state.iter().enumerate() {
             let bytes = initial.as_ref()?.bytes;
@@ -81,6 +106,14 @@ impl Session {
             }
         }
         Ok(())
+    }
+
+    /// Takes the state of a session of the same module whose call a fork cut off.
+    pub(crate) fn take_state_from(&mut self, abandoned: &mut Session) -> Result<()> {
+        if self.module.plan.state.iter().any(|(_, _, space)| space.is_some()) {
+            return Err(Error::Input("the process was forked in a call whose state is on a device".into()));
+        }
+        self.frame.take_state_from(&mut abandoned.frame, &mut self.resources)
     }
 
     /// Each piece of state as it is now, with PyTorch's name for it. What is on a device is fetched.
@@ -105,17 +138,40 @@ impl Session {
     /// A call that fails leaves the state as it was.
     pub fn run<'a>(&'a mut self, inputs: &'a [TensorRef<'a>]) -> Result<Outputs<'a>> {
         inputs::bind(&self.module.program, &self.input_nodes, inputs, &mut self.resources.sizes)?;
-        let outcome = self.frame.run(inputs, &mut self.resources).and_then(|()| {
-            let finished = self.resources.wait().and_then(|()| self.check_write_backs());
-            finished.inspect_err(|_| self.frame.undo(usize::MAX, &mut self.resources))
-        });
-        // What else a device has to report of a failed call must not be blamed on the next.
-        outcome.inspect_err(|_| drop(self.resources.wait()))?;
-        let plan = &*self.module.plan;
-        for &(target, value) in &plan.write_backs {
-            self.frame.memory.copy(plan, [value, target], inputs, &mut self.resources.ports)?;
+        if self.files_checked_at.take().is_none_or(|at| at.elapsed() > FRESHLY_CHECKED) {
+            self.resources.files.start_reading()?;
         }
+        self.resources.interrupt.start_call();
+        let outcome = self.compute(inputs);
+        if let Err(error) = self.check_undisturbed().and(outcome) {
+            self.frame.undo(&mut self.resources);
+            // What else a device has to report of a failed call must not be blamed on the next.
+            let _ = self.resources.wait();
+            return Err(error);
+        }
+        self.frame.commit(inputs, &mut self.resources)?;
         Ok(Outputs { frame: &self.frame, inputs })
+    }
+
+    /// All of a call that can still be undone.
+    fn compute(&mut self, inputs: &[TensorRef<'_>]) -> Result<()> {
+        self.frame.run(inputs, &mut self.resources)?;
+        self.resources.wait()?;
+        self.check_write_backs()?;
+        if !self.module.plan.state.is_empty() {
+            self.resources.interrupt.check_before_commit()?;
+        }
+        Ok(())
+    }
+
+    /// An interrupt or a changed file is the cause of whatever a step made of it.
+    fn check_undisturbed(&mut self) -> Result<()> {
+        if self.resources.interrupt.has_fired() {
+            return Err(Error::Interrupted);
+        }
+        self.resources.files.check()?;
+        self.files_checked_at = (!self.resources.files.is_empty()).then(Instant::now);
+        Ok(())
     }
 
     /// Like [`run`](Self::run), but gives the outputs and then the written inputs in memory that is the caller's own.

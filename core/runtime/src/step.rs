@@ -1,9 +1,10 @@
 //! A step that is ready for one set of sizes.
 
 use depute_ir::ops::{Kernel, Specialized};
-use depute_ir::{Buffer, Dim, NodeView, Sizes, Symbol, TensorMut, TensorRef, guarded};
+use depute_ir::{Buffer, Dim, MappedFiles, NodeView, Sizes, Symbol, TensorMut, TensorRef, guarded};
 
 use crate::device::Port;
+use crate::interrupt::Interrupt;
 use crate::plan::{Action, Plan, Step, failure};
 use crate::{Address, Context, DeviceCall, Error, Prepared, Profile, Result, Workers};
 
@@ -17,6 +18,8 @@ pub(crate) struct Resources {
     pub workers: Workers,
     pub profile: Option<Profile>,
     pub ports: Vec<Port>,
+    pub interrupt: Interrupt,
+    pub files: MappedFiles,
     /// Those of the running step's operands and then of its results, if it is on a device.
     pub addresses: Vec<Address>,
 }
@@ -28,7 +31,13 @@ impl Resources {
             port.is_busy = true;
             DeviceCall { queue: &mut *port.queue, inputs, outputs, scratch: port.scratch.address }
         });
-        Context { scratch: &mut self.scratch, workers: &self.workers, profile: self.profile.as_mut(), device }
+        Context {
+            scratch: &mut self.scratch,
+            workers: &self.workers,
+            profile: self.profile.as_mut(),
+            device,
+            interrupt: &mut self.interrupt,
+        }
     }
 
     /// Waits for every device, and gives the first failure.
@@ -39,6 +48,7 @@ impl Resources {
         }
         outcome
     }
+
     /// Gives a value to a size that depends on data.
     pub fn define(&mut self, symbol: &Symbol, value: i64, node: NodeView<'_>) -> Result<()> {
         if !symbol.range().contains(&value) {

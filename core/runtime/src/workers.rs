@@ -3,14 +3,15 @@
 //! Each thread starts on its own share of the tasks and then takes from the end of the others'. The caller waits only
 //! for tasks that have begun, so a thread that the system has put aside delays nobody.
 
-use std::cell::Cell;
-use std::marker::PhantomData;
+use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+
+use crate::fork::Process;
 
 /// How long an idle thread looks for work before it sleeps. It covers the gaps within one call of a model.
 const PATIENCE: Duration = Duration::from_millis(2);
@@ -19,10 +20,16 @@ type Job<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 /// A session's threads, the calling one included.
 pub struct Workers {
+    count: usize,
+    /// Not `Sync`, so only one thread starts jobs, and a job cannot start another.
+    pool: RefCell<Pool>,
+}
+
+/// The threads of one process.
+struct Pool {
+    process: Process,
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
-    /// Not `Sync`, so only one thread starts jobs, and a job cannot start another.
-    single_caller: PhantomData<Cell<()>>,
 }
 
 struct Shared {
@@ -96,30 +103,51 @@ fn pause(spins: &mut u32) -> bool {
 impl Workers {
     /// A pool of `count` threads. If the system refuses some of them, the others do their share.
     pub fn new(count: usize) -> Workers {
-        let shares = (0..count.max(1)).map(|_| Share::default()).collect();
+        let count = count.max(1);
+        Workers { count, pool: RefCell::new(Pool::start(count)) }
+    }
+
+    /// The number of threads.
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// Calls `job(task, worker)` for each task below `tasks`. No two calls with the same `worker` overlap in time.
+    pub fn for_each(&self, tasks: usize, job: Job<'_>) {
+        if !self.pool.borrow().process.is_current() {
+            self.pool.replace(Pool::start(self.count)).stop();
+        }
+        self.pool.borrow().for_each(tasks, job);
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.pool.get_mut().stop();
+    }
+}
+
+impl Pool {
+    fn start(count: usize) -> Pool {
+        let process = Process::current();
+        let shares = (0..count).map(|_| Share::default()).collect();
         let (job, finished, panicked, stopping) = Default::default();
         let shared = Arc::new(Shared { job, shares, finished, panicked, stopping });
         let spawn = |worker: usize| {
             let shared = shared.clone();
             thread::Builder::new().name(format!("depute-{worker}")).spawn(move || shared.serve(worker)).ok()
         };
-        Workers { threads: (1..count).map_while(spawn).collect(), shared, single_caller: PhantomData }
+        Pool { process, threads: (1..count).map_while(spawn).collect(), shared }
     }
 
-    /// The number of threads.
-    pub fn count(&self) -> usize {
-        self.shared.shares.len()
-    }
-
-    /// Calls `job(task, worker)` for each task below `tasks`. No two calls with the same `worker` overlap in time.
-    pub fn for_each(&self, tasks: usize, job: Job<'_>) {
+    fn for_each(&self, tasks: usize, job: Job<'_>) {
         if self.threads.is_empty() || tasks <= 1 || u32::try_from(tasks).is_err() {
             return (0..tasks).for_each(|task| job(task, 0));
         }
         let shared = &*self.shared;
         shared.finished.store(0, Relaxed);
         shared.job.store((&raw const job).cast_mut().cast(), Release);
-        let boundary = |worker: usize| (tasks as u64 * worker as u64).div_ceil(self.count() as u64);
+        let boundary = |worker: usize| (tasks as u64 * worker as u64).div_ceil(shared.shares.len() as u64);
         for (worker, share) in shared.shares.iter().enumerate() {
             share.0.store(boundary(worker + 1) << 32 | boundary(worker), Release);
         }
@@ -131,10 +159,12 @@ impl Workers {
         }
         assert!(!shared.panicked.swap(false, Relaxed), "a task panicked");
     }
-}
 
-impl Drop for Workers {
-    fn drop(&mut self) {
+    fn stop(&mut self) {
+        if !self.process.is_current() {
+            // The threads are not here to be joined, and their handles may come to stand for others.
+            return std::mem::forget(std::mem::take(&mut self.threads));
+        }
         self.shared.stopping.store(true, Release);
         for handle in self.threads.drain(..) {
             handle.thread().unpark();

@@ -13,10 +13,10 @@ mod schedule;
 use std::sync::Arc;
 
 use depute_fusion::{Expression, LOOP, updates_in_place};
+use depute_ir::once::OnceBox;
 use depute_ir::{Delegate, Error, Graph, NodeId, NodeKind, NodeView, Overwrite, Program, Result, Sizes, Tensor};
 use depute_runtime::{BackendError, artifact};
 use hashbrown::{HashMap, HashSet};
-use once_cell::sync::OnceCell;
 
 use crate::InstructionSet;
 use crate::fused::PACK;
@@ -38,7 +38,7 @@ pub struct Source {
     constants: HashMap<NodeId, Arc<Tensor>>,
     expressions: HashMap<NodeId, Expression>,
     /// Winograd's form of each constant that is a filter, made when a plan first wants it.
-    transformed: HashMap<NodeId, OnceCell<Tensor>>,
+    transformed: HashMap<NodeId, OnceBox<Tensor>>,
 }
 
 fn malformed(what: &str) -> Error {
@@ -73,7 +73,7 @@ impl Source {
                 expressions.insert(node.id(), Expression::of(body)?);
             }
         }
-        let transformed = constants.keys().map(|id| (*id, OnceCell::new())).collect();
+        let transformed = constants.keys().map(|id| (*id, OnceBox::new())).collect();
         let arithmetic = Arithmetic::of(&delegate.options)?;
         let last_readers = last_readers(graph);
         Ok(Source {

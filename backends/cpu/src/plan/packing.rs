@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
+use depute_ir::once::Lazy;
 use depute_ir::{Result, Tensor};
 use hashbrown::HashMap;
-use once_cell::sync::Lazy;
 
 /// What the loaded delegates have packed, by its identity. Those that read one weight alike share one copy.
 static PACKED: Lazy<Mutex<HashMap<String, Weak<Tensor>>>> = Lazy::new(Mutex::default);

@@ -180,6 +180,7 @@ fn by_winograd(
         Tensor::filled(DType::F32, &[winograd::POINTS, shape[1] / PANEL, channels, PANEL], |mut to| {
             packed.as_ref().map(|from| winograd::transform_filters(from.as_slice(), channels, to.as_mut_slice()))
         })
+        .map(Box::new)
     })?;
     let (image, filters) = (planner.with_dense_rows(input.permuted(&channels_last(4)))?, planner.constant(filters));
     let (bias, mut output) =

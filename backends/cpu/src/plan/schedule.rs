@@ -103,6 +103,7 @@ impl Prepared for Schedule {
             scratch_stride: self.thread_floats,
         };
         for (node, kernel) in &mut self.kernels {
+            context.check_interrupt()?;
             self.begun += 1;
             let (node, start) =
                 (self.source.program.graph().node(*node), context.profile.as_ref().map(|_| Instant::now()));

@@ -126,6 +126,9 @@ impl Blas {
 
 impl Drop for Blas {
     fn drop(&mut self) {
+        if super::process::is_forked() {
+            return;
+        }
         // SAFETY: every product holds on to `self`, so none is left.
         unsafe { (self.table.cublasLtDestroy)(self.handle) };
     }
@@ -286,6 +289,9 @@ impl Product {
 
 impl Drop for Product {
     fn drop(&mut self) {
+        if super::process::is_forked() {
+            return;
+        }
         let table = &self.blas.table;
         let layouts = self.layouts.map(|layout| (layout, table.cublasLtMatrixLayoutDestroy));
         let others = [

@@ -5,7 +5,7 @@ use std::ptr::{null, null_mut};
 
 use depute_runtime::Address;
 
-use super::{Handle, Search, call, functions};
+use super::{Handle, Search, call, functions, process};
 use crate::{Error, Result};
 
 const OUT_OF_MEMORY: c_int = 2;
@@ -70,10 +70,12 @@ pub struct Current<'a> {
 
 impl Driver {
     pub fn open(search: &Search) -> Result<Driver> {
+        process::check_not_forked()?;
         let library = search.open(&[if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" }.to_owned()]);
         let table = library
             .and_then(Table::of)
             .map_err(|cause| Error::Unusable(format!("there is no usable NVIDIA driver: {cause}")))?;
+        process::claim()?;
         let mut driver =
             Driver { table, device: 0, context: Handle::NULL, name: String::new(), capability: 0, version: 0 };
         let (mut name, mut capability, mut version) = ([0; 256], [0; 2], 0);
@@ -114,6 +116,7 @@ impl Driver {
     }
 
     pub fn enter(&self) -> Result<Current<'_>> {
+        process::check_not_forked()?;
         // SAFETY: the context is retained for as long as `self` lives.
         unsafe { call!(self.cuCtxPushCurrent_v2(self.context)) }
             .map(|()| Current { driver: self, thread: Default::default() })
@@ -129,7 +132,7 @@ impl Driver {
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        if self.context != Handle::NULL {
+        if self.context != Handle::NULL && !process::is_forked() {
             // SAFETY: it was retained once.
             unsafe { (self.table.cuDevicePrimaryCtxRelease_v2)(self.device) };
         }

@@ -5,6 +5,7 @@
 mod blas;
 mod driver;
 mod nvrtc;
+mod process;
 
 use std::ffi::c_void;
 use std::path::{Path, PathBuf};
@@ -13,6 +14,7 @@ pub use blas::{Blas, Matrix, Product, ProductShape, WORKSPACE_BYTES};
 pub use driver::{Current, Driver};
 use libloading::Library;
 pub use nvrtc::Nvrtc;
+pub use process::check_not_forked;
 
 /// The major versions of CUDA whose libraries are looked for.
 const OLDEST_RELEASE: u32 = 12;

@@ -1,8 +1,8 @@
 //! Matrix products and convolutions. Both are one tiled product, which differ in how they find their elements.
 
+use depute_ir::once::Lazy;
 use depute_ir::ops::{Args, Convolution};
 use depute_ir::{Arg, DType, Dim, Graph, Layout, NodeId, NodeView, Op, Result, args, passes, rewrite};
-use once_cell::sync::Lazy;
 
 use super::kernel::{Kernel, THREADS, code};
 use super::pointwise::Source;

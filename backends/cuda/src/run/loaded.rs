@@ -48,6 +48,7 @@ struct Shared(Arc<Loaded>);
 
 impl Executable for Shared {
     fn prepare(&self, sizes: &Sizes, _: usize) -> Result<Box<dyn Prepared>, BackendError> {
+        crate::api::check_not_forked()?;
         Ok(Box::new(Schedule::new(&self.0, sizes)?))
     }
 

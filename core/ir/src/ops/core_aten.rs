@@ -1,5 +1,6 @@
 use hashbrown::HashSet;
-use once_cell::sync::Lazy;
+
+use crate::once::Lazy;
 
 /// PyTorch's Core ATen operator set, as torch 2.15 tags it.
 const NAMES: &str = "

@@ -172,14 +172,11 @@ fn logic(table: &mut Table) {
     ];
     for (name, function) in [("left", ShiftLeft), ("right", ShiftRight)] {
         for (overload, parameters) in overloads {
-            table.pointwise(
-                &format!("aten.bitwise_{name}_shift.{overload}({parameters}) -> Tensor"),
-                move |f| {
-                    let [a, b] = f.integers(["self", "other"]);
-                    f.refuse_bools();
-                    a.binary(function, b)
-                },
-            );
+            table.pointwise(&format!("aten.bitwise_{name}_shift.{overload}({parameters}) -> Tensor"), move |f| {
+                let [a, b] = f.integers(["self", "other"]);
+                f.refuse_bools();
+                a.binary(function, b)
+            });
         }
     }
     unary(table, "logical_not", |f| as_bool(f, input(f).binary(Equal, 0.0)));

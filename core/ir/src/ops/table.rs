@@ -1,11 +1,11 @@
 use hashbrown::HashMap;
-use once_cell::sync::Lazy;
 
 use super::expansion::Expansion;
 use super::meaning::{Meaning, Primitive, View};
 use super::term::Term;
 use super::{Args, FreshSizes, Kernel, Op, Schema, composite, control, pointwise, primitive, views};
 use crate::formula::{Expr, Rule};
+use crate::once::Lazy;
 use crate::{Layout, Result, TensorRef, Val, Values};
 
 pub(super) static TABLE: Lazy<Table> = Lazy::new(|| {

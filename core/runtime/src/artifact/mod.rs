@@ -7,7 +7,7 @@ mod wire;
 
 use std::io::{self, Write};
 
-use depute_ir::{Compiled, Program, Storage};
+use depute_ir::{Compiled, MappedFiles, Program, Storage};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::{Error, Result};
@@ -29,17 +29,18 @@ pub fn is_artifact(bytes: &[u8]) -> bool {
 pub struct Artifact {
     front: Vec<u8>,
     segments: Vec<Storage>,
+    files: MappedFiles,
 }
 
 impl Artifact {
     /// Encodes a program. The same program always gives the same bytes.
     pub fn new(program: &Program) -> Result<Artifact> {
-        let (wire, segments) = encode::program(program)?;
+        let (wire, segments) = program.mapped_files().reading(|| encode::program(program))?;
         let description =
             codec::encode(&(wire, segments.iter().map(|segment| segment.size() as u64).collect::<Vec<_>>()))?;
         let numbers = [u64::from(FORMAT_VERSION), description.len() as u64, xxh3_64(&description)];
         let front = [&MAGIC[..], numbers.map(u64::to_le_bytes).as_flattened(), &description].concat();
-        Ok(Artifact { front, segments })
+        Ok(Artifact { front, segments, files: program.mapped_files().clone() })
     }
 
     /// The size of the file.
@@ -53,6 +54,13 @@ impl Artifact {
 
     /// Writes the file.
     pub fn write(&self, sink: &mut dyn Write) -> Result<()> {
+        // Checked before the checksum is written, so that not even a pipe gets a whole artifact of changed weights.
+        let checksum = self.files.reading(|| self.write_contents(sink))?;
+        Ok(sink.write_all(&checksum.to_le_bytes())?)
+    }
+
+    /// Gives the segments' checksum.
+    fn write_contents(&self, sink: &mut dyn Write) -> Result<u64> {
         sink.write_all(&self.front)?;
         let mut data = Summing { sink, checksum: Xxh3::new(), position: self.front.len() };
         for segment in &self.segments {
@@ -63,8 +71,7 @@ impl Artifact {
                 return Err(io::Error::other("a backend's constant is not as long as it says").into());
             }
         }
-        let checksum = data.checksum.digest();
-        Ok(sink.write_all(&checksum.to_le_bytes())?)
+        Ok(data.checksum.digest())
     }
 }
 
@@ -115,6 +122,10 @@ fn description(bytes: &[u8]) -> Result<&[u8]> {
 
 /// Reads and verifies the program in an artifact. Its weights are views of `file`, and are not touched.
 pub fn read(file: &Storage) -> Result<Program> {
+    file.mapped_files().reading(|| decode_file(file))
+}
+
+fn decode_file(file: &Storage) -> Result<Program> {
     let description = description(file.bytes()?)?;
     let (wire, sizes): (wire::Program, Vec<u64>) = codec::decode(description)?;
     let (mut end, mut segments) = (HEADER_BYTES + description.len(), Vec::new());
@@ -132,7 +143,10 @@ pub fn read(file: &Storage) -> Result<Program> {
 
 /// Checks the weights against their checksum, which [`read`] leaves out because it would touch them all.
 pub fn check_weights(file: &Storage) -> Result<()> {
-    let bytes = file.bytes()?;
+    file.mapped_files().reading(|| check_segments(file.bytes()?))
+}
+
+fn check_segments(bytes: &[u8]) -> Result<()> {
     match bytes[HEADER_BYTES + description(bytes)?.len()..].split_last_chunk() {
         Some((data, checksum)) if xxh3_64(data) == u64::from_le_bytes(*checksum) => Ok(()),
         _ => Err(damaged("the weights do not match their checksum")),
