@@ -37,13 +37,14 @@ pub fn unzipped(archive: &[u8]) -> Vec<u8> {
 
 /// The name and contents of each entry of a zip file.
 pub fn entries(archive: &[u8]) -> Vec<(String, Vec<u8>)> {
-    let mut zip = zip::ZipArchive::new(Cursor::new(archive)).unwrap();
+    let mut zip = depute::pt2::open_zip(Cursor::new(archive)).unwrap();
+    let count = zip.len();
     let read = |index| {
         let (mut entry, mut bytes) = (zip.by_index(index).unwrap(), Vec::new());
         entry.read_to_end(&mut bytes).unwrap();
         (entry.name().unwrap().into_owned(), bytes)
     };
-    (0..zip::ZipArchive::new(Cursor::new(archive)).unwrap().len()).map(read).collect()
+    (0..count).map(read).collect()
 }
 
 /// A zip file of these entries. Of two with one name, the first is kept.

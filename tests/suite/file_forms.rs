@@ -54,6 +54,53 @@ fn an_archive_is_read_however_it_was_zipped_or_saved() {
     }
 }
 
+/// PyTorch ends even a small archive with zip64's records.
+fn zipped_as_by_pytorch(entries: &Entries) -> Vec<u8> {
+    let mut archive = zipped(entries, stored());
+    let end = archive.split_off(archive.len() - 22);
+    let field = |at: usize| u64::from(u32::from_le_bytes(end[at..at + 4].try_into().unwrap())).to_le_bytes();
+    let count = (entries.len() as u64).to_le_bytes();
+    let record = [&b"PK\x06\x06"[..], &44u64.to_le_bytes(), &[45, 0, 45, 0], &[0; 8], &count, &count];
+    let locator = [&b"PK\x06\x07"[..], &[0; 4], &(archive.len() as u64).to_le_bytes(), &1u32.to_le_bytes()];
+    [archive, record.concat(), [field(12), field(16)].concat(), locator.concat(), end].concat()
+}
+
+#[test]
+fn an_archive_opens_whatever_it_was_called() {
+    let name = "linear-sin-linear";
+    let lengths = (1..=64).map(|length| "n".repeat(length));
+    for root in lengths.chain(["models", "data", "extra", "modèle 1"].map(String::from)) {
+        let archive = zipped_as_by_pytorch(&renamed(&entries_of(name), "model/", &format!("{root}/")));
+        case(name).check(&read(&archive).unwrap_or_else(|error| panic!("{root}: {error}")));
+    }
+}
+
+#[test]
+fn extra_files_are_never_read_and_always_kept() {
+    let name = "linear-sin-linear";
+    let extras = renamed(&entries_of("identity"), "model/", "model/extra/");
+    let extras_in = |archive: &[u8]| -> Entries {
+        entries(archive).into_iter().filter(|(name, _)| name.starts_with("model/extra/")).collect()
+    };
+    for options in [stored(), stored().compression_method(zip::CompressionMethod::Deflated)] {
+        let program = read(&zipped(&[extras.clone(), entries_of(name)].concat(), options)).unwrap();
+        case(name).check(&program);
+        let mut written = Vec::new();
+        depute::pt2::write(&depute::ir::passes::to_core_aten(&program).unwrap(), &mut written).unwrap();
+        assert!(extras_in(&written) == extras);
+    }
+}
+
+#[test]
+fn a_damaged_extra_file_matters_only_when_it_is_copied() {
+    let notes = ("model/extra/notes".to_owned(), b"the user's notes".to_vec());
+    let mut archive = zipped(&[entries_of("identity"), vec![notes]].concat(), stored());
+    let at = memchr::memmem::find(&archive, b"the user's notes").unwrap();
+    archive[at] = b'T';
+    let error = depute::pt2::write(&read(&archive).unwrap(), &mut Vec::new()).unwrap_err().to_string();
+    assert!(error.contains("the extra file `notes` is damaged"), "{error}");
+}
+
 #[test]
 fn archives_of_older_releases_give_their_answers() {
     for case in ["torch-2.9.tar.xz", "torch-2.12.tar.xz"].into_iter().flat_map(unpack) {

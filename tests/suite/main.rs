@@ -12,6 +12,8 @@ mod file_forms;
 mod forks;
 mod interrupts;
 mod operators;
+#[cfg(unix)]
+mod overwritten_files;
 mod placement;
 mod plugins;
 mod random_programs;

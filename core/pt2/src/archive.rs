@@ -1,12 +1,14 @@
 //! The zip file around a program.
 
-use std::io::{Cursor, Read};
+use std::io::{Cursor, Read, Seek};
 
 use depute_ir::{Buffer, Storage};
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
+use zip::read::{ArchiveOffset, Config};
 use zip::{CompressionMethod, ZipArchive};
 
 use crate::error::{damaged, unsupported};
+use crate::extra_file::{self, ExtraFile};
 use crate::{Error, Result};
 
 /// Deflate cannot shrink data by more than about this, so a larger declared size is false.
@@ -14,9 +16,21 @@ const MOST_EXPANSION: u64 = 1100;
 /// What a compressed JSON entry may come to. That of a Llama of 80 layers is under 10 MB.
 const MOST_INFLATED_JSON: usize = 1 << 28;
 
+pub(crate) type Zip = ZipArchive<Cursor<FileBytes>>;
+
+/// A storage whose bytes are known to be there.
+#[derive(Clone)]
+pub(crate) struct FileBytes(Storage);
+
+impl AsRef<[u8]> for FileBytes {
+    fn as_ref(&self) -> &[u8] {
+        self.0.bytes().unwrap_or_default()
+    }
+}
+
 pub(crate) struct Archive<'a> {
     file: &'a Storage,
-    zip: ZipArchive<Cursor<&'a [u8]>>,
+    zip: Zip,
     /// The folder that holds everything, with its slash.
     root: String,
     /// The name under which the program was saved.
@@ -27,13 +41,13 @@ pub(crate) struct Archive<'a> {
 
 impl<'a> Archive<'a> {
     pub fn open(file: &'a Storage) -> Result<Self> {
-        let bytes = file.bytes()?;
-        if !crate::is_archive(bytes) {
+        if !crate::is_archive(file.bytes()?) {
             return Err(Error::Foreign("it is not a zip file".into()));
         }
-        let zip = ZipArchive::new(Cursor::new(bytes)).map_err(|error| damaged!("it may be truncated ({error})"))?;
+        let zip = open_zip(Cursor::new(FileBytes(file.clone())))
+            .map_err(|error| damaged!("it may be truncated ({error})"))?;
         let names: Vec<String> = zip.file_names().filter_map(|name| name.ok().map(String::from)).collect();
-        let mut programs: Vec<(&str, &str)> = names.iter().filter_map(|name| program_entry(name)).collect();
+        let mut programs = programs_among(&names);
         programs.sort_by_key(|(_, name)| (*name != "model", *name));
         let Some(&(root, program)) = programs.first() else { return Err(foreign(&names)) };
         if programs.len() > 1 {
@@ -83,6 +97,22 @@ impl<'a> Archive<'a> {
         serde_json::from_slice(text.bytes()?).map(Some).map_err(|error| damaged!("{path}: {error}"))
     }
 
+    /// The user's `extra_files`, by name.
+    pub fn extra_files(&mut self) -> Result<Vec<(String, Storage)>> {
+        let folder = format!("{}{}", self.root, extra_file::FOLDER);
+        let mut extras = Vec::new();
+        for index in 0..self.zip.len() {
+            let Some(Ok(path)) = self.zip.name_for_index(index) else { continue };
+            let Some(name) = path.strip_prefix(&folder).filter(|_| !path.ends_with('/')) else { continue };
+            let name = name.to_owned();
+            let size = self.zip.by_index_raw(index).map_err(|error| damaged!("{folder}{name}: {error}"))?.size();
+            let size = usize::try_from(size).unwrap_or(usize::MAX).min(isize::MAX as usize);
+            let extra = ExtraFile { file: self.file.clone(), zip: self.zip.clone(), index, name: name.clone(), size };
+            extras.push((name, Storage::deferred(extra)));
+        }
+        Ok(extras)
+    }
+
     fn extract(&mut self, index: usize, needed: usize) -> Result<Storage, Box<dyn std::error::Error>> {
         let raw = self.zip.by_index_raw(index)?;
         let (size, stored_size) = (raw.size(), raw.compressed_size());
@@ -92,9 +122,7 @@ impl<'a> Archive<'a> {
             return Ok(part.ok_or("it reaches past the end of the file")?);
         }
         drop(raw);
-        if stored_size > self.file.size() as u64 || size > (stored_size + 1).saturating_mul(MOST_EXPANSION) {
-            return Err("its declared size is impossible".into());
-        }
+        check_declared_size(size, stored_size, self.file)?;
         let (mut bytes, mut entry) = (Buffer::zeroed(needed.min(size.try_into()?))?, self.zip.by_index(index)?);
         entry.read_exact(&mut bytes)?;
         // Reaching the end is what checks the checksum.
@@ -105,10 +133,45 @@ impl<'a> Archive<'a> {
     }
 }
 
+/// Opens a zip file that starts at its first byte.
+///
+/// Left to guess where it starts, the zip crate overlooks the 76 bytes of zip64 records that PyTorch always writes. It
+/// then goes astray if the directory's first entry is just that long, which depends on the name of the file.
+pub fn open_zip<R: Read + Seek>(reader: R) -> zip::result::ZipResult<ZipArchive<R>> {
+    ZipArchive::with_config(Config { archive_offset: ArchiveOffset::Known(0) }, reader)
+}
+
+pub(crate) fn check_declared_size(size: u64, stored_size: u64, file: &Storage) -> Result<(), &'static str> {
+    if stored_size > file.size() as u64 || size > (stored_size + 1).saturating_mul(MOST_EXPANSION) {
+        return Err("its declared size is impossible");
+    }
+    Ok(())
+}
+
+/// The root folder and name of each program. Below a root a user may save files of any name, so only the outermost
+/// roots count.
+fn programs_among(names: &[String]) -> Vec<(&str, &str)> {
+    let mut programs: Vec<_> = names.iter().filter_map(|name| program_entry(name)).collect();
+    let mut roots: Vec<_> = names.iter().filter_map(|name| folder_of(name, "archive_format")).collect();
+    if roots.is_empty() {
+        roots.extend(programs.iter().map(|(root, _)| *root));
+    }
+    let depth = |root: &str| root.matches('/').count();
+    let least = roots.iter().map(|root| depth(root)).min();
+    let outermost: HashSet<&str> = roots.into_iter().filter(|root| Some(depth(root)) == least).collect();
+    programs.retain(|(root, _)| outermost.contains(root));
+    programs
+}
+
+/// The folder of `path` with its slash, if the last part of `path` is `name`.
+fn folder_of<'p>(path: &'p str, name: &str) -> Option<&'p str> {
+    path.strip_suffix(name).filter(|folder| folder.is_empty() || folder.ends_with('/'))
+}
+
 /// The root folder and the program's name, for an entry such as `root/models/model.json`.
 fn program_entry(name: &str) -> Option<(&str, &str)> {
     let (folder, file) = name.strip_suffix(".json")?.rsplit_once('/')?;
-    let root = folder.strip_suffix("models").filter(|root| root.is_empty() || root.ends_with('/'))?;
+    let root = folder_of(folder, "models")?;
     // macOS adds a hidden twin of every file.
     (!file.starts_with("._")).then_some((root, file))
 }

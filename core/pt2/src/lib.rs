@@ -6,12 +6,15 @@
 
 mod archive;
 mod error;
+mod extra_file;
 mod read;
 mod schema;
 mod write;
 
 use depute_ir::{Program, Storage};
 
+#[doc(hidden)]
+pub use archive::open_zip;
 pub use error::Error;
 use error::Result;
 
@@ -25,10 +28,10 @@ pub fn is_archive(bytes: &[u8]) -> bool {
 
 /// Reads the program in an archive. Its weights are views of `file`, which [`Storage::map_file`] gives.
 pub fn read(file: &Storage) -> Result<Program> {
-    read::program(&mut archive::Archive::open(file)?)
+    file.mapped_files().reading(|| read::program(&mut archive::Archive::open(file)?))
 }
 
-/// Writes a program with no delegates as an archive that `torch.export.load` opens.
+/// Writes a program with no delegates as an archive that `torch.export.load` opens, with its extra files.
 pub fn write(program: &Program, sink: &mut dyn std::io::Write) -> Result<()> {
-    write::program(program, sink)
+    program.mapped_files().reading(|| write::program(program, sink))
 }

@@ -55,9 +55,9 @@ fn foreign(bytes: &[u8]) -> String {
         _ if bytes.starts_with(b"version https://git-lfs") => {
             return "this is a Git LFS pointer; run `git lfs pull`".into();
         }
+        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => "a safetensors file, which holds no graph",
         [0x80, 2..=5, ..] => "a pickle, such as an old `torch.save` checkpoint",
         [0x08, 1..=20, 0x12 | 0x3a, ..] => "an ONNX model",
-        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => "a safetensors file, which holds no graph",
         _ => return format!("neither a .pt2 archive nor a depute artifact; {HOW}"),
     };
     format!("this looks like {what}, not a .pt2 archive or a depute artifact; {HOW}")

@@ -15,9 +15,11 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod access;
 mod auto;
 mod backends;
 pub mod cli;
+mod destination;
 mod error;
 pub mod explain;
 mod files;

@@ -26,7 +26,7 @@ type Failure = Box<dyn std::error::Error>;
 
 pub(crate) fn decode(bytes: &[u8]) -> Result<Vec<(String, Tensor)>> {
     let damaged = |error| Error::Format(format!("not a whole .npz file: {error}"));
-    let (mut zip, mut tensors) = (zip::ZipArchive::new(Cursor::new(bytes)).map_err(damaged)?, Vec::new());
+    let (mut zip, mut tensors) = (depute_pt2::open_zip(Cursor::new(bytes)).map_err(damaged)?, Vec::new());
     let mut room = bytes.len().max(MOST_INFLATED);
     for index in 0..zip.len() {
         let mut entry = zip.by_index(index).map_err(damaged)?;

@@ -1,36 +1,33 @@
 //! Output files that appear whole or not at all.
 
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::{fs, thread};
 
 use depute_ir::LARGE_PAGE;
 
-use crate::Result;
+use crate::destination::Destination;
 use crate::error::about;
+use crate::{Result, access};
 
 /// A file that is fully written under a temporary name. It is removed again unless it is committed.
 pub(crate) struct PendingFile<'a> {
     path: &'a Path,
-    temporary: Option<(tempfile::TempPath, std::path::PathBuf)>,
+    temporary: Option<(tempfile::TempPath, PathBuf)>,
 }
 
 impl<'a> PendingFile<'a> {
     pub fn write(path: &'a Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<Self> {
-        about(path, || {
-            let fill = |file: &fs::File| write_in_pages(file, fill);
-            // A device or a pipe must be written to, not replaced.
-            if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
-                return fill(&fs::File::create(path)?).map(|()| PendingFile { path, temporary: None });
+        about(path, || match Destination::of(path)? {
+            Destination::Stream(stream) => {
+                write_in_pages(&stream, fill)?;
+                Ok(PendingFile { path, temporary: None })
             }
-            // Resolved, so that a symbolic link keeps pointing at the new file.
-            let destination = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-            let create = |name: &Path| fs::File::create_new(name);
-            let file =
-                tempfile::Builder::new().prefix(".depute").make_in(destination.parent().unwrap_or(path), create)?;
-            fill(file.as_file())?;
-            Ok(PendingFile { path, temporary: Some((file.into_temp_path(), destination)) })
+            Destination::File { path: destination, existing } => {
+                let temporary = write_beside(&destination, existing.as_ref(), fill)?;
+                Ok(PendingFile { path, temporary: Some((temporary, destination)) })
+            }
         })
     }
 
@@ -38,6 +35,26 @@ impl<'a> PendingFile<'a> {
         let Some((temporary, destination)) = self.temporary else { return Ok(()) };
         about(self.path, || Ok(temporary.persist(destination).map_err(|failure| failure.error)?))
     }
+}
+
+/// Writes the file that is to take the place of `existing`, or of nothing, at `destination`.
+fn write_beside(
+    destination: &Path,
+    existing: Option<&fs::Metadata>,
+    fill: impl FnOnce(&mut dyn Write) -> Result<()>,
+) -> Result<tempfile::TempPath> {
+    if existing.is_some() {
+        access::check_writable(destination)?;
+    }
+    let create =
+        |name: &Path| if existing.is_some() { access::create_private(name) } else { fs::File::create_new(name) };
+    let folder = destination.parent().unwrap_or(destination);
+    let file = tempfile::Builder::new().prefix(".depute").make_in(folder, create)?;
+    write_in_pages(file.as_file(), fill)?;
+    if let Some(existing) = existing {
+        access::take_over(file.as_file(), destination, existing)?;
+    }
+    Ok(file.into_temp_path())
 }
 
 /// Writes a large page at a time, because Linux then caches and maps the file in such pages. A second thread does the

@@ -28,7 +28,10 @@ const DTYPES: [(Dtype, DType); 10] = [
 
 /// Reads every tensor of a file, sorted by name.
 pub fn read(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
-    about(path.as_ref(), || decode(Storage::map_file(path.as_ref())?.bytes()?))
+    about(path.as_ref(), || {
+        let file = Storage::map_file(path.as_ref())?;
+        file.mapped_files().reading(|| decode(file.bytes()?))
+    })
 }
 
 /// Like [`read`], from a file's bytes.

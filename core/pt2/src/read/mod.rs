@@ -31,6 +31,7 @@ pub(crate) fn program(archive: &mut Archive<'_>) -> Result<Program> {
     let mut reader = Reader::new(Builder::new(), Symbols::new(&exported.range_constraints), Provenance::default());
     let mut scope = Scope::new(&module.graph, 0);
     let mut interface = Interface::default();
+    interface.extra_files = archive.extra_files()?;
 
     let mut weights = Weights::open(archive)?;
     let mut owned = HashMap::new();

@@ -9,7 +9,7 @@ mod sizes;
 use std::collections::BTreeSet;
 use std::io::Write;
 
-use depute_ir::{Graph, NodeKind, NodeView, Op, Program, Slot, Storage, Weight, WeightKind, passes};
+use depute_ir::{Graph, MappedFiles, NodeKind, NodeView, Op, Program, Slot, Storage, Weight, WeightKind, passes};
 use hashbrown::HashMap;
 use serde_json::json;
 use zip::write::SimpleFileOptions;
@@ -76,7 +76,10 @@ pub(crate) fn program(program: &Program, sink: &mut dyn Write) -> Result<()> {
         torch_version: "2.15.0".into(),
         guards_code: program.interface().guards.iter().map(|guard| sizes::guard_code(&guard.rule, &graph)).collect(),
     };
-    zip(&exported, payloads, sink).map_err(crate::Error::Io)
+    for (name, contents) in &program.interface().extra_files {
+        payloads.files.push((format!("{}{name}", crate::extra_file::FOLDER), contents.clone()));
+    }
+    zip(&exported, payloads, program.mapped_files(), sink).map_err(crate::Error::Io)
 }
 
 fn weight_spec(arg: Named, name: String, kind: WeightKind) -> InputSpec {
@@ -187,7 +190,12 @@ impl Payloads {
     }
 }
 
-fn zip(exported: &ExportedProgram, payloads: Payloads, sink: &mut dyn Write) -> std::io::Result<()> {
+fn zip(
+    exported: &ExportedProgram,
+    payloads: Payloads,
+    files: &MappedFiles,
+    sink: &mut dyn Write,
+) -> std::io::Result<()> {
     let texts = [
         ("data/weights/model_weights_config.json", serde_json::to_vec(&payloads.weights)?),
         ("data/constants/model_constants_config.json", serde_json::to_vec(&payloads.constants)?),
@@ -202,14 +210,20 @@ fn zip(exported: &ExportedProgram, payloads: Payloads, sink: &mut dyn Write) -> 
         .compression_method(zip::CompressionMethod::Stored)
         .last_modified_time(zip::DateTime::default());
     let mut zip = zip::ZipWriter::new_stream(sink);
-    for (path, contents) in
-        payloads.files.into_iter().chain(texts.map(|(path, text)| (path.to_owned(), Storage::new(text))))
-    {
+    let mut add = |path: &str, contents: &Storage| {
         zip.start_file(
             format!("model/{path}"),
             options.with_alignment(64).large_file(contents.size() >= u32::MAX as usize),
         )?;
-        contents.write(&mut zip)?;
+        contents.write(&mut zip)
+    };
+    for (path, contents) in &payloads.files {
+        add(path, contents)?;
+    }
+    // Before the program is added, so that not even a pipe gets a whole archive of changed weights.
+    files.check().map_err(std::io::Error::other)?;
+    for (path, text) in texts {
+        add(path, &Storage::new(text))?;
     }
     zip.finish()?;
     Ok(())

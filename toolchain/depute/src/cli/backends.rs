@@ -18,7 +18,7 @@ pub(super) struct List {
     json: bool,
     /// Also measure this machine's CPU, and write its profile for `--to auto:profile=OUT`
     #[arg(long, value_name = "OUT")]
-    measure: Option<PathBuf>,
+    pub measure: Option<PathBuf>,
     #[command(flatten)]
     threads: Threads,
 }

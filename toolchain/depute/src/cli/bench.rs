@@ -26,7 +26,7 @@ pub(super) struct Bench {
     profile: bool,
     /// Write one profiled call as a Chrome trace
     #[arg(long, value_name = "OUT")]
-    trace: Option<PathBuf>,
+    pub trace: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
     json: bool,

@@ -13,7 +13,7 @@ pub(super) struct Decompose {
     file: PathBuf,
     /// Where the new .pt2 archive goes
     #[arg(short, long, value_name = "OUT")]
-    output: PathBuf,
+    pub output: PathBuf,
 }
 
 impl Decompose {

@@ -20,13 +20,13 @@ pub(super) struct Explain {
     json: bool,
     /// Also write one self-contained page
     #[arg(long, value_name = "OUT")]
-    html: Option<PathBuf>,
+    pub html: Option<PathBuf>,
     /// Write the assignment as a plan that can be edited and replayed
     #[arg(long, value_name = "OUT")]
-    save_plan: Option<PathBuf>,
+    pub save_plan: Option<PathBuf>,
     /// Write a .pt2 archive in which each region is an invoke_subgraph call, labelled with its backend
     #[arg(long, value_name = "OUT")]
-    save_regions: Option<PathBuf>,
+    pub save_regions: Option<PathBuf>,
     /// Fail unless the model still partitions as this plan says
     #[arg(long, value_name = "PLAN")]
     check_plan: Option<PathBuf>,

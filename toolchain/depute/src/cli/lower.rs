@@ -19,7 +19,7 @@ pub(super) struct Lower {
     file: PathBuf,
     /// Where the artifact goes
     #[arg(short, long, value_name = "OUT")]
-    output: PathBuf,
+    pub output: PathBuf,
     #[command(flatten)]
     routing: Routing,
     /// Go on without an op that a backend claims but fails to compile

@@ -17,10 +17,12 @@ mod verify;
 
 use std::io::{ErrorKind, Write};
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+use crate::destination::is_stdout;
 use crate::{Backends, Error, Result};
 
 /// Delegates and runs models that PyTorch exported.
@@ -105,8 +107,30 @@ pub fn run(backends: &Backends, arguments: impl IntoIterator<Item = std::ffi::Os
 }
 
 impl Command {
+    /// The files that the user has named for it to write.
+    fn outputs(&self) -> Vec<&PathBuf> {
+        match self {
+            Command::Lower(command) => vec![&command.output],
+            Command::Run(command) => command.outputs.iter().collect(),
+            Command::Bench(command) => command.trace.iter().collect(),
+            Command::Explain(command) => {
+                [&command.html, &command.save_plan, &command.save_regions].into_iter().flatten().collect()
+            }
+            Command::Decompose(command) => vec![&command.output],
+            Command::Split(command) => vec![&command.output],
+            Command::Backends(command) => command.measure.iter().collect(),
+            Command::Show(_) | Command::Verify(_) | Command::Shard(_) => Vec::new(),
+        }
+    }
+
     fn run(&self, backends: &Backends) -> Result<()> {
-        let out = &mut std::io::BufWriter::new(std::io::stdout().lock());
+        // A summary would spoil a file that goes to stdout.
+        let sink: Box<dyn Write> = if self.outputs().into_iter().any(|path| is_stdout(path)) {
+            Box::new(std::io::stderr())
+        } else {
+            Box::new(std::io::stdout().lock())
+        };
+        let out = &mut std::io::BufWriter::new(sink);
         match self {
             Command::Lower(command) => command.run(backends, out)?,
             Command::Run(command) => command.run(backends, out)?,

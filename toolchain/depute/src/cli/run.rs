@@ -21,7 +21,7 @@ pub(super) struct Run {
     inputs: Vec<PathBuf>,
     /// Where that call's outputs go, named "0", "1", ... Without any, the outputs are printed
     #[arg(short, long = "output", value_name = "OUT")]
-    outputs: Vec<PathBuf>,
+    pub outputs: Vec<PathBuf>,
     #[command(flatten)]
     threads: Threads,
 }

@@ -7,6 +7,7 @@ use depute_sharding::{Mesh, Placed, Placements, Request, Summary};
 
 use super::progress::Progress;
 use super::summary::counted;
+use crate::destination::follow_links;
 use crate::error::about;
 use crate::pending_file::PendingFile;
 use crate::{Error, Result};
@@ -61,7 +62,7 @@ impl Shard {
         let plan = depute_sharding::plan(&crate::load(&self.file)?, &request)?;
         let (summary, ranks) = (plan.summary(), if self.plan_only { 0 } else { self.mesh.ranks() });
 
-        about(&self.output, || Ok(std::fs::create_dir_all(&self.output)?))?;
+        about(&self.output, || Ok(std::fs::create_dir_all(follow_links(&self.output)?)?))?;
         let names = (0..ranks).map(|rank| format!("rank-{rank}.pt2")).chain(["plan.json".into()]);
         let (paths, mut files): (Vec<PathBuf>, _) = (names.map(|name| self.output.join(name)).collect(), Vec::new());
         for (rank, path) in paths[..ranks].iter().enumerate() {

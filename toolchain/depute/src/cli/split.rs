@@ -16,7 +16,7 @@ pub(super) struct Split {
     file: PathBuf,
     /// Where the new .pt2 archive goes
     #[arg(short, long, value_name = "OUT")]
-    output: PathBuf,
+    pub output: PathBuf,
     /// Cut as PyTorch's DDPOptimizer does, for gradient buckets of this many MiB
     #[arg(long, value_name = "N", value_parser = super::positive)]
     bucket_mb: Option<f64>,

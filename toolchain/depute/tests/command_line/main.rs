@@ -3,6 +3,8 @@
 mod folder;
 #[cfg(target_os = "linux")]
 mod limits;
+#[cfg(target_os = "linux")]
+mod outputs;
 
 use std::fs;
 
