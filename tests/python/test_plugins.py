@@ -98,6 +98,14 @@ def test_verify_names_the_wrong_op_and_a_wrong_shape_is_refused():
         lowered(x)
 
 
+def test_verify_judges_small_results_by_their_size_and_allows_for_cancellation():
+    backend, x = Arrays(), torch.randn(4, 300)
+    backend.kernels = {"aten.sin.default": np.zeros_like}
+    with pytest.raises(depute.CheckError, match="aten.sin"):
+        depute.to_backend(exported(torch.sin, x), backend).verify(x * 1e-7)
+    depute.to_backend(exported(lambda x: torch.layer_norm(x, [300]).mean(1), x)).verify(x)
+
+
 @pytest.mark.parametrize("hook", ["partition", "review", "supports", "compile", "load"])
 def test_an_exception_arrives_with_its_traceback(hook, capfd):
     def broken(*_):

@@ -10,7 +10,7 @@ class UsageError(DeputeError, ValueError):
 
 
 class FormatError(DeputeError):
-    """A file is of another kind, damaged, or from a later release."""
+    """A file is of another kind, damaged, from a later release, or was overwritten while it was loaded."""
 
 
 class UnsupportedError(DeputeError):

@@ -34,6 +34,9 @@ def _opened(program: Any) -> tuple[_native.Program, Lineage]:
         return program._native, program._lineage
     if isinstance(program, str | os.PathLike):
         native = _native.Program.load(program)
+        if not os.path.isfile(program):
+            # A pipe cannot be read again.
+            return native, Lineage(native)
         with open(program, "rb") as file:
             return native, Lineage(native, exported=program if file.read(2) == b"PK" else None)
     if hasattr(program, "graph_signature"):

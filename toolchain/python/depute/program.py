@@ -5,7 +5,6 @@ import html
 import json
 import os
 import tempfile
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from . import _native
-from ._arrays import is_tensor, to_array, to_tensor
+from ._arrays import Array, is_tensor, to_array, to_tensor
+from ._locks import ProcessLock
 from .errors import CheckError, DeputeError, UsageError
 from .plugins import Backend, Partitioner, _as_kernel
 from .session import Interface, Session
@@ -57,7 +57,8 @@ class Program:
 
     def __init__(self, native: _native.Program, lineage: Lineage, threads: int | None) -> None:
         self._native, self._lineage, self._threads = native, lineage, threads
-        self._interface, self._lock = Interface(native), threading.RLock()
+        self._interface = Interface(native)
+        self._loading = ProcessLock()
         self._module: _native.Module | None = None
         self._session: Session | None = None
 
@@ -68,7 +69,7 @@ class Program:
             threads = cores if self._threads is None else self._threads
         if not 1 <= threads <= 1024:
             raise UsageError(f"there cannot be {threads} threads")
-        with self._lock:
+        with self._loading.lock:
             if self._module is None:
                 kernels = {op: _as_kernel(function) for op, function in (self._lineage.kernels or {}).items()}
                 self._module = _native.Module(self._native, self._lineage.backends, kernels)
@@ -76,7 +77,7 @@ class Program:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._session is None:
-            with self._lock:
+            with self._loading.lock:
                 self._session = self._session or self.session()
         return self._session(*args, **kwargs)
 
@@ -131,23 +132,39 @@ class Program:
         if self._lineage.exported is None:
             raise UsageError("an artifact does not hold its model; verify what `to_backend` gives for the export")
 
-        def fresh() -> Any:
-            def clone(leaf: Any) -> Any:
-                return to_tensor(to_array(leaf).copy()) if is_tensor(leaf) or isinstance(leaf, np.ndarray) else leaf
-
-            return pytree.tree_map(clone, (args, kwargs))
-
+        leaves, nesting = pytree.tree_flatten((args, kwargs))
+        positions = [at for at, leaf in enumerate(leaves) if is_tensor(leaf) or isinstance(leaf, np.ndarray)]
+        inputs = [to_array(leaves[at]) for at in positions]
         exported = self._lineage.exported
         model = (exported if hasattr(exported, "module") else torch.export.load(exported)).module()
-        results = []
-        for function in (self.session(), copy.deepcopy(model) if self._native.has_state() else model):
-            own_args, own_kwargs = fresh()
+
+        def arguments(arrays: list[Array]) -> Any:
+            copies = {at: to_tensor(array.copy()) for at, array in zip(positions, arrays)}
+            return pytree.tree_unflatten([copies.get(at, leaf) for at, leaf in enumerate(leaves)], nesting)
+
+        def results(function: Callable[..., Any], arrays: list[Array]) -> list[Array]:
+            own_args, own_kwargs = arguments(arrays)
             with torch.no_grad():
-                leaves = pytree.tree_leaves(function(*own_args, **own_kwargs))
-            results.append([to_array(torch.as_tensor(leaf)) for leaf in leaves if not isinstance(leaf, str | None)])
-        differences = [_native.difference(actual, expected) for actual, expected in zip(*results, strict=True)]
+                outputs = pytree.tree_leaves(function(*own_args, **own_kwargs))
+            return [to_array(torch.as_tensor(leaf)) for leaf in outputs if not isinstance(leaf, str | None)]
+
+        def eager(arrays: list[Array]) -> list[Array]:
+            return results(copy.deepcopy(model) if self._native.has_state() else model, arrays)
+
+        def eager_if_accepted(arrays: list[Array]) -> list[Array] | None:
+            try:
+                return eager(arrays)
+            except (RuntimeError, AssertionError, IndexError):
+                return None
+
+        actual = results(self.session(), inputs)
+        expected = eager(inputs)
+        if len(actual) != len(expected):
+            raise CheckError(f"there are {len(actual)} results, and PyTorch gives {len(expected)}")
+        differences = _native.differences(inputs, actual, expected, eager_if_accepted)
         if problems := [f"output {at} {difference}" for at, difference in enumerate(differences) if difference]:
-            raise CheckError("\n  ".join(["the results differ from PyTorch's:", *problems, *self._culprits(*fresh())]))
+            culprits = self._culprits(*arguments(inputs))
+            raise CheckError("\n  ".join(["the results differ from PyTorch's:", *problems, *culprits]))
 
     def _culprits(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[str]:
         inputs = [to_array(operand) for operand in self._interface.operands(args, kwargs)]

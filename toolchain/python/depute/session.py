@@ -2,12 +2,14 @@
 
 import operator
 import sys
+import threading
 from typing import Any
 
 import numpy as np
 
 from . import _native
 from ._arrays import Array, is_tensor, to_array, to_tensor, view_of
+from ._locks import ProcessLock
 from ._nesting import Signature, Tree
 from .errors import InputError
 
@@ -64,11 +66,15 @@ class Session:
 
     def __init__(self, native: _native.Session, interface: Interface) -> None:
         self._native, self._interface = native, interface
+        self._turn = ProcessLock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the model, without the GIL. The results are torch's tensors unless the inputs are NumPy's arrays."""
         operands = self._interface.operands(args, kwargs)
-        outputs, written = self._native.run([to_array(operand) for operand in operands])
+        arrays = [to_array(operand) for operand in operands]
+        gets_signals = threading.get_ident() == threading.main_thread().ident
+        with self._turn.lock:
+            outputs, written = self._native.run(arrays, gets_signals)
         for position, new in written:
             if is_tensor(operands[position]):
                 operands[position].detach().copy_(to_tensor(new))
@@ -79,8 +85,10 @@ class Session:
 
     def reset(self) -> None:
         """Puts the model's state back to what was exported."""
-        self._native.reset()
+        with self._turn.lock:
+            self._native.reset()
 
     def state(self) -> dict[str, Array]:
         """Copies of the buffers that the model writes to, by name."""
-        return self._native.state()
+        with self._turn.lock:
+            return self._native.state()

@@ -7,7 +7,8 @@ use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
 thread_local! {
-    /// The latest exception of a Python plugin. It crosses Rust as text, and becomes the cause of the error that results.
+    /// The latest exception of a Python plugin or signal handler. It crosses Rust as text, and then comes back as the
+    /// error or as its cause.
     static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
 }
 
@@ -22,9 +23,17 @@ pub fn calling<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, low
     })
 }
 
+/// Runs the handlers of the signals that have come, and says whether one raised, as Ctrl-C's does.
+pub fn is_interrupted() -> bool {
+    calling(|py| py.check_signals()).is_err()
+}
+
 fn class_of(error: &Error) -> &'static str {
     match error {
         Error::File { cause, .. } => class_of(cause),
+        Error::Ir(ir::Error::FileChanged(_)) | Error::Runtime(runtime::Error::Program(ir::Error::FileChanged(_))) => {
+            "FormatError"
+        }
         Error::Usage(_) | Error::Sharding(_) | Error::Lower(lower::Error::Program(_)) => "UsageError",
         Error::Check(_) => "CheckError",
         Error::Archive(pt2::Error::Unsupported(_) | pt2::Error::At { .. })
@@ -51,9 +60,10 @@ pub fn exception(error: impl Into<Error>) -> PyErr {
     }
     Python::attach(|py| {
         let message = error.to_string();
-        match raised.filter(|raised| message.contains(&raised.to_string())) {
+        let was_interrupted = matches!(error, Error::Runtime(runtime::Error::Interrupted));
+        match raised.filter(|raised| was_interrupted || message.contains(&raised.to_string())) {
             // Such as KeyboardInterrupt.
-            Some(raised) if !raised.is_instance_of::<PyException>(py) => raised,
+            Some(raised) if was_interrupted || !raised.is_instance_of::<PyException>(py) => raised,
             cause => {
                 let class = if cause.is_some() { "PluginError" } else { class_of(&error) };
                 let made = py.import("depute.errors").and_then(|module| module.getattr(class)?.call1((message,)));

@@ -7,17 +7,18 @@ mod program;
 mod session;
 mod tensors;
 
+use depute::ir::once::OnceBox;
 use pyo3::prelude::*;
 
 /// The built-in backends. CUDA's also looks where this Python's wheels put NVIDIA's libraries.
 fn backends(py: Python<'_>) -> PyResult<depute::Backends> {
-    static SHARED: pyo3::sync::PyOnceLock<depute::Backends> = pyo3::sync::PyOnceLock::new();
+    static SHARED: OnceBox<depute::Backends> = OnceBox::new();
     let make = || {
         let folders = py.import("sys")?.getattr("path")?.extract().unwrap_or_default();
         let loader = depute::cuda::CudaLoader::default().with_site_packages(folders);
-        Ok(depute::Backends::default().with(depute::cuda::CudaBackend::default(), loader))
+        Ok(Box::new(depute::Backends::default().with(depute::cuda::CudaBackend::default(), loader)))
     };
-    SHARED.get_or_try_init(py, make).cloned()
+    SHARED.get_or_try_init(make).cloned()
 }
 
 #[pyfunction]
@@ -37,12 +38,19 @@ fn levels(is_claimed: Vec<bool>, links: Vec<(usize, usize)>) -> PyResult<Vec<u32
 
 #[pymodule]
 mod _native {
+    use pyo3::prelude::*;
+
     #[pymodule_export]
     use super::program::Program;
     #[pymodule_export]
     use super::session::{Module, Session};
     #[pymodule_export]
-    use super::tensors::{Memory, difference, digest, read_tensors, write_tensors};
+    use super::tensors::{Memory, differences, digest, read_tensors, write_tensors};
     #[pymodule_export]
     use super::{command_line, levels};
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        super::session::register_fork_hooks(module.py())
+    }
 }

@@ -67,11 +67,10 @@ impl Program {
         (mode.dry_run, mode.skip_uncompilable) = (dry_run, skip_uncompilable);
         py.detach(|| {
             let partitioners = partitioners(&targets, &backends)?;
-            let lowered =
-                to_backends(&self.program, &partitioners.iter().map(|boxed| &**boxed).collect::<Vec<_>>(), mode);
-            lowered
-                .map(|(program, reports)| Program { program, reports: [&self.reports[..], &reports].concat() })
-                .map_err(exception)
+            let partitioners: Vec<_> = partitioners.iter().map(|boxed| &**boxed).collect();
+            let lower = || Ok::<_, depute::Error>(to_backends(&self.program, &partitioners, mode)?);
+            let (program, reports) = self.program.mapped_files().reading(lower).map_err(exception)?;
+            Ok(Program { program, reports: [&self.reports[..], &reports].concat() })
         })
     }
 

@@ -1,12 +1,12 @@
 //! Loaded programs, and calls of them.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
 
-use depute::runtime;
+use depute::runtime::{self, SessionCell, fork};
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
-use crate::errors::{calling, detached, exception};
+use crate::errors::{calling, detached, exception, is_interrupted};
 use crate::nodes;
 use crate::plugins::backends_with;
 use crate::program::Program;
@@ -43,19 +43,33 @@ impl Module {
     }
 
     fn session(&self, py: Python<'_>, threads: usize) -> PyResult<Session> {
-        detached(py, || self.0.session_with_threads(threads)).map(|session| Session(Mutex::new(session)))
+        // SAFETY: a child may run Python only if its fork called the hooks, and one of them is `before_fork`.
+        detached(py, || unsafe { SessionCell::new(&self.0, threads) }).map(Session)
     }
 }
 
-/// Threads that share one take turns. They wait for the lock without the GIL, which a plugin may need.
+#[pyfunction]
+fn before_fork(py: Python<'_>) {
+    // Without the GIL, which a call that is waited for may need.
+    py.detach(fork::before_fork);
+}
+
+#[pyfunction]
+fn after_fork_in_parent() {
+    fork::after_fork_in_parent();
+}
+
+pub fn register_fork_hooks(py: Python<'_>) -> PyResult<()> {
+    let Some(register) = py.import("os")?.getattr_opt("register_at_fork")? else { return Ok(()) };
+    let hooks = PyDict::new(py);
+    hooks.set_item("before", wrap_pyfunction!(before_fork, py)?)?;
+    hooks.set_item("after_in_parent", wrap_pyfunction!(after_fork_in_parent, py)?)?;
+    register.call((), Some(&hooks)).map(drop)
+}
+
+/// Threads that share one must take turns, which `depute.Session` sees to.
 #[pyclass(frozen, module = "depute._native")]
-pub struct Session(Mutex<runtime::Session>);
-
-impl Session {
-    fn lock(&self) -> std::sync::MutexGuard<'_, runtime::Session> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
+pub struct Session(SessionCell);
 
 type Arrays<'py> = Vec<Bound<'py, PyAny>>;
 type ArraysByPosition<'py> = Vec<(usize, Bound<'py, PyAny>)>;
@@ -63,9 +77,20 @@ type ArraysByPosition<'py> = Vec<(usize, Bound<'py, PyAny>)>;
 #[pymethods]
 impl Session {
     /// The outputs, and the position and new value of each input that the model writes to.
-    fn run<'py>(&self, py: Python<'py>, inputs: Arrays<'py>) -> PyResult<(Arrays<'py>, ArraysByPosition<'py>)> {
+    /// Only the main thread gets signals, so only there is a call `interruptible`.
+    #[pyo3(signature = (inputs, interruptible = true))]
+    fn run<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: Arrays<'py>,
+        interruptible: bool,
+    ) -> PyResult<(Arrays<'py>, ArraysByPosition<'py>)> {
         let lent = inputs.iter().map(Lent::new).collect::<PyResult<Vec<_>>>()?;
-        let results = detached(py, || self.lock().run_to_owned(&lent.iter().map(Lent::tensor).collect::<Vec<_>>()))?;
+        let call = |session: &mut runtime::Session| {
+            session.set_interrupt(interruptible.then(|| Box::new(is_interrupted) as _));
+            session.run_to_owned(&lent.iter().map(Lent::tensor).collect::<Vec<_>>())
+        };
+        let results = detached(py, || self.0.with(call))?;
         let (mut outputs, mut written) = (Vec::new(), Vec::new());
         for result in results {
             let array = tensors::array(py, result.dtype, &result.shape, result.bytes)?;
@@ -78,17 +103,15 @@ impl Session {
     }
 
     fn reset(&self, py: Python<'_>) -> PyResult<()> {
-        detached(py, || self.lock().reset())
+        detached(py, || self.0.with(runtime::Session::reset))
     }
 
     fn state<'py>(&self, py: Python<'py>) -> PyResult<BTreeMap<String, Bound<'py, PyAny>>> {
-        let copies = detached(py, || {
-            let mut session = self.lock();
+        let copy_state = |session: &mut runtime::Session| {
             let state = session.state()?.into_iter();
-            state
-                .map(|(name, tensor)| Ok((name.to_owned(), depute::Tensor::copy_of(tensor)?)))
-                .collect::<Result<Vec<_>, depute::Error>>()
-        })?;
+            state.map(|(name, tensor)| Ok((name.to_owned(), depute::Tensor::copy_of(tensor)?))).collect()
+        };
+        let copies: Vec<_> = detached(py, || self.0.with(copy_state))?;
         copies
             .into_iter()
             .map(|(name, tensor)| Ok((name, tensors::copied(py, tensor.as_ref().map_err(exception)?)?)))

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::path::PathBuf;
 
-use depute::ir::{Buffer, DType, TensorMut, TensorRef};
+use depute::ir::once::OnceBox;
+use depute::ir::{Buffer, DType, Tensor, TensorMut, TensorRef};
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
-use pyo3::types::PyList;
+use pyo3::types::{PyList, PyString};
 
 use crate::errors::exception;
 
@@ -21,8 +22,10 @@ pub struct Lent {
 impl Lent {
     /// NumPy has no bfloat16, so uint16 stands for it.
     pub fn new(array: &Bound<'_, PyAny>) -> PyResult<Lent> {
+        static NDIM: OnceBox<Py<PyString>> = OnceBox::new();
+        let intern = || Box::new(PyString::intern(array.py(), "ndim").unbind());
         // PyO3 takes no buffer without dims.
-        let is_scalar = array.getattr(pyo3::intern!(array.py(), "ndim"))?.extract::<usize>()? == 0;
+        let is_scalar = array.getattr(NDIM.get_or_init(intern))?.extract::<usize>()? == 0;
         let buffer =
             PyUntypedBuffer::get(&if is_scalar { array.call_method1("reshape", (1,))? } else { array.clone() })?;
         let refuse = |why: String| Err(exception(depute::runtime::Error::Input(why)));
@@ -73,9 +76,10 @@ impl Memory {
 
 /// A NumPy array that takes over `bytes`.
 pub fn array<'py>(py: Python<'py>, dtype: DType, shape: &[usize], bytes: Buffer) -> PyResult<Bound<'py, PyAny>> {
-    static NDARRAY: pyo3::sync::PyOnceLock<Py<PyAny>> = pyo3::sync::PyOnceLock::new();
+    static NDARRAY: OnceBox<Py<PyAny>> = OnceBox::new();
+    let import = || PyResult::Ok(Box::new(py.import("numpy")?.getattr("ndarray")?.unbind()));
     let name = if dtype == DType::BF16 { "uint16" } else { dtype.torch_name() };
-    NDARRAY.import(py, "numpy", "ndarray")?.call1((shape, name, Memory(bytes)))
+    NDARRAY.get_or_try_init(import)?.bind(py).call1((shape, name, Memory(bytes)))
 }
 
 pub fn copied<'py>(py: Python<'py>, tensor: TensorRef<'_>) -> PyResult<Bound<'py, PyAny>> {
@@ -106,9 +110,34 @@ pub fn call_on_arrays(
     Ok(())
 }
 
+fn lend_all(arrays: &[Bound<'_, PyAny>]) -> PyResult<Vec<Lent>> {
+    arrays.iter().map(Lent::new).collect()
+}
+
+/// `reference` gives the results for other inputs, or `None` if it refuses them.
 #[pyfunction]
-pub fn difference(actual: &Bound<'_, PyAny>, expected: &Bound<'_, PyAny>) -> PyResult<Option<String>> {
-    Ok(depute::verify::difference(Lent::new(actual)?.tensor(), Lent::new(expected)?.tensor()))
+pub fn differences(
+    inputs: Vec<Bound<'_, PyAny>>,
+    actual: Vec<Bound<'_, PyAny>>,
+    expected: Vec<Bound<'_, PyAny>>,
+    reference: &Bound<'_, PyAny>,
+) -> PyResult<Vec<Option<String>>> {
+    let call = |nearby: &[Tensor]| -> PyResult<Option<Vec<Tensor>>> {
+        let copy = |tensor: &Tensor| copied(reference.py(), tensor.as_ref().map_err(exception)?);
+        let arrays = nearby.iter().map(copy).collect::<PyResult<Vec<_>>>()?;
+        let Some(results) = reference.call1((arrays,))?.extract::<Option<Vec<_>>>()? else { return Ok(None) };
+        let own = |lent: &Lent| Tensor::copy_of(lent.tensor()).map_err(exception);
+        lend_all(&results)?.iter().map(own).collect::<PyResult<_>>().map(Some)
+    };
+    let mut raised = None;
+    let call_until_raised = |nearby: &[Tensor]| match raised {
+        None => call(nearby).map_err(|error| raised = Some(error)).ok().flatten(),
+        Some(_) => None,
+    };
+    let lent = [lend_all(&inputs)?, lend_all(&actual)?, lend_all(&expected)?];
+    let [inputs, actual, expected] = lent.each_ref().map(|lent| lent.iter().map(Lent::tensor).collect::<Vec<_>>());
+    let found = depute::verify::differences(&inputs, &actual, &expected, call_until_raised);
+    raised.map_or(Ok(found), Err)
 }
 
 #[pyfunction]
