@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times models of N and of 10 N steps, to find work that grows faster than the model: `growth.py BINARY DIR [NAME ...]`.
+"""Times models of N and of 10 N steps, to find work that grows faster: `growth.py BINARY DIR [NAME ...]`.
 
 The models are exported into DIR unless they are there already. It fails if a time grows more than 15-fold.
 """
@@ -106,11 +106,6 @@ def long_pointwise_chain(x: Tensor, steps: int) -> Tensor:
     for i in range(steps):
         y = (y * 0.5 + x[i]).tanh()
     return y
-
-
-@shape
-def sizes_from_data(x: Tensor, steps: int) -> Tensor:
-    return torch.stack([x[i][x[i] > 0].sum() for i in range(steps)])
 
 
 class Model(torch.nn.Module):

@@ -35,13 +35,13 @@ def shard(program, folder, *options):
     return json.loads((folder / "ranks/plan.json").read_text())
 
 
-def run(folder, processes, x):
-    save_file({"input": x}, folder / "in")
+def run(folder, processes, **inputs):
+    save_file(inputs, folder / "in")
     return torchrun(processes, "-m", "depute.distributed", folder / "ranks", "-i", folder / "in", "-o", folder / "out")
 
 
-def outputs(folder, processes, x):
-    done = run(folder, processes, x)
+def outputs(folder, processes, **inputs):
+    done = run(folder, processes, **inputs)
     assert done.returncode == 0, done.stderr
     return [tensor for _, tensor in sorted(load_file(folder / "out").items(), key=lambda item: int(item[0]))]
 
@@ -52,7 +52,7 @@ def test_ranks_give_eagers_outputs_within_their_share(make, x, mesh, ranks, shar
     model = make()
     plan = shard(exported(model, x), tmp_path, "--mesh", mesh, "--max-weight-share", share)
     assert plan["collectives"]
-    close(outputs(tmp_path, ranks, x), [model(x)])
+    close(outputs(tmp_path, ranks, input=x), [model(x)])
     for rank in range(ranks):
         program = torch.export.load(tmp_path / f"ranks/rank-{rank}.pt2")
         assert sum(own.numel() for own in program.parameters()) <= share * sum(
@@ -62,6 +62,18 @@ def test_ranks_give_eagers_outputs_within_their_share(make, x, mesh, ranks, shar
             if name := program.graph_signature.inputs_to_parameters.get(node.name):
                 assert node.meta["val"].shape == program.state_dict[name].shape
                 assert program.state_dict[name].requires_grad
+
+
+class Statistics(nn.Module):
+    def forward(self, x, y, z):
+        mean = (x + y).mean((0, 1))
+        return z / (x - mean).square().mean((0, 1)), z.tanh(), y.mean((0, 1))
+
+
+def test_ranks_with_uneven_shards_run_their_collectives_in_one_order(tmp_path):
+    inputs = {"x": torch.randn(3, 40000, 8), "y": torch.randn(3, 40000, 8) + 3, "z": torch.randn(60000, 8)}
+    shard(exported(Statistics(), *inputs.values()), tmp_path, "--mesh", 2, "--pin", "x=S0", "--pin", "y=S0")
+    close(outputs(tmp_path, 2, **inputs), Statistics()(**inputs))
 
 
 class Loss(nn.Module):
@@ -81,7 +93,7 @@ def test_gradients_equal_eagers_and_are_placed_like_their_parameters(options, tm
     assert [output["placements"] for output in plan["outputs"][1:]] == [
         placed[name] for name, _ in model.named_parameters()
     ]
-    close(outputs(tmp_path, 2, x), [model(x), *torch.autograd.grad(model(x), list(model.parameters()))])
+    close(outputs(tmp_path, 2, input=x), [model(x), *torch.autograd.grad(model(x), list(model.parameters()))])
 
 
 def test_the_wrong_number_of_processes_and_a_dead_rank_end_the_run(tmp_path):
@@ -89,10 +101,10 @@ def test_the_wrong_number_of_processes_and_a_dead_rank_end_the_run(tmp_path):
     shard(exported(mlp(), x), tmp_path, "--mesh", 2, "--max-weight-share", 0.6)
     again = python("-m", "depute", "shard", tmp_path / "ranks/rank-0.pt2", "--mesh", 2, "-o", tmp_path / "again")
     assert again.returncode == 1 and "sharded already" in again.stderr
-    alone = run(tmp_path, 1, x)
+    alone = run(tmp_path, 1, input=x)
     assert alone.returncode != 0 and "needs 2 processes, not 1" in alone.stderr
     (tmp_path / "ranks/rank-1.pt2").write_bytes(b"")
-    halved = run(tmp_path, 2, x)
+    halved = run(tmp_path, 2, input=x)
     assert halved.returncode != 0 and "rank-1.pt2" in halved.stderr and not (tmp_path / "out").exists()
 
 

@@ -48,6 +48,12 @@ pub fn cases() -> &'static [Case] {
     &CASES
 }
 
+/// The cases at the corners of PyTorch's arithmetic. Those named `exact...` need exact arithmetic.
+pub fn corners() -> &'static [Case] {
+    static CORNERS: Lazy<Vec<Case>> = Lazy::new(|| unpack("corners.tar.xz"));
+    &CORNERS
+}
+
 /// The case of this name.
 pub fn case(name: &str) -> &'static Case {
     cases().iter().find(|case| case.name == name).unwrap_or_else(|| panic!("there is no case {name}"))

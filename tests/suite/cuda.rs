@@ -7,7 +7,7 @@ use depute::cuda::{CudaBackend, CudaLoader};
 use depute::ir::{Builder, DType, Delegate, Draft, Storage, Strided};
 use depute::runtime::{Loader, Session, artifact};
 use depute::{Backends, Program, Tensor, verify};
-use depute_tests::{case, cases, lower, reloaded, run};
+use depute_tests::{Case, case, cases, lower, reloaded, run};
 use once_cell::sync::Lazy;
 
 use crate::standin::{StandIn, standin};
@@ -31,8 +31,14 @@ fn batches(programs: impl Iterator<Item = Program>) -> Vec<String> {
 
 static OF_CASES: Lazy<Vec<String>> =
     Lazy::new(|| batches(cases().iter().flat_map(|case| ROUTES.map(|targets| lower(&case.program(), targets)))));
+static OF_CORNERS: Lazy<Vec<String>> = Lazy::new(|| batches(corners().map(|case| lower(&case.program(), &["cuda"]))));
 static OF_KIT: Lazy<Vec<String>> =
     Lazy::new(|| batches(depute_conformance::samples().iter().map(|sample| lower(sample, &["cuda"]))));
+
+/// The stand-in would take minutes over the long sums.
+fn corners() -> impl Iterator<Item = &'static Case> {
+    crate::corners::corners_for_any_arithmetic().filter(|case| !case.name.starts_with("long"))
+}
 
 /// Loads each as a delegate that launches nothing. The stand-in then has its kernels compiled.
 fn preload(standin: &StandIn, sources: &[String]) {
@@ -97,6 +103,13 @@ fn every_case_gives_pytorchs_answers() {
 }
 
 #[test]
+fn the_corners_of_arithmetic_give_pytorchs_answers() {
+    let Some(standin) = standin() else { return };
+    preload(standin, &OF_CORNERS);
+    corners().for_each(|case| case.check_on(standin.backends().runtime(), 1, &lower(&case.program(), &["cuda"])));
+}
+
+#[test]
 fn it_passes_the_conformance_kit() {
     let Some(standin) = standin() else { return };
     preload(standin, &OF_KIT);
@@ -118,7 +131,7 @@ fn compile_with_nvrtc(standin: &StandIn, sources: &[String], capability: u32) {
 fn every_kernel() -> Vec<String> {
     let zoo = std::env::var_os("DEPUTE_ZOO").into_iter().flat_map(|folder| std::fs::read_dir(folder).unwrap());
     let zoo = batches(zoo.map(|case| lower(&depute::load(case.unwrap().path().join("model.pt2")).unwrap(), &["cuda"])));
-    [&OF_CASES[..], &OF_KIT, &zoo].concat()
+    [&OF_CASES[..], &OF_CORNERS, &OF_KIT, &zoo].concat()
 }
 
 #[test]

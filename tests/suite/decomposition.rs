@@ -5,7 +5,7 @@ use depute::ir::passes::to_core_aten;
 use depute::ir::{NodeKind, Storage};
 use depute_tests::{case, cases, every_export, lower, run, session};
 
-fn through_archive(program: &Program) -> Program {
+pub fn through_archive(program: &Program) -> Program {
     let mut bytes = Vec::new();
     depute::pt2::write(&to_core_aten(program).unwrap(), &mut bytes).unwrap();
     depute::from_storage(&Storage::new(bytes)).unwrap()

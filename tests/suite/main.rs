@@ -3,13 +3,16 @@
 mod allocations;
 mod answers;
 mod artifacts;
+mod corners;
 mod cuda;
 mod damage;
 mod decomposition;
 mod delegation;
+mod effects;
 mod file_forms;
 #[cfg(unix)]
 mod forks;
+mod growth;
 mod interrupts;
 mod operators;
 #[cfg(unix)]
