@@ -36,7 +36,8 @@ fn time(
     let set = InstructionSet::available().into_iter().find(|own| own.name() == set).unwrap();
     let module =
         Runtime::new().with_backend(CpuLoader::with_instructions(set)).load(&reloaded(&lower(&program, &["cpu"])));
-    let (mut session, input) = (module.unwrap().session().unwrap(), filled(shape));
+    let mut session = module.unwrap().session().unwrap();
+    let input = filled(shape);
     let inputs = [input.as_ref().unwrap()];
     session.run(&inputs).unwrap();
     bencher.counter(ItemsCount::new(flops)).bench_local(|| session.run(&inputs).map(drop).unwrap());

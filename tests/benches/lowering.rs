@@ -31,7 +31,8 @@ fn generated(nodes: usize) -> Program {
     let mut builder = Builder::new();
     let mut values = vec![builder.input("x", TensorType::new(DType::F32, [4, 8]))];
     for index in 1..nodes {
-        let (last, earlier) = (values[index - 1], values[index.saturating_sub(2 + index * 7 % 23)]);
+        let last = values[index - 1];
+        let earlier = values[index.saturating_sub(2 + index * 7 % 23)];
         let next = match index % 10 {
             0 => builder.call("aten.sin", args![last]),
             3 | 7 => builder.call("aten.relu", args![last]),
@@ -44,7 +45,8 @@ fn generated(nodes: usize) -> Program {
 
 #[divan::bench(args = [100_000, 1_000_000], sample_count = 3)]
 fn partition(bencher: Bencher<'_, '_>, nodes: usize) {
-    let (program, partitioner) = (generated(nodes), CapabilityPartitioner::new(Arc::new(AllButSine)));
+    let program = generated(nodes);
+    let partitioner = CapabilityPartitioner::new(Arc::new(AllButSine));
     bencher.bench_local(|| depute::to_backend(&program, &partitioner).unwrap());
 }
 

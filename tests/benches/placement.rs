@@ -23,8 +23,8 @@ fn alternating_ops(bencher: Bencher<'_, '_>, targets: &str) {
         targets.split(' ').flat_map(|text| Target::parse(text).unwrap().partitioners(&backends).unwrap()).collect();
     let (lowered, _) =
         to_backends(&program, &partitioners.iter().map(|boxed| &**boxed).collect::<Vec<_>>(), Mode::default()).unwrap();
-    let (mut session, inputs) =
-        (backends.runtime().load(&lowered).unwrap().session().unwrap(), verify::generated_inputs(&program).unwrap());
+    let mut session = backends.runtime().load(&lowered).unwrap().session().unwrap();
+    let inputs = verify::generated_inputs(&program).unwrap();
     let inputs: Vec<_> = inputs.iter().map(Tensor::as_ref).collect::<Result<_, _>>().unwrap();
     bencher.bench_local(|| session.run(&inputs).map(drop).unwrap());
 }

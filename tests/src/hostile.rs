@@ -40,7 +40,8 @@ pub fn entries(archive: &[u8]) -> Vec<(String, Vec<u8>)> {
     let mut zip = depute::pt2::open_zip(Cursor::new(archive)).unwrap();
     let count = zip.len();
     let read = |index| {
-        let (mut entry, mut bytes) = (zip.by_index(index).unwrap(), Vec::new());
+        let mut entry = zip.by_index(index).unwrap();
+        let mut bytes = Vec::new();
         entry.read_to_end(&mut bytes).unwrap();
         (entry.name().unwrap().into_owned(), bytes)
     };
@@ -73,7 +74,8 @@ fn archive(bytes: &[u8]) -> Outcome {
     if bytes.starts_with(b"PK") {
         return exercise(&read(bytes)?);
     }
-    let (mut parts, mut start) = (Vec::new(), 0);
+    let mut parts = Vec::new();
+    let mut start = 0;
     for end in memchr::memmem::find_iter(bytes, SEPARATOR).chain([bytes.len()]) {
         let mut halves = bytes[start..end].splitn(2, |byte| *byte == b'\n');
         let name = String::from_utf8_lossy(halves.next().unwrap_or_default()).chars().take(200).collect();
@@ -163,7 +165,8 @@ fn work(graph: &Graph) -> u64 {
 }
 
 fn run(program: &Program) -> Outcome {
-    let (module, inputs) = (BACKENDS.runtime().load(program)?, verify::generated_inputs(program)?);
+    let module = BACKENDS.runtime().load(program)?;
+    let inputs = verify::generated_inputs(program)?;
     module.session()?.run(&inputs.iter().map(|input| input.as_ref()).collect::<Result<Vec<_>, _>>()?)?;
     Ok(())
 }
@@ -171,8 +174,8 @@ fn run(program: &Program) -> Outcome {
 /// Every command's work on one program. It gives the first error.
 fn exercise(program: &Program) -> Outcome {
     drop(format!("{program:#}").parse::<Program>());
-    let (is_small, request) =
-        (work(program.graph()) < MOST_WORK, Request::new("2".parse().unwrap(), depute::device_profile("cpu")?));
+    let is_small = work(program.graph()) < MOST_WORK;
+    let request = Request::new("2".parse().unwrap(), depute::device_profile("cpu")?);
     let lower = |target| {
         let lowered = route(program, target, if is_small { Mode::default() } else { Mode::DRY_RUN })?;
         if is_small {

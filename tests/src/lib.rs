@@ -30,11 +30,13 @@ pub fn fixture(name: &str) -> PathBuf {
 
 /// The cases of an archive in `tests/cases`.
 pub fn unpack(archive: &str) -> Vec<Case> {
-    let (mut tar, mut cases) = (Vec::new(), BTreeMap::<String, BTreeMap<_, _>>::new());
+    let mut tar = Vec::new();
+    let mut cases = BTreeMap::<String, BTreeMap<_, _>>::new();
     lzma_rs::xz_decompress(&mut &std::fs::read(fixture(archive)).unwrap()[..], &mut tar).unwrap();
     for mut entry in tar::Archive::new(&tar[..]).entries().unwrap().map(Result::unwrap).filter(|entry| entry.size() > 0)
     {
-        let (path, mut bytes) = (entry.path().unwrap().into_owned(), Vec::new());
+        let path = entry.path().unwrap().into_owned();
+        let mut bytes = Vec::new();
         entry.read_to_end(&mut bytes).unwrap();
         let [case, file] =
             [path.parent().unwrap(), &path].map(|path| path.file_name().unwrap().to_str().unwrap().to_owned());

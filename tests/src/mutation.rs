@@ -106,7 +106,8 @@ pub fn seeds(kind: &str) -> Vec<Vec<u8>> {
 
 /// Makes a few changes: a number, a list's item, a word or a byte, or a truncation.
 pub fn damaged(bytes: &[u8], seed: u64) -> Vec<u8> {
-    let (mut bytes, mut random) = (bytes.to_vec(), fastrand::Rng::with_seed(seed));
+    let mut bytes = bytes.to_vec();
+    let mut random = fastrand::Rng::with_seed(seed);
     for _ in 0..random.usize(1..=3) {
         let runs = |is_part: fn(&u8) -> bool| {
             let starts = (0..bytes.len())
@@ -115,8 +116,8 @@ pub fn damaged(bytes: &[u8], seed: u64) -> Vec<u8> {
                 .map(|start| start..start + bytes[start..].iter().take_while(|byte| is_part(byte)).count())
                 .collect::<Vec<_>>()
         };
-        let (is_binary, at) =
-            (bytes.starts_with(b"\x89") || bytes.starts_with(b"PK"), random.usize(..bytes.len().max(1)));
+        let is_binary = bytes.starts_with(b"\x89") || bytes.starts_with(b"PK");
+        let at = random.usize(..bytes.len().max(1));
         let (range, new) = match random.u8(..20) {
             _ if bytes.is_empty() => break,
             0 => (Some(at..bytes.len()), Vec::new()),
@@ -130,7 +131,8 @@ pub fn damaged(bytes: &[u8], seed: u64) -> Vec<u8> {
             ),
             choice => {
                 let words = runs(|byte| byte.is_ascii_alphanumeric() || b"%_.-".contains(byte));
-                let (Some(word), Some(other)) = (random.choice(words.clone()), random.choice(words)) else { continue };
+                let Some(word) = random.choice(words.clone()) else { continue };
+                let Some(other) = random.choice(words) else { continue };
                 match choice {
                     14..=16 => (Some(word), bytes[other].to_vec()),
                     17 => (Some(word.clone()), [&bytes[word.clone()], b", ", &bytes[word]].concat()),

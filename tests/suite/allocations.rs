@@ -39,8 +39,8 @@ pub fn counting<T>(work: impl FnOnce() -> T) -> (T, usize) {
 fn a_hundred_thousand_calls_with_changing_sizes_do_not_grow_memory() {
     let text = "size n [1, 64]  size m [1, 64]  %x = input : f32[n, m]  %t = aten.t.default(%x)
         %y = aten.mm.default(%x, %t)  %s = aten.sin.default(%y)  %z = aten.sum.default(%s)  return (%z)";
-    let (mut session, zeros) =
-        (session(&lower(&text.parse().unwrap(), &["cpu:except_op=sum"])), Buffer::zeroed(4096).unwrap());
+    let mut session = session(&lower(&text.parse().unwrap(), &["cpu:except_op=sum"]));
+    let zeros = Buffer::zeroed(4096).unwrap();
     let mut held_after = |rounds: usize| {
         for (rows, columns) in (0..rounds * 1000).map(|call| (1 + call % 25, 1 + call / 25 % 40)) {
             session
@@ -58,7 +58,8 @@ fn a_repeated_call_allocates_nothing() {
         cases().iter().flat_map(|case| [&[][..], &["cpu"], &["cpu:except_op=aten.sin"]].map(|targets| (case, targets)))
     {
         let program = lower(&case.program(), targets);
-        let (mut session, calls) = (session(&program), case.inputs(&program));
+        let mut session = session(&program);
+        let calls = case.inputs(&program);
         let inputs: Vec<_> = calls[0].iter().map(|input| input.as_ref().unwrap()).collect();
         let mut call = || counting(|| session.run(&inputs).unwrap().iter().len()).1;
         call();

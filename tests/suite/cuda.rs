@@ -17,7 +17,8 @@ const ROUTES: [&[&str]; 2] = [&["cuda"], &["cuda:source_fn=torch.nn.Linear", "cp
 
 /// The distinct kernels of some programs, a few hundred to a source, since starting a compiler costs more than a kernel.
 fn batches(programs: impl Iterator<Item = Program>) -> Vec<String> {
-    let (mut prelude, mut kernels) = (String::new(), BTreeSet::new());
+    let mut prelude = String::new();
+    let mut kernels = BTreeSet::new();
     for program in programs {
         for source in program.graph().delegates().into_iter().filter_map(|delegate| CudaBackend::source(delegate).ok())
         {
@@ -48,7 +49,8 @@ fn preload(standin: &StandIn, sources: &[String]) {
 }
 
 fn with_source(source: &str) -> Delegate {
-    let (mut plan, mut delegate) = (Builder::new(), Delegate::new("all".into(), "cuda".into(), Vec::new(), Vec::new()));
+    let mut plan = Builder::new();
+    let mut delegate = Delegate::new("all".into(), "cuda".into(), Vec::new(), Vec::new());
     plan.constant(
         "source",
         Tensor::new(DType::U8, Strided::contiguous(&[source.len()]), Storage::new(source.to_owned())).unwrap(),
@@ -164,11 +166,11 @@ fn delegates_in_a_row_make_no_transfer_and_one_wait() {
 #[test]
 fn a_decode_step_moves_only_its_inputs_and_outputs_and_replays_a_graph() {
     let Some(standin) = standin() else { return };
-    let (case, size) = (case("key-value-cache"), |all: &[Tensor]| {
-        all.iter().map(|one| one.as_ref().unwrap().bytes.len() as i64).sum()
-    });
+    let case = case("key-value-cache");
+    let size = |all: &[Tensor]| all.iter().map(|one| one.as_ref().unwrap().bytes.len() as i64).sum();
     let program = lower(&case.program(), &["cuda"]);
-    let (mut session, calls) = (session(&standin.backends(), &program), case.inputs(&program));
+    let mut session = session(&standin.backends(), &program);
+    let calls = case.inputs(&program);
     for inputs in &calls {
         let mut outputs = Vec::new();
         let traffic = standin.counting(TRAFFIC, || outputs = run(&mut session, inputs).unwrap());
@@ -181,7 +183,8 @@ fn a_decode_step_moves_only_its_inputs_and_outputs_and_replays_a_graph() {
 #[test]
 fn weights_go_up_once_and_a_new_size_compiles_nothing() {
     let Some(standin) = standin() else { return };
-    let (backends, program) = (standin.backends(), lower(&case("tied-weights").program(), &["cuda:regions=per_match"]));
+    let backends = standin.backends();
+    let program = lower(&case("tied-weights").program(), &["cuda:regions=per_match"]);
     let mut modules = Vec::new();
     let uploads = standin.counting(["cuMemcpyHtoDAsync"], || {
         modules.extend([(); 2].map(|()| backends.runtime().load(&program).unwrap()))
@@ -198,7 +201,8 @@ fn weights_go_up_once_and_a_new_size_compiles_nothing() {
 #[test]
 fn compiled_kernels_are_cached_on_disk_and_a_damaged_file_is_replaced() {
     let Some(standin) = standin() else { return };
-    let (case, folder) = (case("linear-sin-linear"), tempfile::tempdir().unwrap());
+    let case = case("linear-sin-linear");
+    let folder = tempfile::tempdir().unwrap();
     let compiles = || {
         let loader = standin.loader(&["driver", "nvrtc"]).with_cache(Some(folder.path().into()));
         let backends = Backends::default().with(CudaBackend::default(), loader);
@@ -246,9 +250,11 @@ fn what_is_missing_or_too_old_is_named() {
 #[test]
 fn a_failure_at_any_call_is_reported_leaks_nothing_and_leaves_state_as_it_was() {
     let Some(standin) = standin() else { return };
-    let (case, backends) = (case("key-value-cache"), standin.backends());
+    let case = case("key-value-cache");
+    let backends = standin.backends();
     let program = lower(&case.program(), &["cuda"]);
-    let (inputs, initial) = (&case.inputs(&program)[0], state(&mut depute_tests::session(&case.program())));
+    let inputs = &case.inputs(&program)[0];
+    let initial = state(&mut depute_tests::session(&case.program()));
     for (function, status, words) in [
         ("cuMemAlloc", 2, "out of memory"),
         ("cuLaunchKernel", 701, "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"),
@@ -287,9 +293,11 @@ fn a_fault_on_the_device_names_its_line_and_undoes_the_call() {
     let case = case("cache-then-lookup");
     for targets in [&["cuda"][..], &["cuda:except_op=aten.embedding"], &["cuda:except_op=aten.embedding", "cuda"]] {
         let program = lower(&case.program(), targets);
-        let (mut session, calls) = (session(&standin.backends(), &program), case.inputs(&program));
+        let mut session = session(&standin.backends(), &program);
+        let calls = case.inputs(&program);
         run(&mut session, &calls[0]).unwrap();
-        let (before, mut inputs) = (state(&mut session), calls[1].clone());
+        let before = state(&mut session);
+        let mut inputs = calls[1].clone();
         inputs[2] = Tensor::from_values(DType::I64, &[1], &[5]).unwrap();
         let error = run(&mut session, &inputs).unwrap_err().to_string();
         assert!(
@@ -313,9 +321,8 @@ fn sizes_that_were_assumed_equal_are_checked() {
         "size n [1, 9]  size m [1, 9]  %a = input : f32[n]  %b = input : f32[m]  %c = aten.add.Tensor(%a, %b)  return (%c)",
         &["cuda"],
     );
-    let (mut session, ones) = (session(&standin.backends(), &program), |count| {
-        Tensor::from_values(DType::F32, &[count], &vec![1.0; count]).unwrap()
-    });
+    let mut session = session(&standin.backends(), &program);
+    let ones = |count| Tensor::from_values(DType::F32, &[count], &vec![1.0; count]).unwrap();
     assert!(run(&mut session, &[ones(3), ones(2)]).is_err());
     assert_eq!(run(&mut session, &[ones(3), ones(3)]).unwrap()[0].to_vec::<f64>().unwrap(), [2.0; 3]);
 }
@@ -323,7 +330,8 @@ fn sizes_that_were_assumed_equal_are_checked() {
 /// The program with its one delegate's CUDA C changed.
 fn sabotaged(program: &Program, from: &str, to: &str) -> Program {
     let mut delegate = Delegate::clone(program.graph().delegates()[0]);
-    let (source, plan) = (CudaBackend::source(&delegate).unwrap(), artifact::extract(&delegate.compiled).unwrap());
+    let source = CudaBackend::source(&delegate).unwrap();
+    let plan = artifact::extract(&delegate.compiled).unwrap();
     assert!(source.contains(from));
     let text = artifact::extract(&with_source(&source.replace(from, to)).compiled).unwrap();
     let plan = depute::ir::rewrite(plan.graph(), |rewriter, node| {

@@ -97,7 +97,8 @@ impl Backend for Greedy {
 
 #[test]
 fn a_control_flow_op_cannot_be_taken_once_it_holds_a_delegate() {
-    let (program, greedy) = (case("cond").program(), CapabilityPartitioner::new(Arc::new(Greedy)));
+    let program = case("cond").program();
+    let greedy = CapabilityPartitioner::new(Arc::new(Greedy));
     assert_eq!(count(&to_backend(&program, &greedy).unwrap().program), 1);
     let after = to_backend(&lower(&program, &[LINEARS]), &greedy).unwrap().program;
     assert_eq!(after.graph().delegates().iter().filter(|delegate| delegate.backend == "cpu").count(), 3);

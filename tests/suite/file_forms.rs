@@ -27,7 +27,8 @@ fn edited(entries: &Entries, from: &str, to: &str) -> Entries {
 #[test]
 fn an_archive_is_read_however_it_was_zipped_or_saved() {
     for name in ["linear-sin-linear", "weights-that-are-views", "tied-weights"] {
-        let (own, deflated) = (entries_of(name), stored().compression_method(zip::CompressionMethod::Deflated));
+        let own = entries_of(name);
+        let deflated = stored().compression_method(zip::CompressionMethod::Deflated);
         let twins = own
             .iter()
             .map(|(name, _)| name.rsplit_once('/').unwrap())

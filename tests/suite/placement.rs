@@ -53,7 +53,8 @@ fn random_program(steps: &[(u8, usize, usize)], rows: usize) -> Program {
     let mut builder = Builder::new();
     let mut values = vec![builder.input("x", TensorType::new(DType::F32, [rows, 128]))];
     for (at, (op, a, b)) in steps.iter().enumerate() {
-        let (a, b) = (values[values.len() - 1 - a % values.len()], values[b % values.len()]);
+        let a = values[values.len() - 1 - a % values.len()];
+        let b = values[b % values.len()];
         let next = match op {
             0 => builder.call("aten.sin", args![a]),
             1 => builder.call("aten.relu", args![a]),
@@ -79,7 +80,8 @@ proptest! {
         latency_us in 1.0..30.0,
         weights_that_fit in 0..7u8,
     ) {
-        let (program, mut device) = (random_program(&steps, rows), profile(2000.0, latency_us));
+        let program = random_program(&steps, rows);
+let mut device = profile(2000.0, latency_us);
         device.memory_mb = Some(0.066 * f64::from(weights_that_fit));
         let simulator = Simulator::new("sim").supporting(&["aten.relu", "aten.add", "aten.linear"]).with_profile(device.clone());
         let (_, reports) = route(&program, &with(&[&simulator]), &["auto:backend=sim"], Mode::DRY_RUN).unwrap();
@@ -97,7 +99,8 @@ proptest! {
 
 #[test]
 fn a_region_that_does_not_pay_stays_behind_with_its_sums() {
-    let (case, simulator) = (case("linear-sin-linear"), Simulator::new("sim").with_profile(profile(2000.0, 20.0)));
+    let case = case("linear-sin-linear");
+    let simulator = Simulator::new("sim").with_profile(profile(2000.0, 20.0));
     let backends = with(&[&simulator]);
     let (planned, reports) = route(&case.program(), &backends, &["auto:backend=sim"], Mode::DRY_RUN).unwrap();
     crate::snapshot("auto_leaves_a_small_model", Explanation::new(&planned, &reports));
@@ -111,8 +114,8 @@ fn a_region_that_does_not_pay_stays_behind_with_its_sums() {
 
 #[test]
 fn a_budget_lets_in_as_many_equal_layers_as_fit_in_one_region() {
-    let (program, simulator) =
-        (random_program(&[(4, 0, 0); 200], 256), Simulator::new("sim").with_profile(profile(2000.0, 5.0)));
+    let program = random_program(&[(4, 0, 0); 200], 256);
+    let simulator = Simulator::new("sim").with_profile(profile(2000.0, 5.0));
     let (_, reports) =
         route(&program, &with(&[&simulator]), &["auto:backend=sim:memory_mb=3.3"], Mode::DRY_RUN).unwrap();
     assert_eq!(reports[0].regions.iter().map(|region| region.nodes.len()).collect::<Vec<_>>(), [50]);

@@ -74,9 +74,11 @@ fn fifty_ops() -> Program {
 
 #[test]
 fn verify_finds_the_one_wrong_kernel_among_fifty() {
-    let (program, right) = (fifty_ops(), Simulator::new("sim"));
+    let program = fifty_ops();
+    let right = Simulator::new("sim");
     let verdict = |simulator: &Simulator| {
-        let (backends, inputs) = (with(&[simulator]), verify::generated_inputs(&program).unwrap());
+        let backends = with(&[simulator]);
+        let inputs = verify::generated_inputs(&program).unwrap();
         let (planned, reports) = route(&program, &backends, &["sim"], Mode::DRY_RUN).unwrap();
         let inputs: Vec<_> = inputs.iter().map(|input| Tensor::as_ref(input).unwrap()).collect();
         verify::delegates(&planned, &reports, &backends, &inputs).unwrap().remove(0)
@@ -88,7 +90,8 @@ fn verify_finds_the_one_wrong_kernel_among_fifty() {
 
 #[test]
 fn a_compile_failure_is_narrowed_to_its_op_which_can_be_skipped() {
-    let (backends, mut mode) = (with(&[&Simulator::new("sim").unable_to_compile("aten.tanh")]), Mode::default());
+    let backends = with(&[&Simulator::new("sim").unable_to_compile("aten.tanh")]);
+    let mut mode = Mode::default();
     let error = route(&fifty_ops(), &backends, &["sim"], mode).unwrap_err().to_string();
     assert!(error.starts_with("`sim` failed to compile node `v31` (aten.tanh.default) at net.py:31"), "{error}");
     mode.skip_uncompilable = true;
@@ -100,10 +103,8 @@ fn a_compile_failure_is_narrowed_to_its_op_which_can_be_skipped() {
 #[test]
 fn each_backend_gets_the_form_that_it_wants() {
     let case = case("linear-sin-linear");
-    let (parts, whole) = (
-        Simulator::new("parts").supporting(&["aten.mm", "aten.sin"]),
-        Simulator::new("whole").supporting(&["aten.linear"]),
-    );
+    let parts = Simulator::new("parts").supporting(&["aten.mm", "aten.sin"]);
+    let whole = Simulator::new("whole").supporting(&["aten.linear"]);
     let backends = with(&[&parts, &whole, &Simulator::new("views").supporting(&["aten.permute"])]);
     let expectations: [(&[&str], &[&str]); 4] = [
         (&["parts"], &["parts: mm", "parts: sin mm_1"]),
@@ -123,7 +124,8 @@ fn each_backend_gets_the_form_that_it_wants() {
 
 #[test]
 fn limits_compose() {
-    let (case, backends) = (case("parallel-branches"), with(&[&Simulator::new("sim")]));
+    let case = case("parallel-branches");
+    let backends = with(&[&Simulator::new("sim")]);
     let expectations: [(&str, &[&str]); 5] = [
         ("sim:op=linear,sin:regions=connected", &["sim: linear sin", "sim: linear_1 sin_1", "sim: linear_2 sin_2"]),
         ("sim:source_fn=nn.Linear:regions=per_match:max_regions=2", &["sim: linear", "sim: linear_1"]),
@@ -184,7 +186,8 @@ fn a_source_call_has_its_inputs_weights_and_outputs() {
 
 #[test]
 fn the_simulator_counts_what_a_cut_costs() {
-    let (case, simulator) = (case("linear-sin-linear"), Simulator::new("sim"));
+    let case = case("linear-sin-linear");
+    let simulator = Simulator::new("sim");
     let backends = with(&[&simulator]);
     let counts = ["sim", "sim:except_op=sin"].map(|target| {
         case.check_on(backends.runtime(), 1, &route(&case.program(), &backends, &[target], Mode::default()).unwrap().0);
@@ -219,7 +222,8 @@ fn the_page_keeps_the_models_text_out_of_its_markup() {
 
 #[test]
 fn a_backend_with_capitals_in_its_name_can_be_targeted() {
-    let (case, backends) = (case("linear-sin-linear"), with(&[&Simulator::new("MyNPU")]));
+    let case = case("linear-sin-linear");
+    let backends = with(&[&Simulator::new("MyNPU")]);
     for target in ["MyNPU", " mynpu : op = sin "] {
         let (program, reports) = route(&case.program(), &backends, &[target], Mode::default()).unwrap();
         assert_eq!((&*reports[0].backend, reports[0].regions.len()), ("MyNPU", 1));

@@ -30,7 +30,8 @@ impl Eager {
     fn new(leaves: &[f64]) -> Eager {
         let mut builder = Builder::new();
         let variables = leaves.chunks(SIDE * SIDE).enumerate().map(|(leaf, values)| {
-            let (name, tensor) = (format!("leaf_{leaf}"), matrix(values));
+            let name = format!("leaf_{leaf}");
+            let tensor = matrix(values);
             let cells =
                 (0..SIDE).map(|row| (0..SIDE).map(|column| (leaf * SIDE + row) * SIDE + column).collect()).collect();
             (cells, if leaf < 2 { builder.constant(&name, tensor) } else { builder.input(&name, tensor.tensor_type()) })
@@ -58,7 +59,8 @@ impl Eager {
         let alike =
             self.variables.iter().filter(|(other, _)| (other.len(), other[0].len()) == (cells.len(), cells[0].len()));
         let (other, y) = (*second.get(&alike.collect::<Vec<_>>())).clone();
-        let (own, others) = (self.read(&cells), self.read(&other));
+        let own = self.read(&cells);
+        let others = self.read(&other);
         let zipped =
             |apply: fn(f64, f64) -> f64| own.iter().zip(&others).map(|(a, b)| apply(*a, *b)).collect::<Vec<_>>();
         let (target, names, args, values): (_, &[&str], _, _) = match operation {

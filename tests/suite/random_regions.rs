@@ -20,7 +20,8 @@ struct Call {
 /// Call `n` is named `n`. Also gives the calls that each call reads.
 fn build(calls: &[Call]) -> (Program, Vec<Vec<usize>>) {
     let mut builder = Builder::new();
-    let (mut values, mut reads) = (vec![builder.input("x", TensorType::new(DType::F32, [2]))], Vec::new());
+    let mut values = vec![builder.input("x", TensorType::new(DType::F32, [2]))];
+    let mut reads = Vec::new();
     for (number, call) in calls.iter().enumerate() {
         let [a, b] = call.operands.map(|pick| pick.index(values.len()));
         let node = if call.gives_tuple {
@@ -106,7 +107,8 @@ fn checked_regions(calls: &[Call], owners: usize) -> Vec<Vec<usize>> {
         (0..owners).map(|owner| Owner(owner, calls, Simulator::new(&format!("sim{owner}")))).collect();
     let (lowered, reports) =
         to_backends(&program, &partitioners.iter().map(|owner| owner as _).collect::<Vec<_>>(), Mode::DRY_RUN).unwrap();
-    let (mut labels, mut regions): (Vec<usize>, Vec<Vec<usize>>) = ((0..calls.len()).collect(), Vec::new());
+    let mut labels: Vec<usize> = (0..calls.len()).collect();
+    let mut regions: Vec<Vec<usize>> = Vec::new();
     for (owner, report) in reports.iter().enumerate() {
         for region in &report.regions {
             let members: Vec<usize> = region.nodes.iter().map(|name| name.parse().unwrap()).collect();

@@ -40,7 +40,8 @@ fn a_refusal_names_the_input_the_dim_and_the_rule() {
 fn state_belongs_to_a_session_and_can_be_reset() {
     let program = lower(&case("write-inside-no-grad").program(), &["cpu"]);
     let module = Backends::default().runtime().load(&program).unwrap();
-    let (mut first, mut second) = (module.session().unwrap(), module.session().unwrap());
+    let mut first = module.session().unwrap();
+    let mut second = module.session().unwrap();
     let total = |session: &mut _| values(&run(session, &[ones(&[3, 8])]).unwrap())[0][0];
     assert_eq!([total(&mut first), total(&mut first), total(&mut second)], [2.0, 4.0, 2.0]);
     first.reset().unwrap();
@@ -52,12 +53,14 @@ fn a_failed_call_leaves_state_as_it_was_even_when_a_cache_was_updated_in_place()
     let case = case("cache-then-lookup");
     for targets in [&[][..], &["cpu"], &["cpu:except_op=aten.embedding"]] {
         let program = lower(&case.program(), targets);
-        let (mut session, calls) = (session(&program), case.inputs(&program));
+        let mut session = session(&program);
+        let calls = case.inputs(&program);
         run(&mut session, &calls[0]).unwrap();
         let state = |session: &mut depute::runtime::Session| {
             session.state().unwrap().into_iter().map(|(_, tensor)| tensor.to_vec::<f64>()).collect::<Vec<_>>()
         };
-        let (before, mut inputs) = (state(&mut session), calls[1].clone());
+        let before = state(&mut session);
+        let mut inputs = calls[1].clone();
         inputs[2] = Tensor::from_values(DType::I64, &[1], &[5]).unwrap();
         let error = run(&mut session, &inputs).unwrap_err().to_string();
         assert!(error.contains("index 5 is out of range") && error.contains("shapes.py:"), "{error}");
@@ -97,7 +100,8 @@ fn a_decode_step_copies_no_cache() {
 #[test]
 fn a_written_input_is_reported_and_the_callers_memory_is_not_touched() {
     let program = lower(&case("input-written").program(), &["cpu"]);
-    let (mut session, input) = (session(&program), Tensor::from_values(DType::F32, &[3, 8], &[-1.0; 24]).unwrap());
+    let mut session = session(&program);
+    let input = Tensor::from_values(DType::F32, &[3, 8], &[-1.0; 24]).unwrap();
     let inputs = [input.as_ref().unwrap()];
     let written: Vec<_> = session
         .run(&inputs)
@@ -192,7 +196,8 @@ fn a_backends_panic_names_its_delegate_and_leaves_the_session_usable() {
 fn threads_share_a_module() {
     let case = case("products-of-ragged-sizes");
     let program = lower(&case.program(), &["cpu"]);
-    let (module, calls) = (Backends::default().runtime().load(&program).unwrap(), case.inputs(&program));
+    let module = Backends::default().runtime().load(&program).unwrap();
+    let calls = case.inputs(&program);
     let answers = || {
         let mut session = module.session_with_threads(2).unwrap();
         calls.iter().map(|inputs| values(&run(&mut session, inputs).unwrap())).collect::<Vec<_>>()

@@ -49,16 +49,16 @@ impl Ends {
         input: TensorRef<'_>,
         output: &mut TensorMut<'_>,
     ) -> Result<(), BackendError> {
-        let (dim, own): (usize, _) =
-            (group.trim_start_matches("mesh_dim_").parse()?, coordinates(&self.mesh, self.rank));
+        let dim: usize = group.trim_start_matches("mesh_dim_").parse()?;
+        let own = coordinates(&self.mesh, self.rank);
         let is_peer = |rank: &usize| {
             coordinates(&self.mesh, *rank).iter().enumerate().all(|(other, index)| other == dim || *index == own[other])
         };
         let peers: Vec<usize> = (0..self.to.len()).filter(is_peer).collect();
         peers.iter().try_for_each(|peer| self.to[*peer].send(input.to_vec()))?;
         let parts = peers.iter().map(|peer| self.from.lock().unwrap()[*peer].recv()).collect::<Result<Vec<_>, _>>()?;
-        let (count, start) =
-            (output.numel(), if op == "reduce_scatter_tensor" { own[dim] * output.numel() } else { 0 });
+        let count = output.numel();
+        let start = if op == "reduce_scatter_tensor" { own[dim] * output.numel() } else { 0 };
         let gathered = parts.concat();
         for at in 0..count {
             output.set(
@@ -74,13 +74,11 @@ impl Ends {
     }
 
     fn runtime(self) -> Runtime {
-        let (ends, waiting) = (
-            std::sync::Arc::new(self),
-            Runtime::new().with_kernel("_c10d_functional.wait_tensor", |_, inputs, outputs| {
-                outputs[0].bytes.copy_from_slice(inputs[0].bytes);
-                Ok(())
-            }),
-        );
+        let ends = std::sync::Arc::new(self);
+        let waiting = Runtime::new().with_kernel("_c10d_functional.wait_tensor", |_, inputs, outputs| {
+            outputs[0].bytes.copy_from_slice(inputs[0].bytes);
+            Ok(())
+        });
         ["all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor"].into_iter().fold(waiting, |runtime, op| {
             let ends = ends.clone();
             runtime.with_kernel(&format!("_c10d_functional.{op}"), move |args, inputs, outputs| {
@@ -94,7 +92,8 @@ impl Ends {
 fn check(name: &str, program: &Program, mesh: &str, calls: &[Vec<Tensor>], expected: &[Vec<Tensor>]) -> bool {
     let context = format!("{name} on {mesh}");
     let plan = plan(program, &eager_to_shard(mesh)).unwrap_or_else(|error| panic!("{context}: {error}"));
-    let (summary, ranks) = (plan.summary(), 0..mesh.parse::<depute::sharding::Mesh>().unwrap().ranks());
+    let summary = plan.summary();
+    let ranks = 0..mesh.parse::<depute::sharding::Mesh>().unwrap().ranks();
     let end = |rank| Ends { mesh: summary.mesh.clone(), rank, to: Vec::new(), from: Mutex::default() };
     let mut all: Vec<Ends> = ranks.clone().map(end).collect();
     for (sender, receiver) in ranks.clone().flat_map(|sender| ranks.clone().map(move |receiver| (sender, receiver))) {
@@ -104,7 +103,9 @@ fn check(name: &str, program: &Program, mesh: &str, calls: &[Vec<Tensor>], expec
     }
     std::thread::scope(|scope| {
         for ends in all {
-            let (rank, summary, context) = (ends.rank, &summary, &context);
+            let rank = ends.rank;
+            let summary = &summary;
+            let context = &context;
             let own = plan.program_of(rank).unwrap_or_else(|error| panic!("{context}: {error}"));
             scope.spawn(move || {
                 let mut session = ends.runtime().load(&own).unwrap().session().unwrap();

@@ -18,8 +18,8 @@ pub struct StandIn {
 
 static BUILT: Lazy<Option<StandIn>> = Lazy::new(|| {
     let toolkit = PathBuf::from(std::env::var_os("DEPUTE_CUDA_TOOLKIT")?);
-    let (folder, script) =
-        (Path::new(env!("CARGO_TARGET_TMPDIR")).join("standin"), concat!(env!("CARGO_MANIFEST_DIR"), "/cuda/build"));
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("standin");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/cuda/build");
     assert!(std::process::Command::new(script).args([&toolkit, &folder]).status().unwrap().success());
     // SAFETY: it is the library that has just been built.
     let library = unsafe { Library::new(folder.join("driver/libcuda.so.1")) }.unwrap();

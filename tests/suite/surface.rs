@@ -150,7 +150,8 @@ fn definition(item: &Item) -> Option<(String, Vec<String>)> {
 /// A line that is changed or removed here breaks programs that were written against a release.
 #[test]
 fn the_rust_surface_is_as_promised() {
-    let (folders, mut listing) = (CRATES.map(|(folder, _)| folder), String::new());
+    let folders = CRATES.map(|(folder, _)| folder);
+    let mut listing = String::new();
     for folder in folders
         .into_iter()
         .filter(|folder| *folder != "backends/fusion")

@@ -40,9 +40,11 @@ impl Backend for Toy {
     }
 
     fn compile(&self, region: &Program, _: &Options) -> Result<Compiled, PluginError> {
-        let (graph, mut code) = (region.graph(), Vec::new());
+        let graph = region.graph();
+        let mut code = Vec::new();
         for node in graph.nodes().filter(|node| !node.is_leaf()) {
-            let (op, operands) = (OPS.iter().position(|op| node.is(op)).ok_or("unknown op")?, node.operands());
+            let op = OPS.iter().position(|op| node.is(op)).ok_or("unknown op")?;
+            let operands = node.operands();
             code.extend([op, operands[0].index(), operands[operands.len() - 1].index()]);
         }
         code.extend(graph.outputs().iter().flat_map(|output| [OUTPUT, output.index(), output.index()]));

@@ -23,7 +23,10 @@ pub fn attach_epilogues(graph: &Graph, products: &[&Op]) -> Result<Graph> {
             .enumerate()
             .filter(|(_, operand)| feeds(operand))
             .max_by_key(|(_, operand)| operand.id());
-        let (Some((position, product)), Some(body)) = (product, node.bodies().next()) else {
+        let Some((position, product)) = product else {
+            return rewriter.keep(node).map(drop);
+        };
+        let Some(body) = node.bodies().next() else {
             return rewriter.keep(node).map(drop);
         };
         let Some(call) = product.node().as_call() else { return rewriter.keep(node).map(drop) };
@@ -42,8 +45,8 @@ pub fn attach_epilogues(graph: &Graph, products: &[&Op]) -> Result<Graph> {
 
 fn with_input_first(body: &Graph, position: usize) -> Result<Graph> {
     let mut rewriter = Rewriter::new();
-    let (first, others) =
-        (body.inputs().nth(position), body.nodes().filter(|node| !matches!(node.kind, NodeKind::Input)));
+    let first = body.inputs().nth(position);
+    let others = body.nodes().filter(|node| !matches!(node.kind, NodeKind::Input));
     for node in first.into_iter().chain(body.inputs()).chain(others) {
         if !rewriter.has(node.id()) {
             rewriter.keep(node)?;

@@ -37,7 +37,8 @@ impl Expression {
     pub fn of(body: &Graph) -> Result<Expression> {
         let malformed = || Error::Invalid("a fused loop holds something that is not pointwise".into());
         let mut expression = Expression { instructions: Vec::new(), result: 0 };
-        let (mut positions, mut inputs) = (Vec::new(), 0..);
+        let mut positions = Vec::new();
+        let mut inputs = 0..;
         for node in body.nodes() {
             let position = match (&node.kind, node.as_constant(), node.args()) {
                 (NodeKind::Input, ..) => expression.step(Step::Operand(inputs.next().unwrap_or_default())),
@@ -67,7 +68,8 @@ impl Expression {
     fn append(&mut self, node: NodeView<'_>, formula: Formula, of_node: &[usize]) -> Option<usize> {
         // As in PyTorch, a comparison rounds a number to the other side's dtype. Other ops say so if they do.
         let rounds_numbers = matches!(formula.compute, DType::F16 | DType::BF16) && formula.result == DType::Bool;
-        let (mut own, mut is_flag) = (Vec::new(), false);
+        let mut own = Vec::new();
+        let mut is_flag = false;
         for step in formula.steps {
             let is_number = match step {
                 Step::Operand(operand) => node.sibling(formula.operands[operand]).tensor()?.dtype != formula.compute,

@@ -17,7 +17,8 @@ pub fn updates_in_place(graph: &Graph, overwrites: &[Overwrite]) -> HashSet<Node
 /// The inputs whose old value nothing needs once a chain of updates has made an output from them.
 pub fn overwrites(graph: &Graph) -> Vec<Overwrite> {
     // A view reads the memory of its base, whenever it is used.
-    let (mut bases, mut last_reads): (Vec<NodeId>, _) = (Vec::new(), vec![0; graph.node_count()]);
+    let mut bases: Vec<NodeId> = Vec::new();
+    let mut last_reads = vec![0; graph.node_count()];
     for node in graph.nodes() {
         let viewed = node.operands().first().copied().filter(|_| node.op().is_some_and(|op| op.kind() == Kind::View));
         bases.push(viewed.map_or(node.id(), |viewed| bases[viewed.index()]));

@@ -31,7 +31,8 @@ enum Readers {
 pub fn fuse_loops(graph: &Graph) -> Result<Graph> {
     let mut readers = vec![Readers::Nobody; graph.node_count()];
     graph.results().for_each(|id| readers[id.index()] = Readers::Several);
-    let (mut groups, mut group_of) = (Vec::<Group>::new(), vec![None; graph.node_count()]);
+    let mut groups = Vec::<Group>::new();
+    let mut group_of = vec![None; graph.node_count()];
     for node in graph.nodes().rev() {
         let own = Expression::admits(node).then(|| match readers[node.id().index()] {
             Readers::Group(reader) if groups[reader].join(node) => reader,

@@ -110,14 +110,16 @@ fn through<'a>(node: NodeView<'a>, op: &str) -> Option<NodeView<'a>> {
 fn rms_norm(x: NodeView<'_>, factor: NodeView<'_>) -> Option<Found> {
     let sum = through(factor, "aten.rsqrt")?;
     let mean = through(sum, "aten.add")?;
-    let (squares, tensor) = (through(mean, "aten.mean.dim")?, x.tensor()?);
+    let squares = through(mean, "aten.mean.dim")?;
+    let tensor = x.tensor()?;
     let is_square = match squares.args()? {
         args if squares.is("aten.pow") => {
             args.get("exponent").as_f64() == Some(2.0) && args.operand("self").ok()? == x.id()
         }
         _ => squares.is("aten.mul") && squares.operands()[..] == [x.id(); 2],
     };
-    let (of_sum, of_mean) = (sum.args()?, mean.args()?);
+    let of_sum = sum.args()?;
+    let of_mean = mean.args()?;
     let over_rows = of_mean.reduced_axes("dim", tensor.rank()).ok()? == [tensor.rank().checked_sub(1)?]
         && of_mean.flag("keepdim").ok()?;
     let epsilon = of_sum.get("other").as_f64()? * of_sum.get("alpha").as_f64()?;
@@ -142,13 +144,14 @@ fn attention(builder: &mut Builder, call: NodeId) -> Result<Option<Found>> {
         return Ok(None);
     };
     let [query, key, value] = [args.operand("query")?, args.operand("key")?, args.operand("value")?];
-    let (mask, settings) =
-        (args.get("attn_mask").as_operand(), args![args.flag("is_causal")?, args.get("scale").clone()]);
+    let mask = args.get("attn_mask").as_operand();
+    let settings = args![args.flag("is_causal")?, args.get("scale").clone()];
     let ranks = [query, key, value, call].map(|id| builder.node(id).tensor().map_or(0, TensorType::rank));
     if ranks.iter().any(|rank| *rank < 2) {
         return Ok(None);
     }
-    let (key, value) = (without_repeated_heads(builder, key)?, without_repeated_heads(builder, value)?);
+    let key = without_repeated_heads(builder, key)?;
+    let value = without_repeated_heads(builder, value)?;
     let mask = mask.map(|mask| additive(builder, mask)).transpose()?;
     Ok(Some((&ATTENTION, [args![query, key, value, mask], settings].concat())))
 }
@@ -159,10 +162,10 @@ fn without_repeated_heads(builder: &mut Builder, heads: NodeId) -> Result<NodeId
     let distinct =
         through(node, "aten.view").and_then(|repeated| Some((through(repeated, "aten.expand")?, repeated.tensor()?)));
     let found = distinct.and_then(|(distinct, repeated)| {
-        let ([batch, count, one, rows, columns], times) = (&distinct.tensor()?.shape[..], repeated.shape.get(2)?)
-        else {
+        let [batch, count, one, rows, columns] = &distinct.tensor()?.shape[..] else {
             return None;
         };
+        let times = repeated.shape.get(2)?;
         let shape = |heads: &[Dim]| [std::slice::from_ref(batch), heads, &[rows.clone(), columns.clone()]].concat();
         let only_heads_repeat = *one == 1 && repeated.shape[..] == shape(&[count.clone(), times.clone()])[..];
         (only_heads_repeat && node.tensor()?.shape[..] == shape(&[count * times])[..])

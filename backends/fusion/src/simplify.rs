@@ -17,7 +17,8 @@ const MOST_FOLDED_UPDATES: usize = 32;
 ///
 /// A view of a constant becomes a strided constant, with no copy. Composite ops are left as they are.
 pub fn simplify(graph: &Graph) -> Result<Graph> {
-    let (mut earlier, mut folded) = (HashMap::<String, NodeId>::new(), HashMap::<NodeId, Vec<Tensor>>::new());
+    let mut earlier = HashMap::<String, NodeId>::new();
+    let mut folded = HashMap::<NodeId, Vec<Tensor>>::new();
     let updates_behind = count_updates(graph);
     let simplified = rewrite(graph, |rewriter, node| {
         if let NodeKind::GetItem { tuple, index } = node.kind
@@ -56,7 +57,8 @@ fn count_updates(graph: &Graph) -> Vec<usize> {
 fn shorten(rewriter: &mut Rewriter, id: NodeId) -> Result<NodeId> {
     let builder = rewriter.builder();
     let node = builder.node(id);
-    let (Some(operand), Some(result)) = (node.inputs().next(), node.tensor().cloned()) else { return Ok(id) };
+    let Some(operand) = node.inputs().next() else { return Ok(id) };
+    let Some(result) = node.tensor().cloned() else { return Ok(id) };
     let is_reshape = node.is("aten.view");
     let source =
         if is_reshape && operand.is("aten.view") { operand.inputs().next().unwrap_or(operand) } else { operand };
@@ -113,7 +115,8 @@ fn evaluate(node: NodeView<'_>) -> Option<Vec<Tensor>> {
     {
         return Some(vec![viewed.with_layout(layout.eval(&Sizes::new()).ok()?).ok()?]);
     }
-    let (shapes, dtypes) = (call.shapes(), node.val.tensors().iter().map(|tensor| tensor.dtype));
+    let shapes = call.shapes();
+    let dtypes = node.val.tensors().iter().map(|tensor| tensor.dtype);
     let sizes: Vec<usize> = shapes
         .iter()
         .zip(dtypes.clone())

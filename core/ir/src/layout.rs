@@ -57,7 +57,8 @@ impl Layout {
             }
         }
         let mut strides = vec![Dim::from(1); shape.len()];
-        let (mut run, mut covered) = (0, Dim::from(1));
+        let mut run = 0;
+        let mut covered = Dim::from(1);
         for (size, stride) in shape.iter().zip(&mut strides).rev().filter(|(size, _)| **size != 1) {
             let (elements, inner) = runs.get(run)?;
             *stride = &covered * inner;
@@ -71,7 +72,8 @@ impl Layout {
 
     /// This layout for known sizes.
     pub fn eval(&self, sizes: &Sizes) -> Result<Strided> {
-        let (shape, strides) = (sizes.shape(&self.shape)?, sizes.shape(&self.strides)?);
+        let shape = sizes.shape(&self.shape)?;
+        let strides = sizes.shape(&self.strides)?;
         Ok(Strided { shape, strides, offset: sizes.count(&self.offset)? })
     }
 }
@@ -182,7 +184,8 @@ impl Strided {
 
     /// Where each run of adjacent elements starts, and its length in bytes.
     pub(crate) fn runs(&self, width: usize) -> (impl Iterator<Item = usize> + '_, usize) {
-        let (mut outer, mut run) = (self.shape.len(), 1);
+        let mut outer = self.shape.len();
+        let mut run = 1;
         while outer > 0 && (self.shape[outer - 1] == 1 || self.strides[outer - 1] == run) {
             outer -= 1;
             run *= self.shape[outer];
@@ -197,7 +200,8 @@ fn positions<'a>(shape: &'a [usize], strides: &'a [usize], offset: usize) -> imp
     let inner = shape.iter().rposition(|size| *size != 1);
     let (length, step) = inner.map_or((1, 0), |axis| (shape[axis], strides[axis]));
     let mut index: SmallVec<[usize; 16]> = smallvec![0; inner.unwrap_or(0)];
-    let (mut start, mut along) = (offset, 0);
+    let mut start = offset;
+    let mut along = 0;
     (0..shape.iter().product::<usize>()).map(move |_| {
         if along == length {
             along = 0;

@@ -39,7 +39,10 @@ pub fn merge_nested_updates(graph: Graph) -> Result<Graph> {
     let mut views = Aliases::new();
     let mut written = Aliases::new();
     let merged = rewrite(&graph, |rewriter, node| {
-        let (Some(args), Some(operand)) = (node.args(), node.inputs().next()) else {
+        let Some(args) = node.args() else {
+            return rewriter.keep(node).map(drop);
+        };
+        let Some(operand) = node.inputs().next() else {
             return rewriter.keep(node).map(drop);
         };
         let Some(viewed) = views.get(&operand.id()).cloned().or_else(|| whole(operand)) else {

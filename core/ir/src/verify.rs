@@ -107,7 +107,8 @@ impl<'a> Verifier<'a> {
     }
 
     fn overwrites(&mut self, node: NodeView<'_>, delegate: &crate::Delegate) {
-        let (mut inputs, mut outputs) = (HashSet::new(), HashSet::new());
+        let mut inputs = HashSet::new();
+        let mut outputs = HashSet::new();
         for pair in &delegate.compiled.overwrites {
             let types = delegate.inputs.get(pair.input).zip(delegate.outputs.get(pair.output));
             let alike =

@@ -16,7 +16,8 @@ pub(crate) struct Edges {
 
 impl Edges {
     pub fn of(graph: &Graph) -> Edges {
-        let (mut starts, mut targets) = (vec![0], Vec::with_capacity(2 * graph.node_count()));
+        let mut starts = vec![0];
+        let mut targets = Vec::with_capacity(2 * graph.node_count());
         for node in graph.nodes() {
             targets.extend(graph.dependencies(node.id()));
             starts.push(targets.len() as u32);
@@ -41,7 +42,8 @@ impl Edges {
         let mut starts = vec![0u32; self.starts.len()];
         links.iter().for_each(|(from, _)| starts[from.index() + 1] += 1);
         (1..starts.len()).for_each(|node| starts[node] += starts[node - 1] + self.starts[node] - self.starts[node - 1]);
-        let (mut targets, mut next) = (vec![NodeId::new(0); self.targets.len() + links.len()], starts.clone());
+        let mut targets = vec![NodeId::new(0); self.targets.len() + links.len()];
+        let mut next = starts.clone();
         let own =
             (0..self.node_count()).map(NodeId::new).flat_map(|from| self.from(from).iter().map(move |to| (from, *to)));
         for (from, to) in own.chain(links) {
@@ -60,7 +62,8 @@ impl Edges {
 
     /// A shortest way from `start` back to itself within its component, in the direction in which data flows.
     pub fn cycle_through(&self, start: NodeId, components: &Components) -> Vec<NodeId> {
-        let (mut reached_from, mut queue) = (HashMap::new(), VecDeque::from([start]));
+        let mut reached_from = HashMap::new();
+        let mut queue = VecDeque::from([start]);
         while let Some(node) = queue.pop_front().filter(|_| !reached_from.contains_key(&start)) {
             for &next in self.from(node).iter().filter(|next| components.of(**next) == components.of(start)) {
                 reached_from.entry(next).or_insert_with(|| {
@@ -90,7 +93,8 @@ impl Components {
         let mut found =
             Components { of_node: vec![UNSEEN; count], starts: vec![0], members: Vec::with_capacity(count) };
         // An open node's position in `open` serves as its discovery number.
-        let (mut open, mut low): (Vec<NodeId>, _) = (Vec::new(), vec![UNSEEN; count]);
+        let mut open: Vec<NodeId> = Vec::new();
+        let mut low = vec![UNSEEN; count];
         let mut calls: Vec<(NodeId, u32, u32)> = Vec::new();
         for root in (0..count).map(NodeId::new) {
             let mut entering = (low[root.index()] == UNSEEN).then_some(root);
@@ -122,7 +126,8 @@ impl Components {
     }
 
     fn close(&mut self, members: impl Iterator<Item = NodeId>) {
-        let (component, start) = (self.count() as u32, self.members.len());
+        let component = self.count() as u32;
+        let start = self.members.len();
         self.members.extend(members.inspect(|member| self.of_node[member.index()] = component));
         self.members[start..].sort_unstable();
         self.starts.push(self.members.len() as u32);

@@ -50,7 +50,9 @@ fn expand_declined(
     allowed: Option<usize>,
     kept_whole: &HashSet<Arc<str>>,
 ) -> Result<(Settled, Roots)> {
-    let (mut graph, mut roots, mut expanded): (Option<Graph>, _, _) = (None, Roots::new(), Vec::new());
+    let mut graph: Option<Graph> = None;
+    let mut roots = Roots::new();
+    let mut expanded = Vec::new();
     loop {
         let view = GraphView { graph: graph.as_ref().unwrap_or(original.graph), ..original };
         let partition = partition(view, request, allowed)?;
@@ -70,7 +72,8 @@ fn expand_declined(
         if declined.is_empty() {
             return Ok((Settled { graph, partition, expanded }, roots));
         }
-        let (one_level, mut new_roots): (KeepWhole, _) = (Arc::new(|_| true), Vec::new());
+        let one_level: KeepWhole = Arc::new(|_| true);
+        let mut new_roots = Vec::new();
         let parts = rewrite(view.graph, |rewriter, node| {
             let is_part = declined.contains(&node.id()) || roots.contains_key(&node.name);
             if declined.contains(&node.id()) {

@@ -13,7 +13,8 @@ pub(crate) fn split(graph: &Graph, components: &Components, regions: Vec<Region>
     if !settings.connected && settings.max_weight_bytes.is_none() {
         return regions;
     }
-    let (mut assignment, mut count): (Assignment, _) = (vec![None; graph.node_count()], 0);
+    let mut assignment: Assignment = vec![None; graph.node_count()];
+    let mut count = 0;
     for region in &regions {
         let mut nodes = region.nodes.clone();
         // In the order of the components, a prefix of a region never depends on the rest of it.
@@ -31,7 +32,9 @@ pub(crate) fn split(graph: &Graph, components: &Components, regions: Vec<Region>
 }
 
 fn within_budget(graph: &Graph, components: &Components, nodes: &[NodeId], budget: u64) -> Vec<Vec<NodeId>> {
-    let (mut runs, mut held, mut bytes) = (vec![Vec::new()], HashSet::new(), 0u64);
+    let mut runs = vec![Vec::new()];
+    let mut held = HashSet::new();
+    let mut bytes = 0u64;
     for unit in nodes.chunk_by(|a, b| components.of(*a) == components.of(*b)) {
         let inputs = unit.iter().flat_map(|id| graph.node(*id).inputs());
         let weights: HashMap<_, _> = inputs
@@ -66,7 +69,8 @@ fn connected(graph: &Graph, components: &Components, nodes: Vec<NodeId>) -> Vec<
     for (user, operand) in nodes.iter().flat_map(|id| graph.dependencies(*id).into_iter().map(move |from| (*id, from)))
     {
         if parents.contains_key(&components.of(operand)) {
-            let (a, b) = (root(&mut parents, components.of(user)), root(&mut parents, components.of(operand)));
+            let a = root(&mut parents, components.of(user));
+            let b = root(&mut parents, components.of(operand));
             parents.insert(a.max(b), a.min(b));
         }
     }

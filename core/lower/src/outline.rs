@@ -32,7 +32,8 @@ pub(crate) fn extract(graph: &Graph, region: &Region, shared: Option<&SharedWeig
 ///
 /// No path between two of the calls may lead through a node that is not among them.
 pub fn isolate(program: &Program, calls: &[NodeId]) -> Result<(Program, Vec<NodeId>, Vec<NodeId>)> {
-    let (graph, mut chosen) = (program.graph(), vec![None; program.graph().node_count()]);
+    let graph = program.graph();
+    let mut chosen = vec![None; program.graph().node_count()];
     calls.iter().for_each(|id| chosen[id.index()] = Some(0));
     let assignment = graph.nodes().map(|node| chosen[node.producer().id().index()]).collect();
     let region = crate::regions::regions_of(graph, &assignment).pop().unwrap_or_default();
@@ -48,7 +49,8 @@ pub(crate) trait Replacer {
 
 /// Replaces each region by a call and getitems, which have no origin.
 pub(crate) fn outline(graph: &Graph, edges: &Edges, regions: &[Region], replacer: &mut dyn Replacer) -> Result<Graph> {
-    let (mut starting_at, mut needed_outside) = (vec![None; graph.node_count()], graph.use_counts());
+    let mut starting_at = vec![None; graph.node_count()];
+    let mut needed_outside = graph.use_counts();
     for region in regions {
         starting_at[region.nodes[0].index()] = Some(region);
         let operands = region.nodes.iter().flat_map(|id| graph.node(*id).operands());

@@ -46,11 +46,14 @@ pub(crate) struct Request<'a> {
 
 /// At most `allowed` regions are kept.
 pub(crate) fn partition(view: GraphView<'_>, request: &Request<'_>, allowed: Option<usize>) -> Result<Partition> {
-    let (graph, partitioner) = (view.graph, request.partitioner);
-    let (mut claims, edges) = (Claims::of(view, partitioner, &request.uncompilable)?, Edges::of(graph));
+    let graph = view.graph;
+    let partitioner = request.partitioner;
+    let mut claims = Claims::of(view, partitioner, &request.uncompilable)?;
+    let edges = Edges::of(graph);
     let (components, fates) = claims.contract(&edges);
     let formed = regions::form(graph, &edges, &components, &fates);
-    let (mut regions, mut refused) = (Vec::new(), Vec::new());
+    let mut regions = Vec::new();
+    let mut refused = Vec::new();
     for region in limits::split(graph, &components, formed, &request.settings) {
         let view = RegionView { graph, region: &region };
         let veto = || guarded(|| Ok(partitioner.review(view).err().map(|why| Reason::Vetoed(why.to_string()))));
@@ -100,7 +103,9 @@ fn check_tags(graph: &Graph, tags: &mut Tags, backend: &str) -> Result<()> {
 
 impl<'a> Claims<'a> {
     fn of(view: GraphView<'a>, partitioner: &dyn Partitioner, uncompilable: &HashMap<String, String>) -> Result<Self> {
-        let (graph, backend, mut tags) = (view.graph, partitioner.backend(), Tags::default());
+        let graph = view.graph;
+        let backend = partitioner.backend();
+        let mut tags = Tags::default();
         guarded(|| partitioner.partition(view, &mut tags)).map_err(|cause| failure(partitioner, cause))?;
         check_tags(graph, &mut tags, backend.name())?;
         let mut claims = Claims { graph, tags, reasons: vec![None; graph.node_count()] };
@@ -162,7 +167,9 @@ impl<'a> Claims<'a> {
             let components = Components::new(&rings);
 
             let mut cycles = HashMap::new();
-            let (graph, reasons, before) = (self.graph, &mut self.reasons, self.tags.groups.len());
+            let graph = self.graph;
+            let reasons = &mut self.reasons;
+            let before = self.tags.groups.len();
             let members: Vec<&[NodeId]> = components.iter().collect();
             self.tags.groups.retain(|Group { nodes, .. }| {
                 let Some(component) = nodes.first().map(|first| components.of(*first)) else { return true };

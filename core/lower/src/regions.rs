@@ -49,7 +49,9 @@ pub(crate) fn form(graph: &Graph, edges: &Edges, components: &Components, fates:
 
 /// Regions are numbered in the order of their first nodes.
 fn assign(graph: &Graph, components: &Components, fates: &[Fate], levels: &[u32]) -> Assignment {
-    let (mut of_level, mut of_component, mut count) = (vec![None; fates.len() + 1], vec![None; fates.len()], 0);
+    let mut of_level = vec![None; fates.len() + 1];
+    let mut of_component = vec![None; fates.len()];
+    let mut count = 0;
     let region_of = |node: depute_ir::NodeView<'_>| {
         let component = components.of(node.producer().id());
         let number = match fates[component] {

@@ -17,7 +17,10 @@ const PIECE: &str = "higher_order.invoke_subgraph";
 /// Weights and control-flow bodies move into each piece that uses them. A call that gives a size which depends on data
 /// stays outside, and ends its piece there. It fails if the pieces depend on each other in a cycle.
 pub fn split_module(program: &Program, mut assignment: impl FnMut(NodeView<'_>) -> usize) -> Result<Program> {
-    let (graph, mut numbers, mut pieces, mut sizes_so_far) = (program.graph(), BTreeMap::new(), Vec::new(), 0);
+    let graph = program.graph();
+    let mut numbers = BTreeMap::new();
+    let mut pieces = Vec::new();
+    let mut sizes_so_far = 0;
     for node in graph.nodes() {
         sizes_so_far += node.defines().len();
         let next = numbers.len() as u32;

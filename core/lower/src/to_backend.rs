@@ -49,7 +49,8 @@ pub fn to_backend(program: &Program, partitioner: &dyn Partitioner) -> Result<Lo
 /// [`to_backend`] for each partitioner in turn, with a report for each. An op that a later one takes whole is not
 /// taken apart for an earlier one.
 pub fn to_backends(program: &Program, partitioners: &[&dyn Partitioner], mode: Mode) -> Result<(Program, Vec<Report>)> {
-    let (mut program, mut reports) = (program.clone(), Vec::new());
+    let mut program = program.clone();
+    let mut reports = Vec::new();
     for (position, partitioner) in partitioners.iter().enumerate() {
         let (draft, report) = attempt(&program, *partitioner, &partitioners[position + 1..], mode)?;
         program = draft.export()?;
@@ -76,7 +77,9 @@ fn attempt(
     let mut request = Request { partitioner, later, settings, uncompilable: HashMap::new() };
     loop {
         let names = program.graph().delegates().into_iter().map(|delegate| delegate.name.clone()).collect();
-        let (backend, warnings, options) = (backend.clone(), warnings.clone(), request.settings.options.clone());
+        let backend = backend.clone();
+        let warnings = warnings.clone();
+        let options = request.settings.options.clone();
         let report = Report { backend, warnings, notes: notes.clone(), options, ..Report::default() };
         let mut lowering = Lowering { request: &request, mode, names, report, planned: 0, culprits: Vec::new() };
         let graph = lowering.graph(GraphView { graph: program.graph(), enclosing: &[], path: "" })?;
@@ -144,7 +147,8 @@ impl Lowering<'_> {
 impl Outlining<'_, '_> {
     /// Narrows a failure to the ops that fail on their own. It is an error unless they are to be skipped.
     fn blame(&mut self, region: &Program, name: &str, cause: PluginError) -> Result<Compiled> {
-        let (lowering, view) = (&mut *self.lowering, self.view);
+        let lowering = &mut *self.lowering;
+        let view = self.view;
         let calls = region.graph().nodes().filter(|node| node.as_call().is_some());
         let mut failing = calls
             .filter_map(|node| Some((node, lowering.compile(&crate::isolate(region, &[node.id()]).ok()?.0).err()?)));
@@ -189,7 +193,8 @@ impl Replacer for Outlining<'_, '_> {
         }
         let view = RegionView { graph, region };
         let nodes = view.calls().map(|node| self.view.path_of(node)).collect();
-        let (boundary_bytes, weight_bytes) = (view.boundary_bytes(), view.weight_bytes());
+        let boundary_bytes = view.boundary_bytes();
+        let weight_bytes = view.weight_bytes();
         self.lowering.report.regions.push(RegionReport {
             name,
             nodes,
@@ -213,8 +218,8 @@ impl Replacer for Outlining<'_, '_> {
         }
         let mut positions = 0..;
         rewriter.keep_with_bodies(node, |body| {
-            let (enclosing, path) =
-                ([self.view.enclosing, &[node]].concat(), self.view.path_of_body(node, positions.next().unwrap_or(0)));
+            let enclosing = [self.view.enclosing, &[node]].concat();
+            let path = self.view.path_of_body(node, positions.next().unwrap_or(0));
             self.lowering.graph(GraphView { graph: body, enclosing: &enclosing, path: &path }).map(Arc::new)
         })?;
         Ok(())

@@ -115,7 +115,8 @@ impl<'a> Archive<'a> {
 
     fn extract(&mut self, index: usize, needed: usize) -> Result<Storage, Box<dyn std::error::Error>> {
         let raw = self.zip.by_index_raw(index)?;
-        let (size, stored_size) = (raw.size(), raw.compressed_size());
+        let size = raw.size();
+        let stored_size = raw.compressed_size();
         if raw.compression() == CompressionMethod::Stored && !raw.encrypted() {
             let start = usize::try_from(raw.data_start().ok_or("it has no data")?)?;
             let part = self.file.slice(start..start.saturating_add(size.try_into()?));
@@ -123,7 +124,8 @@ impl<'a> Archive<'a> {
         }
         drop(raw);
         check_declared_size(size, stored_size, self.file)?;
-        let (mut bytes, mut entry) = (Buffer::zeroed(needed.min(size.try_into()?))?, self.zip.by_index(index)?);
+        let mut bytes = Buffer::zeroed(needed.min(size.try_into()?))?;
+        let mut entry = self.zip.by_index(index)?;
         entry.read_exact(&mut bytes)?;
         // Reaching the end is what checks the checksum.
         if bytes.len() as u64 == size && entry.read(&mut [0])? != 0 {

@@ -81,7 +81,8 @@ impl Bodies {
                 carried.iter().zip(&*current).map(|(like, now)| TensorRef { bytes: &now[..like.bytes.len()], ..*like }),
             );
             arguments.extend(xs.iter().map(|x| {
-                let (shape, length) = (&x.shape[1..], x.bytes.len() / x.shape[0]);
+                let shape = &x.shape[1..];
+                let length = x.bytes.len() / x.shape[0];
                 TensorRef { dtype: x.dtype, shape, bytes: &x.bytes[row * length..][..length] }
             }));
             arguments.extend_from_slice(passed);
@@ -144,7 +145,8 @@ impl Bodies {
         }
         body.run(arguments, resources)?;
         for (position, declared) in node.val.tensors().iter().enumerate() {
-            let (output, stack) = (body.output(position, arguments), position.checked_sub(self.next.len()));
+            let output = body.output(position, arguments);
+            let stack = position.checked_sub(self.next.len());
             if output.shape != &self.shapes[position][usize::from(stack.is_some())..] {
                 return Err(mismatch(declared, output.shape, node));
             }

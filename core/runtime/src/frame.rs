@@ -51,7 +51,8 @@ pub(crate) fn byte_count(dtype: DType, shape: &[usize]) -> usize {
 impl Memory {
     /// A value's tensor. It has no bytes if it is on a device, or while its buffer is lent out as a result.
     pub fn tensor<'a>(&'a self, plan: &'a Plan, value: ValueId, inputs: &[TensorRef<'a>]) -> TensorRef<'a> {
-        let (dtype, shape) = (plan.values[value].tensor.dtype, &self.shapes[value][..]);
+        let dtype = plan.values[value].tensor.dtype;
+        let shape = &self.shapes[value][..];
         let bytes = match &plan.values[value].place {
             Place::Input(position) => inputs[*position].bytes,
             Place::Constant(tensor) => tensor.as_ref().map_or(&[][..], |tensor| tensor.bytes),
@@ -75,8 +76,8 @@ impl Memory {
         let Some(buffer) = plan.buffer_of(to).filter(|buffer| Some(*buffer) != plan.buffer_of(from)) else {
             return Ok(());
         };
-        let (bytes, mut target) =
-            (byte_count(plan.values[to].tensor.dtype, &self.shapes[to]), std::mem::take(&mut self.buffers[buffer]));
+        let bytes = byte_count(plan.values[to].tensor.dtype, &self.shapes[to]);
+        let mut target = std::mem::take(&mut self.buffers[buffer]);
         let source = self.tensor(plan, from, inputs).bytes;
         let outcome = match (plan.values[from].space, plan.values[to].space) {
             (None, None) => {
@@ -134,7 +135,8 @@ impl Memory {
         taken: &'a mut [Buffer],
     ) -> impl Iterator<Item = TensorMut<'a>> {
         step.results.iter().zip(taken).map(|(value, buffer)| {
-            let (dtype, shape) = (plan.values[*value].tensor.dtype, &self.shapes[*value][..]);
+            let dtype = plan.values[*value].tensor.dtype;
+            let shape = &self.shapes[*value][..];
             TensorMut {
                 dtype,
                 shape,
@@ -251,7 +253,8 @@ impl Frame {
         inputs: &[TensorRef<'_>],
         resources: &mut Resources,
     ) -> Result<()> {
-        let (plan, memory) = (&*self.plan, &mut self.memory);
+        let plan = &*self.plan;
+        let memory = &mut self.memory;
         let node = plan.graph.node(step.node);
         let StepState::Plain(cache) = &mut self.steps[index] else { return Ok(()) };
         if let (Some(measure), [symbol], Action::Reference) = (node.measure(), node.node().defines(), &step.action) {
@@ -276,7 +279,8 @@ impl Frame {
         inputs: &[TensorRef<'_>],
         resources: &mut Resources,
     ) -> Result<()> {
-        let (plan, memory) = (&*self.plan, &mut self.memory);
+        let plan = &*self.plan;
+        let memory = &mut self.memory;
         let node = plan.graph.node(step.node);
         if let Action::Copy = step.action {
             let start = resources.profile.as_ref().map(|_| std::time::Instant::now());

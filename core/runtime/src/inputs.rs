@@ -78,7 +78,8 @@ pub(crate) fn bind(
 }
 
 fn check_type(node: NodeView<'_>, input: &TensorRef<'_>) -> Result<()> {
-    let (name, given) = (&node.name, input.dtype.torch_name());
+    let name = &node.name;
+    let given = input.dtype.torch_name();
     let (dtype, shape) = node.tensor().map_or((DType::I64, &[][..]), |tensor| (tensor.dtype, &tensor.shape));
     if input.dtype != dtype {
         refuse!("input `{name}` has the dtype {given}, but must be {}", dtype.torch_name());
@@ -106,7 +107,8 @@ fn solve(given: Given<'_>, value: i64, sizes: &mut Sizes) -> Result<()> {
         let remainder = if offset == 0 { String::new() } else { format!(" plus {offset}") };
         refuse!("{given} is {value}, but must be a multiple of {scale}{remainder}");
     }
-    let (solved, (min, max)) = (shifted / scale, symbol.range().into_inner());
+    let solved = shifted / scale;
+    let (min, max) = symbol.range().into_inner();
     if !symbol.range().contains(&solved) {
         let limit = (if solved < min { min } else { max }).saturating_mul(scale).saturating_add(offset);
         refuse!("{given} is {value}, but must be at {} {limit}", if value < limit { "least" } else { "most" });

@@ -205,7 +205,8 @@ impl Plan {
         let mut owners: Vec<ValueId> = (0..self.values.len()).collect();
         for (index, step) in self.steps.iter_mut().enumerate() {
             for (pair, shares) in &mut step.overwrites {
-                let (old, new) = (step.operands[pair.input], step.results[pair.output]);
+                let old = step.operands[pair.input];
+                let new = step.results[pair.output];
                 let Place::Buffer(buffer) = self.values[owners[old]].place else { continue };
                 let is_state = buffer < self.state.len();
                 // A call that fails must put state back, which only a delegate can.

@@ -47,11 +47,12 @@ impl Profile {
     }
 
     fn push(&mut self, node: NodeView<'_>, start: Instant, is_inner: bool) {
-        let (duration, delegate) = (start.elapsed(), node.node().as_delegate());
+        let duration = start.elapsed();
+        let delegate = node.node().as_delegate();
         let name =
             node.op().map(|op| op.name()).or(delegate.map(|delegate| &*delegate.name)).unwrap_or_default().to_owned();
-        let (backend, start) =
-            (delegate.map(|delegate| delegate.backend.clone()), start.saturating_duration_since(self.began));
+        let backend = delegate.map(|delegate| delegate.backend.clone());
+        let start = start.saturating_duration_since(self.began);
         self.events.push(Event { name, backend, is_inner, origin: node.origin.clone(), start, duration });
     }
 }

@@ -118,7 +118,8 @@ impl Session {
 
     /// Each piece of state as it is now, with PyTorch's name for it. What is on a device is fetched.
     pub fn state(&mut self) -> Result<Vec<(&str, TensorRef<'_>)>> {
-        let (plan, memory) = (&*self.module.plan, &mut self.frame.memory);
+        let plan = &*self.module.plan;
+        let memory = &mut self.frame.memory;
         let mut all = Vec::new();
         for (((initial, node, space), bytes), remote) in plan.state.iter().zip(&mut memory.buffers).zip(&memory.remotes)
         {
@@ -180,7 +181,8 @@ impl Session {
     pub fn run_to_owned(&mut self, inputs: &[TensorRef<'_>]) -> Result<Vec<Owned>> {
         const WORTH_HANDING_OVER: usize = 1 << 16;
         self.run(inputs)?;
-        let (plan, memory) = (&*self.module.plan, &mut self.frame.memory);
+        let plan = &*self.module.plan;
+        let memory = &mut self.frame.memory;
         let written = plan.write_backs.iter().filter_map(|(target, value)| match plan.values[*target].place {
             Place::Input(position) => Some((Some(position), *value)),
             _ => None,
@@ -189,7 +191,8 @@ impl Session {
         let mut owned = Vec::with_capacity(wanted.len());
         for (index, (input, value)) in wanted.iter().copied().enumerate() {
             let TensorRef { dtype, shape, bytes } = memory.tensor(plan, value, inputs);
-            let (shape, length) = (shape.to_vec(), bytes.len());
+            let shape = shape.to_vec();
+            let length = bytes.len();
             let is_spare = |buffer: &usize| {
                 length >= WORTH_HANDING_OVER
                     && *buffer >= plan.state.len()
@@ -206,7 +209,8 @@ impl Session {
     }
 
     fn check_write_backs(&self) -> Result<()> {
-        let (plan, shapes) = (&*self.module.plan, &self.frame.memory.shapes);
+        let plan = &*self.module.plan;
+        let shapes = &self.frame.memory.shapes;
         let mut writes = plan.write_backs.iter().zip(plan.graph.write_backs());
         match writes.find(|((target, value), _)| shapes[*target] != shapes[*value]) {
             Some(((target, value), write)) => {

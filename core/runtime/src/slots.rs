@@ -30,7 +30,8 @@ impl Slots {
         let mut order: Vec<usize> = (0..values.len()).collect();
         order.sort_by_key(|&value| values[value].first);
         let mut slots = Slots { of_value: vec![0; values.len()], bytes: Vec::new() };
-        let (mut free, mut live) = (BTreeMap::new(), BinaryHeap::new());
+        let mut free = BTreeMap::new();
+        let mut live = BinaryHeap::new();
         for value in order {
             let Lifetime { bytes, first, last } = values[value];
             while let Some(&Reverse((end, slot))) = live.peek().filter(|Reverse((end, _))| *end < first) {

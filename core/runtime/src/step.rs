@@ -27,7 +27,8 @@ pub(crate) struct Resources {
 impl Resources {
     fn context(&mut self, step: &Step) -> Context<'_> {
         let device = step.space.map(|space| {
-            let (port, (inputs, outputs)) = (&mut self.ports[space], self.addresses.split_at(step.operands.len()));
+            let port = &mut self.ports[space];
+            let (inputs, outputs) = self.addresses.split_at(step.operands.len());
             port.is_busy = true;
             DeviceCall { queue: &mut *port.queue, inputs, outputs, scratch: port.scratch.address }
         });

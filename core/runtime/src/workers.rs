@@ -77,7 +77,8 @@ impl Shared {
     }
 
     fn serve(&self, worker: usize) {
-        let (mut idle_since, mut spins) = (Instant::now(), 0);
+        let mut idle_since = Instant::now();
+        let mut spins = 0;
         while !self.stopping.load(Acquire) {
             if self.work(worker) {
                 (idle_since, spins) = (Instant::now(), 0);

@@ -42,7 +42,8 @@ impl Cuts {
     /// Into `count` pieces, the slowest of which is predicted to be as fast as it can be. The error says how many there
     /// can be.
     pub fn into_stages(program: &Program, count: usize, device: &Priced) -> Result<Cuts, String> {
-        let (graph, seconds) = (program.graph(), device.seconds_by_node(program.graph()));
+        let graph = program.graph();
+        let seconds = device.seconds_by_node(program.graph());
         let cost = |node: NodeView<'_>| {
             seconds[node.id().index()] + node.bodies().map(|body| device.seconds(body)).sum::<f64>()
         };
@@ -52,7 +53,8 @@ impl Cuts {
         }
         // Each stage takes what fits the limit, but leaves a call for each stage that is still to come.
         let fill = |limit: f64| {
-            let (mut starts, mut load) = (Vec::new(), 0.0);
+            let mut starts = Vec::new();
+            let mut load = 0.0;
             for (position, (node, cost)) in costs.iter().enumerate() {
                 if position > 0 && (load + cost > limit || starts.len() + costs.len() - position < count) {
                     starts.push(*node);
@@ -80,7 +82,11 @@ impl Cuts {
             node.inputs().for_each(|input| last_readers[input.producer().id().index()] = node.id().index())
         });
         graph.results().for_each(|id| last_readers[graph.node(id).producer().id().index()] = usize::MAX);
-        let (mut starts, mut bytes, mut end, mut is_read, mut later) = (Vec::new(), 0, graph.node_count(), false, None);
+        let mut starts = Vec::new();
+        let mut bytes = 0;
+        let mut end = graph.node_count();
+        let mut is_read = false;
+        let mut later = None;
         for node in calls(graph).rev() {
             let capacity = if starts.is_empty() { bucket_bytes.min(FIRST_BUCKET_BYTES) } else { bucket_bytes };
             if let Some(start) = later.filter(|_| bytes >= capacity.max(1) && is_read) {

@@ -143,7 +143,8 @@ impl<P: Partitioner> Partitioner for Restricted<P> {
     }
 
     fn warnings(&self, program: &Program) -> Vec<String> {
-        let (origins, mut warnings) = (Origins::of(program), self.inner.warnings(program));
+        let origins = Origins::of(program);
+        let mut warnings = self.inner.warnings(program);
         for (key, names) in
             [("op", &self.ops), ("except_op", &self.except_ops)].into_iter().filter(|(_, names)| !names.is_empty())
         {

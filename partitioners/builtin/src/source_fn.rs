@@ -74,9 +74,11 @@ pub struct SourceCall {
 
 /// Every call of `name` among a graph's candidates. [`SourceFnPartitioner`] says what a name can be.
 pub fn source_calls(view: GraphView<'_>, name: &str) -> Vec<SourceCall> {
-    let (graph, mut matcher) = (view.graph(), Matcher::new(name));
-    let (mut calls, mut numbers, mut owner) =
-        (Vec::<SourceCall>::new(), HashMap::new(), vec![None; graph.node_count()]);
+    let graph = view.graph();
+    let mut matcher = Matcher::new(name);
+    let mut calls = Vec::<SourceCall>::new();
+    let mut numbers = HashMap::new();
+    let mut owner = vec![None; graph.node_count()];
     for node in view.candidates() {
         let Some(key) = node.node().origin.as_deref().and_then(|origin| matcher.call_of(origin)) else { continue };
         let number = *numbers.entry(key).or_insert(calls.len());
@@ -87,7 +89,8 @@ pub fn source_calls(view: GraphView<'_>, name: &str) -> Vec<SourceCall> {
     let owner_of = |id: NodeId| owner[graph.node(id).producer().id().index()];
     let uses =
         graph.nodes().flat_map(|node| node.operands().into_iter().map(move |operand| (operand, owner_of(node.id()))));
-    let (mut taken, mut given) = (HashSet::new(), HashSet::new());
+    let mut taken = HashSet::new();
+    let mut given = HashSet::new();
     for (value, user) in
         uses.chain(graph.results().map(|id| (id, None))).filter(|(value, user)| owner_of(*value) != *user)
     {

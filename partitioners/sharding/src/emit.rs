@@ -22,7 +22,8 @@ struct Rank<'a> {
 impl Plan {
     /// The program of one rank. Its collectives name the process groups `mesh_dim_0`, `mesh_dim_1` and `mesh_dim_2`.
     pub fn program_of(&self, rank: usize) -> Result<Program> {
-        let (graph, mesh) = (self.program.graph(), &self.request.mesh);
+        let graph = self.program.graph();
+        let mesh = &self.request.mesh;
         if rank >= mesh.ranks() {
             return Err(Error::Impossible(format!("the mesh {mesh} has no rank {rank}")));
         }
@@ -30,8 +31,8 @@ impl Plan {
         graph.nodes().try_for_each(|node| own.add(node))?;
         own.rewriter.builder().set_origin(None);
         for write in graph.write_backs() {
-            let (target, value) =
-                (own.rewriter.get(write.target)?, own.bring(graph.node(write.value), Placements::default())?);
+            let target = own.rewriter.get(write.target)?;
+            let value = own.bring(graph.node(write.value), Placements::default())?;
             own.rewriter.builder().write_back(target, value);
         }
         let outputs = self.outputs().map(|(id, wanted)| own.bring(graph.node(id), wanted)).collect::<Result<_>>()?;
@@ -109,8 +110,9 @@ impl Rank<'_> {
 
     /// Collectives work on dim 0 and on equal parts, so other dims are moved there and uneven ones padded.
     fn step(&mut self, value: NodeId, whole: &TensorType, step: Step) -> Result<NodeId> {
-        let (parts, index, builder) =
-            (self.mesh.dims()[step.dim], self.mesh.coordinate(self.rank, step.dim), self.rewriter.builder());
+        let parts = self.mesh.dims()[step.dim];
+        let index = self.mesh.coordinate(self.rank, step.dim);
+        let builder = self.rewriter.builder();
         let [before, after] =
             [step.before, step.after()].map(|placements| self.mesh.local_shape(&whole.shape, placements, self.rank));
         let group = format!("mesh_dim_{}", step.dim);
@@ -135,7 +137,9 @@ impl Rank<'_> {
         let swap = |builder: &mut Builder, value| {
             if axis == 0 { Ok(value) } else { builder.call("aten.transpose.int", args![value, 0, axis]) }
         };
-        let (each, mut shape, mut value) = (size.div_ceil(parts), before.clone(), swap(builder, value)?);
+        let each = size.div_ceil(parts);
+        let mut shape = before.clone();
+        let mut value = swap(builder, value)?;
         let (given, taken) = if gathers { (each, each * parts) } else { (each * parts, each) };
         if before[axis] != given as i64 {
             let padding = [vec![Dim::from(0); 2 * shape.len() - 1], vec![Dim::from(given) - &before[axis]]].concat();

@@ -54,7 +54,8 @@ pub fn counterparts(graph: &Graph, signatures: &[String]) -> Vec<Option<(String,
         *count += 1;
         Some((kind, *count))
     };
-    let (keys, mut repeats): (Vec<_>, _) = (graph.nodes().map(key).collect(), BTreeMap::<_, usize>::new());
+    let keys: Vec<_> = graph.nodes().map(key).collect();
+    let mut repeats = BTreeMap::<_, usize>::new();
     keys.iter().flatten().for_each(|key| *repeats.entry(key.clone()).or_default() += 1);
     keys.into_iter().map(|key| key.filter(|key| repeats[key] >= FEWEST_REPEATS)).collect()
 }

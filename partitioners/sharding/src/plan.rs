@@ -65,7 +65,8 @@ impl Plan {
 
     /// The plan as data.
     pub fn summary(&self) -> Summary {
-        let (graph, mesh) = (self.program.graph(), &self.request.mesh);
+        let graph = self.program.graph();
+        let mesh = &self.request.mesh;
         let placed = |name: &str, node: NodeView<'_>, placements| Placed {
             name: name.to_owned(),
             shape: node.tensor().iter().flat_map(|tensor| tensor.shape.iter()).map(ToString::to_string).collect(),
@@ -84,7 +85,8 @@ impl Plan {
         let uses = operands
             .chain(self.outputs())
             .chain(graph.write_backs().iter().map(|write| (write.value, Placements::default())));
-        let (mut made, mut collectives) = (BTreeSet::new(), BTreeMap::new());
+        let mut made = BTreeSet::new();
+        let mut collectives = BTreeMap::new();
         for (id, wanted) in uses {
             let steps = redistribute::steps(self.strategy(id).result, wanted).unwrap_or_default().into_iter();
             steps

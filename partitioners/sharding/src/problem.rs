@@ -48,7 +48,8 @@ fn pin(request: &Request, name: &str, tensor: Option<&TensorType>) -> Result<Opt
     if request.mesh.allows(&tensor.shape, pinned) {
         return Ok(Some(pinned));
     }
-    let (mesh, shape) = (&request.mesh, &tensor.shape);
+    let mesh = &request.mesh;
+    let shape = &tensor.shape;
     Err(Error::Impossible(format!(
         "`{name}`, of the shape {shape:?}, cannot be {} on the mesh {mesh}: a sharded dim must exist, have a fixed size and give \
          every rank a part, and one that is sharded twice must divide evenly",
@@ -98,13 +99,12 @@ impl Model {
         }
         model.add_edges(graph, request);
 
-        let ((all, fixed), least) = (model.weight_bytes, model.problem.least_memory());
+        let (all, fixed) = model.weight_bytes;
+        let least = model.problem.least_memory();
         model.problem.budget = request.max_weight_share * all * (1.0 + 1e-12) - fixed;
         if least > model.problem.budget {
-            let (share, with) = (
-                ((least + fixed) / all * 1e4).ceil() / 1e4,
-                if request.pins.is_empty() { "" } else { " with these pins" },
-            );
+            let share = ((least + fixed) / all * 1e4).ceil() / 1e4;
+            let with = if request.pins.is_empty() { "" } else { " with these pins" };
             return Err(Error::Impossible(format!(
                 "no rank can keep to a weight share of {} on the mesh {}{with}; the least that fits is {share}",
                 request.max_weight_share, request.mesh
@@ -115,7 +115,8 @@ impl Model {
 
     fn add_variables(&mut self, graph: &Graph, request: &Request) -> Result<()> {
         let signatures: Vec<String> = graph.nodes().map(layers::signature).collect();
-        let (mut tied, mut costed) = (HashMap::new(), HashMap::<&str, Arc<Vec<Strategy>>>::new());
+        let mut tied = HashMap::new();
+        let mut costed = HashMap::<&str, Arc<Vec<Strategy>>>::new();
         for (node, key) in graph.nodes().zip(layers::counterparts(graph, &signatures)) {
             if node.producer().id() != node.id() {
                 self.variable_of.push(self.variable_of[node.producer().id().index()]);

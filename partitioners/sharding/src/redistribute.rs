@@ -32,7 +32,8 @@ impl Step {
 
     /// A ring passes all but a rank's own part of the whole once, and twice for an all-reduce.
     pub fn seconds(self, tensor: &TensorType, request: &Request) -> f64 {
-        let (mesh, mut whole) = (&request.mesh, self.before);
+        let mesh = &request.mesh;
+        let mut whole = self.before;
         whole.0[self.dim] = Replicated;
         let bytes =
             Dim::product(&mesh.local_shape(&tensor.shape, whole, 0)).typical() as f64 * tensor.dtype.size() as f64;
@@ -50,7 +51,8 @@ pub fn steps(from: Placements, to: Placements) -> Option<Vec<Step>> {
     if (0..3).any(|dim| to.0[dim] == Partial && from.0[dim] != Partial) {
         return None;
     }
-    let (mut steps, mut now) = (Vec::new(), from);
+    let mut steps = Vec::new();
+    let mut now = from;
     let mut change = |now: &mut Placements, dim, to| {
         steps.push(Step { dim, before: *now, to });
         now.0[dim] = to;

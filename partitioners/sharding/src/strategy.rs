@@ -57,7 +57,8 @@ fn options(map: &AxisMap, is_float: bool) -> Vec<Vec<Placement>> {
 
 /// An op with no axis map has one strategy: every rank does all of it.
 pub fn of_call(node: NodeView<'_>, request: &Request) -> Result<Vec<Strategy>> {
-    let (mesh, count) = (&request.mesh, node.operands().len());
+    let mesh = &request.mesh;
+    let count = node.operands().len();
     let Some((map, result)) = node.axis_map().zip(node.val.tensors().first()) else {
         let seconds = request.profile.seconds(Work::of(node));
         return Ok(vec![Strategy {
@@ -69,8 +70,8 @@ pub fn of_call(node: NodeView<'_>, request: &Request) -> Result<Vec<Strategy>> {
     };
     let shapes: Vec<&[Dim]> =
         node.inputs().filter_map(NodeView::tensor).chain([result]).map(|tensor| &*tensor.shape).collect();
-    let (options, labels): (_, Vec<&Labels>) =
-        (options(&map, result.dtype.is_float()), map.operands.iter().chain([&map.result]).collect());
+    let options = options(&map, result.dtype.is_float());
+    let labels: Vec<&Labels> = map.operands.iter().chain([&map.result]).collect();
     // Dims of one label but of different sizes are cut at matching places only if all are cut evenly.
     let differs = |label: usize, size: &Dim| {
         labels

@@ -36,7 +36,8 @@ fn operands_inside_lists_are_costed_on_local_shapes_and_uneven_sizes_round_up() 
         let text = format!(
             "%a = input : f32[{rows}, 4]  %b = input : f32[{rows}, 6]  %c = aten.cat.default([%a, %b], 1)  return (%c)"
         );
-        let (program, request): (Program, _) = (text.parse().unwrap(), request("4", 1.0));
+        let program: Program = text.parse().unwrap();
+        let request = request("4", 1.0);
         let cat = program.graph().node(NodeId::new(2));
         let strategies = strategy::of_call(cat, &request).unwrap();
         let by_rows = strategies.iter().find(|strategy| strategy.result == "S0".parse().unwrap()).unwrap();
@@ -107,7 +108,8 @@ fn an_impossible_request_names_its_conflict() {
 
 #[test]
 fn a_rank_has_local_vals_and_is_not_sharded_again() {
-    let (program, mut request) = (mlp(7, 64, 130), request("4", 0.26));
+    let program = mlp(7, 64, 130);
+    let mut request = request("4", 0.26);
     request.pins.push(("0".into(), "S0".parse().unwrap()));
     let last = plan(&program, &request).unwrap().program_of(3).unwrap();
     let val = |program: &Program, name: &str| {

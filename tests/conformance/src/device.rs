@@ -51,8 +51,8 @@ impl Memory {
     }
 
     fn transferred(&self, bytes: usize, count: fn(&mut Transfers) -> &mut u64) {
-        let (start, mut transfers) =
-            (Instant::now(), self.board.transfers.lock().unwrap_or_else(PoisonError::into_inner));
+        let start = Instant::now();
+        let mut transfers = self.board.transfers.lock().unwrap_or_else(PoisonError::into_inner);
         *count(&mut transfers) += 1;
         transfers.bytes += bytes as u64;
         // Sleeping is too coarse for microseconds.

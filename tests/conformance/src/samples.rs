@@ -61,7 +61,8 @@ impl Draw<'_> {
     }
 
     fn arg(&mut self, parameter: &Parameter) -> Option<Arg> {
-        let (kind, name) = (parameter.kind(), parameter.name());
+        let kind = parameter.kind();
+        let name = parameter.name();
         let usual = parameter.default().cloned().or(kind.ends_with('?').then_some(Arg::None));
         let base = kind.split(['(', '[', '?']).next()?;
         if usual.is_some()
@@ -69,14 +70,16 @@ impl Draw<'_> {
         {
             return usual;
         }
-        let (is_list, last) = (kind.contains('['), self.shape.last().copied().unwrap_or(1));
+        let is_list = kind.contains('[');
+        let last = self.shape.last().copied().unwrap_or(1);
         Some(match base {
             "Tensor" if is_list => {
                 Arg::List((0..self.pick(&[1, 2])).map(|_| self.tensor(name)).collect::<Option<_>>()?)
             }
             "Tensor" => self.tensor(name)?,
             "int" | "SymInt" if is_list => {
-                let (each, spatial) = (self.pick(&[0, 1, 1, 2]), self.shape.len().saturating_sub(2).max(1));
+                let each = self.pick(&[0, 1, 1, 2]);
+                let spatial = self.shape.len().saturating_sub(2).max(1);
                 let length = kind.split(['[', ']']).nth(1)?.parse().unwrap_or(self.pick(&[1, 2, spatial]));
                 let reversed = (0..self.shape.len()).rev().collect();
                 self.pick(&[
@@ -102,7 +105,8 @@ impl Draw<'_> {
 
     /// Later tensors are sometimes weights, since backends treat those apart.
     fn tensor(&mut self, name: &str) -> Option<Arg> {
-        let (shape, count) = (self.shape.to_vec(), self.builder.node_count());
+        let shape = self.shape.to_vec();
+        let count = self.builder.node_count();
         let dtype = match name {
             "index" | "indices" | "offsets" => DType::I64,
             "mask" | "condition" => DType::Bool,

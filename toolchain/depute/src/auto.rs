@@ -13,7 +13,8 @@ const HOST: &str = "cpu";
 
 /// A built-in profile by name, such as `h100`, or else the one in the file at that path.
 pub fn device_profile(name: &str) -> Result<DeviceProfile> {
-    let (mut names, path) = (Vec::new(), Path::new(name));
+    let mut names = Vec::new();
+    let path = Path::new(name);
     let host = depute_lower::Backend::profile(&depute_cpu::CpuBackend::default()).map(|profile| (HOST, profile));
     for (own, profile) in host.into_iter().chain(CudaBackend::profiles()) {
         if own.eq_ignore_ascii_case(name) {

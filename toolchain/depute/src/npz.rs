@@ -26,7 +26,8 @@ type Failure = Box<dyn std::error::Error>;
 
 pub(crate) fn decode(bytes: &[u8]) -> Result<Vec<(String, Tensor)>> {
     let damaged = |error| Error::Format(format!("not a whole .npz file: {error}"));
-    let (mut zip, mut tensors) = (depute_pt2::open_zip(Cursor::new(bytes)).map_err(damaged)?, Vec::new());
+    let mut zip = depute_pt2::open_zip(Cursor::new(bytes)).map_err(damaged)?;
+    let mut tensors = Vec::new();
     let mut room = bytes.len().max(MOST_INFLATED);
     for index in 0..zip.len() {
         let mut entry = zip.by_index(index).map_err(damaged)?;
@@ -42,7 +43,8 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<Vec<(String, Tensor)>> {
 }
 
 fn header(source: &mut impl Read) -> Result<String, Failure> {
-    let (mut start, mut length) = ([0; 8], [0; 4]);
+    let mut start = [0; 8];
+    let mut length = [0; 4];
     source.read_exact(&mut start)?;
     source.read_exact(match &start {
         b"\x93NUMPY\x01\x00" => &mut length[..2],

@@ -60,7 +60,8 @@ fn write_beside(
 /// Writes a large page at a time, because Linux then caches and maps the file in such pages. A second thread does the
 /// writing, so that it overlaps with making the bytes.
 fn write_in_pages(mut file: &fs::File, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
-    let ((full, to_write), (written, empty)) = (channel::<Vec<u8>>(), channel());
+    let (full, to_write) = channel::<Vec<u8>>();
+    let (written, empty) = channel();
     thread::scope(|scope| {
         let writer = thread::Builder::new().spawn_scoped(scope, move || {
             let _ = written.send(Vec::new());

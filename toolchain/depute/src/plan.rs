@@ -62,7 +62,8 @@ impl Plan {
 
     /// Lowers `program` exactly as planned, or fails and says which nodes cannot go where the plan has them.
     pub fn replay(&self, program: &Program, backends: &Backends, mode: Mode) -> Result<(Program, Vec<Report>)> {
-        let (mut program, mut reports) = (program.clone(), Vec::new());
+        let mut program = program.clone();
+        let mut reports = Vec::new();
         for step in &self.steps {
             let (lowered, report) =
                 to_backends(&program, &[&Replay { backend: backends.get(&step.backend)?, step }], mode)?;
@@ -75,7 +76,8 @@ impl Plan {
     /// Fails, listing the differences, unless `reports` group the same nodes in the same way for the same backends.
     pub fn check(&self, reports: &[Report]) -> Result<()> {
         let made = Plan::of(reports);
-        let (planned, actual) = (self.places(), made.places());
+        let planned = self.places();
+        let actual = made.places();
         let reasons: HashMap<&str, String> =
             reports.iter().flat_map(|report| &report.left).map(|node| (&*node.name, node.reason.to_string())).collect();
         let mut differences = Vec::new();

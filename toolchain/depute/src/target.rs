@@ -84,7 +84,8 @@ impl Target {
 
     /// The partitioner of a target that names a backend.
     pub fn partitioner(&self, backends: &Backends) -> Result<Box<dyn Partitioner>> {
-        let (backend, sources) = (backends.get(&self.backend)?, self.values("source_fn"));
+        let backend = backends.get(&self.backend)?;
+        let sources = self.values("source_fn");
         let chooser: Box<dyn Partitioner> = match sources.is_empty() {
             true => Box::new(CapabilityPartitioner::new(backend)),
             false => Box::new(SourceFnPartitioner::new(backend, sources)),

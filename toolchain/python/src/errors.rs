@@ -49,7 +49,8 @@ fn class_of(error: &Error) -> &'static str {
 }
 
 pub fn exception(error: impl Into<Error>) -> PyErr {
-    let (error, raised) = (error.into(), RAISED.take());
+    let error = error.into();
+    let raised = RAISED.take();
     let innermost =
         std::iter::successors(
             Some(&error),

@@ -61,9 +61,11 @@ pub fn call<'py>(py: Python<'py>, node: NodeView<'_>) -> Object<'py> {
     let Some(args) = node.args() else { return Ok(py.None().into_bound(py)) };
     let inputs = tuple(py, node.inputs().map(|input| value(py, input)))?;
     let result = |(index, tensor)| named(py, node, node.tensor().is_none().then_some(index), tensor);
-    let (results, origin) = (tuple(py, node.val.tensors().iter().enumerate().map(result))?, node.origin.as_deref());
+    let results = tuple(py, node.val.tensors().iter().enumerate().map(result))?;
+    let origin = node.origin.as_deref();
     let source_fn = origin.and_then(|origin| Some(&*origin.source_fn.as_ref()?.kind));
-    let (module, source) = (origin.and_then(|origin| origin.module()), origin.and_then(|origin| origin.source_line()));
+    let module = origin.and_then(|origin| origin.module());
+    let source = origin.and_then(|origin| origin.source_line());
     let by_name = arguments(py, &args, &|id| value(py, node.sibling(id)))?;
     class(py, "Node")?.call1((
         node.id().index(),

@@ -27,7 +27,8 @@ pub fn partitioners(targets: &[Py<PyAny>], backends: &Backends) -> PyResult<Vec<
             if let Ok(text) = target.extract::<String>(py) {
                 return Target::parse(&text).and_then(|target| target.partitioners(backends)).map_err(exception);
             }
-            let (object, mut settings) = (target.bind(py), Settings::default());
+            let object = target.bind(py);
+            let mut settings = Settings::default();
             let backend =
                 backends.get(&object.call_method0("_backend_name")?.extract::<String>()?).map_err(exception)?;
             (settings.min_nodes, settings.max_regions) =
@@ -109,7 +110,8 @@ impl Backend for PythonBackend {
 
     fn compile(&self, region: &depute::Program, options: &Options) -> Result<Compiled, PluginError> {
         calling(|py| {
-            let (graph, weights) = (region.graph(), PyDict::new(py));
+            let graph = region.graph();
+            let weights = PyDict::new(py);
             for (node, tensor) in graph.nodes().filter_map(|node| Some((node, node.node().as_constant()?))) {
                 let dense = tensor.contiguous().map_err(exception)?;
                 weights.set_item(&*node.name, tensors::copied(py, dense.as_ref().map_err(exception)?)?)?;

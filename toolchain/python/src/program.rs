@@ -63,7 +63,8 @@ impl Program {
         dry_run: bool,
         skip_uncompilable: bool,
     ) -> PyResult<Program> {
-        let (backends, mut mode) = (backends_with(py, &backends)?, Mode::default());
+        let backends = backends_with(py, &backends)?;
+        let mut mode = Mode::default();
         (mode.dry_run, mode.skip_uncompilable) = (dry_run, skip_uncompilable);
         py.detach(|| {
             let partitioners = partitioners(&targets, &backends)?;
@@ -122,8 +123,8 @@ impl Program {
         inputs: Vec<Bound<'_, PyAny>>,
         backends: Vec<Bound<'_, PyAny>>,
     ) -> PyResult<Vec<String>> {
-        let (backends, lent) =
-            (backends_with(py, &backends)?, inputs.iter().map(Lent::new).collect::<PyResult<Vec<_>>>()?);
+        let backends = backends_with(py, &backends)?;
+        let lent = inputs.iter().map(Lent::new).collect::<PyResult<Vec<_>>>()?;
         let verdicts = detached(py, || {
             depute::verify::delegates(
                 &self.program,

@@ -91,7 +91,8 @@ impl Session {
             session.run_to_owned(&lent.iter().map(Lent::tensor).collect::<Vec<_>>())
         };
         let results = detached(py, || self.0.with(call))?;
-        let (mut outputs, mut written) = (Vec::new(), Vec::new());
+        let mut outputs = Vec::new();
+        let mut written = Vec::new();
         for result in results {
             let array = tensors::array(py, result.dtype, &result.shape, result.bytes)?;
             match result.input {

@@ -66,7 +66,8 @@ pub struct Memory(Buffer);
 impl Memory {
     unsafe fn __getbuffer__(own: Bound<'_, Self>, view: *mut pyo3::ffi::Py_buffer, flags: c_int) -> PyResult<()> {
         let mut memory = own.borrow_mut();
-        let (start, length) = (memory.0.as_mut_ptr(), memory.0.len());
+        let start = memory.0.as_mut_ptr();
+        let length = memory.0.len();
         // SAFETY: the view takes a reference to `own`, whose bytes never move and are never read from Rust again.
         let status =
             unsafe { pyo3::ffi::PyBuffer_FillInfo(view, own.as_ptr(), start.cast(), length as isize, 0, flags) };

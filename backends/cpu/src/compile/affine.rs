@@ -9,7 +9,8 @@ const LARGEST_SHIFT: f64 = 256.0;
 
 /// For each node, the one call that reads it, if nothing else does.
 pub fn only_readers(graph: &Graph) -> Vec<Option<NodeId>> {
-    let (counts, mut readers) = (graph.use_counts(), vec![None; graph.node_count()]);
+    let counts = graph.use_counts();
+    let mut readers = vec![None; graph.node_count()];
     for node in graph.nodes() {
         node.operands()
             .iter()
@@ -50,7 +51,9 @@ impl Affine {
     }
 
     fn step(&mut self, current: NodeView<'_>, next: NodeView<'_>, channels: &Channels) -> Option<()> {
-        let (from, to, args) = (current.tensor()?, next.tensor()?, next.args()?);
+        let from = current.tensor()?;
+        let to = next.tensor()?;
+        let args = next.args()?;
         if next.is("aten.view") {
             return (channels.are_last && from.shape.last() == to.shape.last()).then_some(());
         }

@@ -9,7 +9,8 @@ use crate::kernels::pack_panel;
 
 /// `weight` is `[group, column, terms...]` with any strides. Only f32 takes a `scale` for each column.
 pub fn packed(weight: Tensor, scale: Option<Vec<f64>>) -> Result<Tensor> {
-    let (dtype, shape) = (weight.dtype(), weight.shape());
+    let dtype = weight.dtype();
+    let shape = weight.shape();
     let layout = Strided::contiguous(&[shape[0], shape[1].div_ceil(PANEL), shape[2..].iter().product(), PANEL]);
     let scale = scale.map(|scale| scale.into_iter().map(|factor| factor as f32).collect());
     Tensor::new(
@@ -41,10 +42,11 @@ impl Recipe for Panels {
 
 impl Panels {
     fn write_as<const WIDTH: usize>(&self, sink: &mut dyn Write) -> io::Result<()> {
-        let (layout, source) =
-            (self.weight.layout(), self.weight.storage().bytes().map_err(io::Error::other)?.as_chunks::<WIDTH>().0);
+        let layout = self.weight.layout();
+        let source = self.weight.storage().bytes().map_err(io::Error::other)?.as_chunks::<WIDTH>().0;
         let terms: Vec<usize> = layout.permuted(&(2..layout.shape.len()).collect::<Vec<_>>()).positions().collect();
-        let (mut panel, columns) = (vec![[[0; WIDTH]; PANEL]; terms.len()], layout.shape[1]);
+        let mut panel = vec![[[0; WIDTH]; PANEL]; terms.len()];
+        let columns = layout.shape[1];
         let is_even = |step: &usize| terms.windows(2).all(|pair| pair[0] + step == pair[1]);
         let even_step = terms.get(1).map(|second| second - terms[0]).filter(is_even);
         let even_step =
@@ -52,7 +54,8 @@ impl Panels {
         for (group, first) in
             (0..layout.shape[0]).flat_map(|group| (0..columns).step_by(PANEL).map(move |first| (group, first)))
         {
-            let (count, start) = (PANEL.min(columns - first), group * layout.strides[0] + first * layout.strides[1]);
+            let count = PANEL.min(columns - first);
+            let start = group * layout.strides[0] + first * layout.strides[1];
             if let Some(step) = even_step.filter(|_| count == PANEL) {
                 let from = source[start + terms[0]..].as_flattened();
                 pack_panel(from, [step, layout.strides[1]], panel.as_flattened_mut().as_flattened_mut());

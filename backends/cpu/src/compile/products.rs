@@ -116,8 +116,10 @@ impl Selection {
     }
 
     fn convolution(&self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>) -> Result<()> {
-        let (Convolution { mut windows, groups, .. }, filter) = (Convolution::of(args)?, args.tensor("weight")?);
-        let (constant, mut affine) = (constant_argument(node, "weight"), Affine::default());
+        let Convolution { mut windows, groups, .. } = Convolution::of(args)?;
+        let filter = args.tensor("weight")?;
+        let constant = constant_argument(node, "weight");
+        let mut affine = Affine::default();
         let Some(shape) = filter.static_shape() else { return rewriter.keep(node).map(drop) };
         let bias = match constant_argument(node, "bias") {
             None if args.has("bias") => operand(rewriter, args, "bias")?,
@@ -131,7 +133,8 @@ impl Selection {
         while let Some((inner, axis, before)) = inside_zeros(image) {
             (image, windows[axis].padding) = (inner, windows[axis].padding + before);
         }
-        let (geometry, input) = (Window::to_args(&windows), rewriter.get(image.id())?);
+        let geometry = Window::to_args(&windows);
+        let input = rewriter.get(image.id())?;
         let input = rewriter.builder().cast(input, DType::F32)?;
         // That kernel skips the taps in the padding, where a weight that is not finite should give NaN.
         let is_depthwise = shape[..2] == [groups, 1]
@@ -143,7 +146,8 @@ impl Selection {
             return finish(rewriter, node, &affine, &DEPTHWISE, [args![input, weight, bias], geometry].concat());
         }
         // Terms run over the taps and then over the channels, which is their order in a channels-last image.
-        let (grouped, rank) = ([&[groups, shape[0] / groups], &shape[1..]].concat(), shape.len() + 1);
+        let grouped = [&[groups, shape[0] / groups], &shape[1..]].concat();
+        let rank = shape.len() + 1;
         let weight = match constant {
             Some(constant) => {
                 let strides = &constant.layout().strides;
@@ -157,8 +161,8 @@ impl Selection {
                 self.panels(rewriter.builder(), columns, affine.scale.take())?
             }
             None => {
-                let (weight, matrices) =
-                    (operand(rewriter, args, "weight")?, [groups, shape[1..].iter().product(), grouped[1]]);
+                let weight = operand(rewriter, args, "weight")?;
+                let matrices = [groups, shape[1..].iter().product(), grouped[1]];
                 let builder = rewriter.builder();
                 let split = builder.call("aten.view", args![weight, grouped])?;
                 let ordered = builder.call(
@@ -180,7 +184,8 @@ impl Selection {
     fn lookup(&self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>, result: &TensorType) -> Result<()> {
         let table = self.weights.tied_table(node).filter(|table| self.weights.freedom(table) != Freedom::None);
         let Some(table) = table else { return rewriter.keep(node).map(drop) };
-        let (index, builder) = (rewriter.arg(args.get("index"))?, rewriter.builder());
+        let index = rewriter.arg(args.get("index"))?;
+        let builder = rewriter.builder();
         let weight = builder.constant("packed", pack::packed(as_one_group(table)?, None)?);
         let rows = builder.call_as(&LOOKUP, args![weight, index, table.shape()[0]], result.clone().into(), Vec::new());
         rewriter.replace(node.id(), rows);
@@ -208,7 +213,8 @@ fn inside_zeros(image: NodeView<'_>) -> Option<(NodeView<'_>, usize, usize)> {
 
 /// A depthwise filter as `[tap, channel]` in f32.
 fn taps_first(filter: &Tensor, scale: Option<Vec<f64>>) -> Result<Tensor> {
-    let (values, channels) = (filter.to_vec::<f64>()?, filter.shape()[0]);
+    let values = filter.to_vec::<f64>()?;
+    let channels = filter.shape()[0];
     let taps = values.len() / channels;
     let value = |at: usize| {
         values[at % channels * taps + at / channels] * scale.as_ref().map_or(1.0, |scale| scale[at % channels])

@@ -40,7 +40,8 @@ pub fn kernels(graph: &Graph, arithmetic: Arithmetic) -> Result<Graph> {
 /// A convolution that makes a few channels from each one is depthwise once its input's channels are repeated.
 fn as_depthwise(builder: &mut Builder, call: NodeId) -> Result<NodeId> {
     let Some(args) = builder.node(call).args() else { return Ok(call) };
-    let (groups, mut values) = (args.int("groups")?, args.values().to_vec());
+    let groups = args.int("groups")?;
+    let mut values = args.values().to_vec();
     let filter: Vec<Option<i64>> = args.tensor("weight")?.shape.iter().map(Dim::as_const).collect();
     let (&[Some(outputs), Some(1), _] | &[Some(outputs), Some(1), _, _]) = &filter[..] else { return Ok(call) };
     if groups < 2 || !(2..8).contains(&(outputs / groups)) {
@@ -86,9 +87,11 @@ fn pool(args: &Args<'_>, mode: &str) -> Option<Found> {
 
 /// An adaptive pool whose windows tile the image evenly is an ordinary one.
 fn even_pool(args: &Args<'_>, result: &TensorType) -> Option<Found> {
-    let (from, to) = (args.tensor("self").ok()?, result);
+    let from = args.tensor("self").ok()?;
+    let to = result;
     let ratio = |back: usize| {
-        let (size, count) = (from.shape[from.rank() - back].as_const()?, to.shape[to.rank() - back].as_const()?);
+        let size = from.shape[from.rank() - back].as_const()?;
+        let count = to.shape[to.rank() - back].as_const()?;
         (size.checked_rem(count) == Some(0)).then(|| size / count)
     };
     let kernel = [ratio(2)?, ratio(1)?];

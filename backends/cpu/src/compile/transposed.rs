@@ -83,7 +83,8 @@ const MOST_PHASES: usize = 1 << 16;
 
 impl Transposed {
     fn of(node: NodeView<'_>, arithmetic: Arithmetic) -> Result<Option<Transposed>> {
-        let (Some(args), Some(result)) = (node.args(), node.tensor()) else { return Ok(None) };
+        let Some(args) = node.args() else { return Ok(None) };
+        let Some(result) = node.tensor() else { return Ok(None) };
         let Convolution { windows, groups, transposed, .. } = Convolution::of(&args)?;
         if !transposed || windows.iter().any(|window| window.stride > MOST_PHASES) {
             return Ok(None);

@@ -53,7 +53,9 @@ impl Routine for Activate {
                 for row in 0..rows {
                     // SAFETY: no position in a row reaches `columns`.
                     unsafe {
-                        let (from, to, mut at) = (from.add(row * stride), to.add(row * stride), 0);
+                        let from = from.add(row * stride);
+                        let to = to.add(row * stride);
+                        let mut at = 0;
                         while at < whole {
                             let $x = V::load(from.add(at));
                             V::store($value, to.add(at));

@@ -32,8 +32,8 @@ impl Heads {
     }
 
     fn matrix(&self, task: Task<'_>, head: usize) -> Grid {
-        let (first, strides) =
-            (task.memory.first::<f32>(&self.value).wrapping_add(self.starts[head]), self.value.strides());
+        let first = task.memory.first::<f32>(&self.value).wrapping_add(self.starts[head]);
+        let strides = self.value.strides();
         Grid {
             first: first.cast(),
             dtype: DType::F32,
@@ -120,23 +120,27 @@ impl Attention {
     }
 
     unsafe fn run_task(&self, task: Task<'_>, index: usize) {
-        let (first_head, count) = (index / self.splits * self.sharing, self.query_rows.len());
+        let first_head = index / self.splits * self.sharing;
+        let count = self.query_rows.len();
         // Bands are dealt out in turn, since under a causal mask the later ones cost more.
-        let (bands, (key_floats, value_floats)) = (count.div_ceil(BAND), self.packed_sizes());
+        let bands = count.div_ceil(BAND);
+        let (key_floats, value_floats) = self.packed_sizes();
         let bands = (index % self.splits..bands).step_by(self.splits).map(|band| share(count, bands, band));
         let work =
             (first_head..first_head + self.sharing).flat_map(|head| bands.clone().map(move |queries| (head, queries)));
-        let (keys, values, scores) =
-            (task.scratch, task.scratch.wrapping_add(key_floats), task.scratch.wrapping_add(key_floats + value_floats));
-        let (key_stride, value_stride) = (self.key.size(1) * PANEL, self.key.size(2) * PANEL);
+        let keys = task.scratch;
+        let values = task.scratch.wrapping_add(key_floats);
+        let scores = task.scratch.wrapping_add(key_floats + value_floats);
+        let key_stride = self.key.size(1) * PANEL;
+        let value_stride = self.key.size(2) * PANEL;
         let mut packed = 0;
         for (head, queries) in work {
             // SAFETY: the scratch holds all the keys, all the values and a band's scores, and the band is this task's.
             unsafe {
                 let visible = self.visible(task, head, queries.clone());
                 if visible > packed {
-                    let (key, value) =
-                        (self.key.matrix(task, head).from(packed, 0), self.value.matrix(task, head).from(packed, 0));
+                    let key = self.key.matrix(task, head).from(packed, 0);
+                    let value = self.value.matrix(task, head).from(packed, 0);
                     let more = visible.next_multiple_of(PANEL).min(self.key.size(2)) - packed;
                     let from = Grid { row_stride: key.column_stride, column_stride: key.row_stride, ..key };
                     let to = keys.add(packed / PANEL * key_stride);
@@ -183,7 +187,8 @@ impl Attention {
         [keys, values]: [Right; 2],
         scores: *mut f32,
     ) {
-        let (output, stride) = (self.output.matrix(task, head).from(queries.start, 0), self.score_rows[1]);
+        let output = self.output.matrix(task, head).from(queries.start, 0);
+        let stride = self.score_rows[1];
         let products = Block {
             left: self.query.matrix(task, head).first.cast(),
             rows: &self.query_rows[queries.clone()],
@@ -201,7 +206,8 @@ impl Attention {
         let mask = self.mask.as_ref().map(|mask| mask.matrix(task, head).from(queries.start, 0));
         let causal_from = self.is_causal.then_some(queries.start);
         let mut totals = [0.0; BAND];
-        let (rows, columns) = (&self.score_rows[..queries.len()], self.value.size(1));
+        let rows = &self.score_rows[..queries.len()];
+        let columns = self.value.size(1);
         // SAFETY: the scores hold the band, the first `visible` keys and values are packed, and the rows are the task's.
         unsafe {
             products.multiply(task.instructions, scores);
@@ -261,12 +267,14 @@ struct Weigh<'a> {
 impl Routine for Weigh<'_> {
     #[inline(always)]
     unsafe fn run<V: Vector>(&self) {
-        let (padded, scale) = (self.visible.next_multiple_of(V::LANES), V::splat(self.scale));
+        let padded = self.visible.next_multiple_of(V::LANES);
+        let scale = V::splat(self.scale);
         for (index, start) in self.rows.iter().enumerate() {
             let seen = self.causal_from.map_or(self.visible, |first| self.visible.min(first + index + 1));
             // SAFETY: the scores are touched up to `padded`, and the mask up to `visible`.
             unsafe {
-                let (row, mut greatest) = (self.scores.add(*start), V::splat(f32::NEG_INFINITY));
+                let row = self.scores.add(*start);
+                let mut greatest = V::splat(f32::NEG_INFINITY);
                 let mask = self.mask.map(|mask| mask.from(index, 0).first.cast::<f32>());
                 for at in (0..padded).step_by(V::LANES) {
                     let mut score = match mask {
@@ -304,10 +312,8 @@ impl Routine for Rescale<'_> {
     #[inline(always)]
     unsafe fn run<V: Vector>(&self) {
         for (index, total) in self.totals.iter().enumerate() {
-            let (row, factor) = (
-                self.output.from(index, 0).first.cast::<f32>(),
-                V::splat(if *total == 0.0 { 0.0 } else { total.recip() }),
-            );
+            let row = self.output.from(index, 0).first.cast::<f32>();
+            let factor = V::splat(if *total == 0.0 { 0.0 } else { total.recip() });
             for at in (0..self.columns).step_by(V::LANES) {
                 // SAFETY: the row has `columns` values.
                 unsafe {

@@ -76,7 +76,8 @@ impl Block<'_> {
         let passes = self.pass_count();
         let is_long = self.segments.len() * self.length > LONGEST_SUM;
         for index in 0..passes {
-            let (pass, is_last) = (self.pass(index, passes), index + 1 == passes);
+            let pass = self.pass(index, passes);
+            let is_last = index + 1 == passes;
             let terms = self.first_term(&pass)..self.first_term(&pass) + pass.segments.len() * pass.values.len();
             let mut column = self.columns.start;
             while column < self.columns.end {
@@ -143,7 +144,8 @@ impl Block<'_> {
         let Right::Packed { first, dtype, panel_stride } = self.right else {
             return Ahead { first: self.left.cast(), panel_bytes: 0, row_bytes: 0 };
         };
-        let (panel_bytes, row_bytes) = (panel_stride * dtype.size(), PANEL * dtype.size());
+        let panel_bytes = panel_stride * dtype.size();
+        let row_bytes = PANEL * dtype.size();
         Ahead { first: first.wrapping_add(column / PANEL * panel_bytes + term * row_bytes), panel_bytes, row_bytes }
     }
 

@@ -51,7 +51,8 @@ fn without_unused(mut operations: Vec<Operation>) -> Vec<Operation> {
             operation.for_each_source(|source| is_used[*source] = true);
         }
     }
-    let (mut kept, mut positions) = (Vec::new(), Vec::new());
+    let mut kept = Vec::new();
+    let mut positions = Vec::new();
     for (mut operation, is_used) in operations.into_iter().zip(is_used) {
         operation.for_each_source(|source| *source = positions[*source]);
         positions.push(kept.len());
@@ -124,7 +125,8 @@ impl Routine for Evaluate<'_> {
     #[inline(always)]
     unsafe fn run<V: Vector>(&self) {
         let Evaluate { code, operands, output, rows, columns, scratch } = *self;
-        let (count, writes_directly) = (rows * columns, output.dtype == DType::F32 && output.is_run(rows, columns));
+        let count = rows * columns;
+        let writes_directly = output.dtype == DType::F32 && output.is_run(rows, columns);
         // SAFETY: a register holds a block, an operation refers only to earlier ones, and those have set their sources.
         unsafe {
             let sources = scratch.add(code.operations.len() * BLOCK).cast::<Source>();
@@ -154,11 +156,14 @@ impl Routine for Evaluate<'_> {
                     }
                     Operation::Activate(activation, x) => {
                         // It was found in terms of a value that is no number, and so has a whole block.
-                        let (activation, from) = (*activation, (*sources.add(*x)).first);
+                        let activation = *activation;
+                        let from = (*sources.add(*x)).first;
                         Activate { activation, from, to: target, stride: count, rows: 1, columns: count }.run::<V>()
                     }
                     Operation::Select(condition, a, b) => {
-                        let (condition, a, b) = (*sources.add(*condition), *sources.add(*a), *sources.add(*b));
+                        let condition = *sources.add(*condition);
+                        let a = *sources.add(*a);
+                        let b = *sources.add(*b);
                         each_vector!(target[..count], [condition, a, b] => condition.if_equal(V::splat(0.0), b, a));
                     }
                 }
@@ -182,7 +187,8 @@ impl Evaluate<'_> {
     /// The operand as a run of floats: itself if it is one, and otherwise a copy in `register`.
     #[inline(always)]
     unsafe fn load<V: Vector>(&self, from: Grid, register: *mut f32) -> *const f32 {
-        let (rows, columns) = (self.rows, self.columns);
+        let rows = self.rows;
+        let columns = self.columns;
         // SAFETY: the grid and the register both hold the block.
         unsafe {
             match from.dtype {
@@ -223,7 +229,8 @@ impl Evaluate<'_> {
 /// Whether every value is a number in `low..=high`.
 #[inline(always)]
 unsafe fn lies_in<V: Vector>(x: Source, count: usize, low: f32, high: f32) -> bool {
-    let (mut outside, whole) = (V::splat(0.0), count - count % V::LANES);
+    let mut outside = V::splat(0.0);
+    let whole = count - count % V::LANES;
     // SAFETY: the source holds `count` values.
     unsafe {
         for at in (0..whole).step_by(V::LANES) {
@@ -265,7 +272,8 @@ unsafe fn unary<V: Vector>(function: Unary, x: Source, target: *mut f32, count: 
 
 #[inline(always)]
 unsafe fn binary<V: Vector>(function: Binary, a: Source, b: Source, target: *mut f32, count: usize) {
-    let (yes, no) = (V::splat(1.0), V::splat(0.0));
+    let yes = V::splat(1.0);
+    let no = V::splat(0.0);
     // SAFETY: the sources and the target hold `count` values.
     unsafe {
         match function {

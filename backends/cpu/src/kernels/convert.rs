@@ -21,7 +21,8 @@ fn bf16_bits(value: f32) -> u16 {
 /// The row holds `count` elements, at least one, and `to` has room for as many.
 #[inline(always)]
 pub unsafe fn widen<V: Vector>(row: Grid, to: *mut f32, count: usize) {
-    let (halves, mut done) = (row.first.cast::<u16>(), 0);
+    let halves = row.first.cast::<u16>();
+    let mut done = 0;
     // SAFETY: no position reaches `count`.
     unsafe {
         let from = TensorRef {
@@ -54,7 +55,8 @@ pub unsafe fn widen<V: Vector>(row: Grid, to: *mut f32, count: usize) {
 /// Both hold `count` elements, at least one, and do not overlap.
 #[inline(always)]
 pub unsafe fn narrow<V: Vector>(from: *const f32, row: Grid, count: usize) {
-    let (halves, mut done) = (row.first.cast::<u16>(), 0);
+    let halves = row.first.cast::<u16>();
+    let mut done = 0;
     // SAFETY: no position reaches `count`.
     unsafe {
         match (row.dtype, row.column_stride) {
@@ -88,7 +90,8 @@ pub unsafe fn narrow<V: Vector>(from: *const f32, row: Grid, count: usize) {
 /// The value after a round trip through `dtype`, which is bool, f16 or bf16.
 #[inline(always)]
 pub fn rounded<V: Vector>(x: V, dtype: DType) -> V {
-    let (mut lanes, mut halves) = ([0.0; 16], [0; 16]);
+    let mut lanes = [0.0; 16];
+    let mut halves = [0; 16];
     // SAFETY: no vector has more than 16 lanes.
     unsafe {
         match dtype {

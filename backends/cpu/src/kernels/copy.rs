@@ -76,7 +76,8 @@ impl Move {
     #[inline(always)]
     unsafe fn transpose<V: Vector>(&self) {
         let Move { from, to, rows, columns } = *self;
-        let (whole_rows, whole_columns) = (rows - rows % 8, columns - columns % 8);
+        let whole_rows = rows - rows % 8;
+        let whole_columns = columns - columns % 8;
         // SAFETY: the squares and the two strips that they leave over lie within `rows` by `columns`.
         unsafe {
             for column in (0..whole_columns).step_by(8) {
@@ -103,15 +104,14 @@ impl Move {
 
     #[inline(always)]
     unsafe fn elements<T: std::marker::Copy>(&self) {
-        let (from, to) = (self.from.first.cast::<T>(), self.to.first.cast::<T>());
+        let from = self.from.first.cast::<T>();
+        let to = self.to.first.cast::<T>();
         // Very short rows, such as an image's three channels, are cheaper to do a column at a time.
         let Move { rows, columns, .. } = *self;
         if columns < 8 && rows > columns {
             for column in 0..columns {
-                let (from, to) = (
-                    from.wrapping_add(column * self.from.column_stride),
-                    to.wrapping_add(column * self.to.column_stride),
-                );
+                let from = from.wrapping_add(column * self.from.column_stride);
+                let to = to.wrapping_add(column * self.to.column_stride);
                 // SAFETY: every position is within `rows` by `columns`, and `T` is as wide as the dtype.
                 (0..rows).for_each(|row| unsafe {
                     *to.add(row * self.to.row_stride) = *from.add(row * self.from.row_stride)
@@ -122,7 +122,8 @@ impl Move {
         for row in 0..rows {
             // SAFETY: every position is within `rows` by `columns`, and `T` is as wide as the dtype.
             unsafe {
-                let (from, to) = (from.add(row * self.from.row_stride), to.add(row * self.to.row_stride));
+                let from = from.add(row * self.from.row_stride);
+                let to = to.add(row * self.to.row_stride);
                 match (self.from.column_stride, self.to.column_stride) {
                     (1, 1) => to.copy_from_nonoverlapping(from, self.columns),
                     (0, 1) => std::slice::from_raw_parts_mut(to, self.columns).fill(*from),

@@ -63,7 +63,8 @@ macro_rules! unrolled {
 impl DepthwiseRow<'_> {
     #[inline(always)]
     unsafe fn row<V: Vector, const TAPS: usize, const STRIDE: usize>(self) {
-        let (span, whole) = ((ABREAST - 1) * STRIDE + TAPS, self.channels - self.channels % V::LANES);
+        let span = (ABREAST - 1) * STRIDE + TAPS;
+        let whole = self.channels - self.channels % V::LANES;
         for column in (0..self.width).step_by(ABREAST) {
             let reach = |edge: usize| edge.saturating_sub(column * STRIDE).min(span);
             let inside = (1 << reach(self.across.padding + self.image_width)) - (1 << reach(self.across.padding));
@@ -99,7 +100,8 @@ impl DepthwiseRow<'_> {
         // SAFETY: only inputs inside the image are read, and nothing past the last channel or pixel is touched.
         unsafe {
             let bias = if self.bias.is_null() { V::splat(0.0) } else { V::load_up_to(self.bias.add(channel), lanes) };
-            let (mut sums, mut weights) = ([bias; ABREAST], [bias; TAPS]);
+            let mut sums = [bias; ABREAST];
+            let mut weights = [bias; TAPS];
             for tap_row in self.tap_rows.clone() {
                 for tap in 0..TAPS {
                     weights[tap] =

@@ -82,7 +82,8 @@ impl Epilogue {
             unsafe { task.instructions.run(&block) }
         }
         let Some((code, extras)) = &self.general else { return };
-        let (mut whole, mut grids) = ([Grid::UNUSED; MOST_GRIDS], [Grid::UNUSED; MOST_GRIDS]);
+        let mut whole = [Grid::UNUSED; MOST_GRIDS];
+        let mut grids = [Grid::UNUSED; MOST_GRIDS];
         for (grid, value) in whole.iter_mut().zip([output].into_iter().chain(extras)) {
             *grid = Grid {
                 first: task.memory.first(value),
@@ -98,7 +99,8 @@ impl Epilogue {
             rows.clone().step_by(height).flat_map(|row| columns.clone().step_by(width).map(move |column| (row, column)))
         {
             (0..=extras.len()).for_each(|index| grids[index] = whole[index].from(row, column));
-            let (rows, columns) = (height.min(rows.end - row), width.min(columns.end - column));
+            let rows = height.min(rows.end - row);
+            let columns = width.min(columns.end - column);
             // SAFETY: every operand has the result's shape, so the piece lies in each.
             unsafe {
                 task.instructions.run(&Evaluate {

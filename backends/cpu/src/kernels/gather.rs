@@ -26,7 +26,8 @@ impl Indices {
         };
         let given = TensorRef { dtype: self.value.dtype, shape: &[], bytes };
         for (at, checked) in self.checked.iter_mut().enumerate() {
-            let (index, count) = (given.get::<i64>(at), self.count);
+            let index = given.get::<i64>(at);
+            let count = self.count;
             let inside = usize::try_from(index).ok().filter(|index| *index < count);
             *checked = inside
                 .ok_or_else(|| Error::Invalid(format!("index {index} is out of range for a dim of size {count}")))?;
@@ -52,14 +53,18 @@ impl Kernel for Gather {
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
         // SAFETY: the caller answers for the machine.
         unsafe { self.indices.check(machine.memory)? };
-        let (picks, inner, dtype, strides) =
-            (&self.indices.checked, self.source.shape()[2], self.source.dtype, self.source.strides());
+        let picks = &self.indices.checked;
+        let inner = self.source.shape()[2];
+        let dtype = self.source.dtype;
+        let strides = self.source.strides();
         if (inner, dtype.size()) == (1, 4) {
             machine.for_ranges(self.source.shape()[0], picks.len(), |task, rows| {
-                let (source, output) = (task.memory.first::<u32>(&self.source), task.memory.first::<u32>(&self.output));
+                let source = task.memory.first::<u32>(&self.source);
+                let output = task.memory.first::<u32>(&self.output);
                 for row in rows {
-                    let (from, to, step) =
-                        (source.wrapping_add(row * strides[0]), output.wrapping_add(row * picks.len()), strides[1]);
+                    let from = source.wrapping_add(row * strides[0]);
+                    let to = output.wrapping_add(row * picks.len());
+                    let step = strides[1];
                     // SAFETY: the indices have been checked, and the output's row is this task's alone.
                     picks.iter().enumerate().for_each(|(at, pick)| unsafe { *to.add(at) = *from.add(pick * step) });
                 }
@@ -70,9 +75,11 @@ impl Kernel for Gather {
             let source =
                 Grid { first: task.memory.first(&self.source), dtype, row_stride: 1, column_stride: strides[2] };
             let output = Grid { first: task.memory.first(&self.output), dtype, row_stride: inner, column_stride: 1 };
-            let (mut outer, mut pick) = (rows.start / picks.len(), rows.start % picks.len());
+            let mut outer = rows.start / picks.len();
+            let mut pick = rows.start % picks.len();
             for row in rows {
-                let (from, to) = (source.from(outer * strides[0] + picks[pick] * strides[1], 0), output.from(row, 0));
+                let from = source.from(outer * strides[0] + picks[pick] * strides[1], 0);
+                let to = output.from(row, 0);
                 // SAFETY: the index has been checked, and the output's row is this task's alone.
                 unsafe { task.instructions.run(&Move { from, to, rows: 1, columns: inner }) };
                 (outer, pick) = if pick + 1 < picks.len() { (outer, pick + 1) } else { (outer + 1, 0) };
@@ -100,7 +107,8 @@ impl Kernel for Lookup {
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
         // SAFETY: the caller answers for the machine.
         unsafe { self.indices.check(machine.memory)? };
-        let (length, dtype) = (self.packed.shape()[2], self.packed.dtype);
+        let length = self.packed.shape()[2];
+        let dtype = self.packed.dtype;
         machine.for_ranges(self.indices.checked.len(), length * PANEL, |task, rows| {
             let source = Grid { first: task.memory.first(&self.packed), dtype, row_stride: 1, column_stride: PANEL };
             let output = Grid { first: task.memory.first(&self.output), dtype, row_stride: length, column_stride: 1 };

@@ -123,7 +123,8 @@ fn product(a: Form, b: Form) -> Option<Form> {
             Some(Form::Polynomial(shifted))
         }
         Form::Gated(a) if power + usize::from(a.times_x) <= 1 => {
-            let (scale, shift) = (times(a.scale)?, times(a.shift)?);
+            let scale = times(a.scale)?;
+            let shift = times(a.shift)?;
             Some(Form::Gated(Gated { scale, shift, times_x: a.times_x || power == 1, ..a }))
         }
         _ => None,

@@ -91,8 +91,10 @@ pub struct Task<'a> {
 impl Machine<'_> {
     /// Runs `job` for each index below `count`, on all the threads.
     fn for_each(&self, count: usize, job: impl Fn(Task<'_>, usize) + Sync) {
-        let (memory, instructions, scratch, stride) =
-            (self.memory, self.instructions, &self.scratch, self.scratch_stride);
+        let memory = self.memory;
+        let instructions = self.instructions;
+        let scratch = &self.scratch;
+        let stride = self.scratch_stride;
         self.workers.for_each(count, &|index, worker| {
             job(Task { memory, instructions, scratch: scratch.start::<f32>().wrapping_add(worker * stride) }, index);
         });

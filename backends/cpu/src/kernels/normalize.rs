@@ -29,9 +29,10 @@ pub struct Normalize {
 impl Kernel for Normalize {
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
         machine.for_ranges(self.rows.len(), 2 * self.length, |task, rows| {
-            let (weight, bias) =
-                (task.memory.first_or_null(self.weight.as_ref()), task.memory.first_or_null(self.bias.as_ref()));
-            let (input, output) = (task.memory.first(&self.input), task.memory.first(&self.output));
+            let weight = task.memory.first_or_null(self.weight.as_ref());
+            let bias = task.memory.first_or_null(self.bias.as_ref());
+            let input = task.memory.first(&self.input);
+            let output = task.memory.first(&self.output);
             // SAFETY: the pointers are the kernel's values, and the rows are this task's alone.
             unsafe { task.instructions.run(&Rows { kernel: self, rows, input, weight, bias, output }) }
         });
@@ -55,7 +56,8 @@ impl Routine for Rows<'_> {
         for row in self.rows.clone() {
             // SAFETY: both rows hold `length` values.
             unsafe {
-                let (from, to) = (self.input.add(self.kernel.rows[row]), self.output.add(row * length));
+                let from = self.input.add(self.kernel.rows[row]);
+                let to = self.output.add(row * length);
                 if statistic == Statistic::Softmax {
                     let total = exponentiate::<V>(from, to, length, fold_run::<V>(Fold::Max, from, length));
                     self.scale::<V>(to, to, 0.0, total.recip());
@@ -133,8 +135,8 @@ unsafe fn distances<V: Vector>(from: *const f32, length: usize, centre: f32) -> 
 /// Both hold `length` values. They may be the same.
 #[inline(always)]
 pub unsafe fn exponentiate<V: Vector>(from: *const f32, to: *mut f32, length: usize, greatest: f32) -> f32 {
-    let (shift, whole) =
-        (V::splat(if greatest == f32::NEG_INFINITY { 0.0 } else { greatest }), length - length % V::LANES);
+    let shift = V::splat(if greatest == f32::NEG_INFINITY { 0.0 } else { greatest });
+    let whole = length - length % V::LANES;
     let mut total = V::splat(0.0);
     // SAFETY: no position reaches `length`.
     unsafe {

@@ -21,8 +21,8 @@ impl Routine for Pack {
     #[inline(always)]
     unsafe fn run<V: Vector>(&self) {
         for panel in 0..self.columns.div_ceil(PANEL) {
-            let (columns, first) =
-                (PANEL.min(self.columns - panel * PANEL), self.to.wrapping_add(panel * self.panel_stride));
+            let columns = PANEL.min(self.columns - panel * PANEL);
+            let first = self.to.wrapping_add(panel * self.panel_stride);
             let to = Grid { first: first.cast(), dtype: DType::F32, row_stride: PANEL, column_stride: 1 };
             // SAFETY: the panel holds `rows` rows, and its columns lie in `from`.
             unsafe {
@@ -37,7 +37,8 @@ impl Routine for Pack {
 
 /// Fills one whole panel from a matrix of f32 that has these strides for its rows and columns.
 pub fn pack_panel(from: &[u8], [row_stride, column_stride]: [usize; 2], to: &mut [u8]) {
-    let (from, to): (&[f32], &mut [f32]) = (bytemuck::cast_slice(from), bytemuck::cast_slice_mut(to));
+    let from: &[f32] = bytemuck::cast_slice(from);
+    let to: &mut [f32] = bytemuck::cast_slice_mut(to);
     let rows = to.len() / PANEL;
     assert!(rows > 0 && (rows - 1) * row_stride + (PANEL - 1) * column_stride < from.len());
     let from = Grid { first: from.as_ptr().cast_mut().cast(), dtype: DType::F32, row_stride, column_stride };

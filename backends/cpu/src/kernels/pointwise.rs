@@ -27,7 +27,8 @@ impl Kernel for Pointwise {
         let code = &self.code;
         machine.for_ranges(self.walk.block_count(), BLOCK * code.operations.len().div_ceil(3), |task, blocks| {
             self.walk.visit(task.memory, blocks, |grids, rows, columns| {
-                let (operands, output) = (&grids[..grids.len() - 1], grids[grids.len() - 1]);
+                let operands = &grids[..grids.len() - 1];
+                let output = grids[grids.len() - 1];
                 // SAFETY: the walk gives blocks that lie in the values, and the scratch is as large as was asked for.
                 unsafe {
                     task.instructions.run(&Evaluate { code, operands, output, rows, columns, scratch: task.scratch })

@@ -62,9 +62,11 @@ impl Matmul {
         side_by_side: bool,
         threads: usize,
     ) -> Matmul {
-        let (batches, rows) = (left.batches.len(), left.rows.len());
+        let batches = left.batches.len();
+        let rows = left.rows.len();
         let columns = if side_by_side { output.shape()[1] / batches } else { output.shape()[1] };
-        let (mut row_tasks, mut column_tasks) = (rows.div_ceil(TASK_ROWS), columns.div_ceil(TASK_COLUMNS));
+        let mut row_tasks = rows.div_ceil(TASK_ROWS);
+        let mut column_tasks = columns.div_ceil(TASK_COLUMNS);
         let work = (batches * rows.max(TILE_ROWS) * columns).saturating_mul(left.segments.len() * left.length);
         let wanted = if threads == 1 { 1 } else { (work / TASK_WORK).min(4 * threads) };
         // A thread that keeps to its own rows, layer after layer, finds them in its own cache.
@@ -76,7 +78,8 @@ impl Matmul {
         while batches * row_tasks * column_tasks < wanted
             || wanted > 1 && (batches * row_tasks * column_tasks) % threads != 0
         {
-            let (height, width) = (rows / row_tasks, columns / column_tasks);
+            let height = rows / row_tasks;
+            let width = columns / column_tasks;
             match (height >= 4 * TILE_ROWS, width >= 2 * 4 * PANEL) {
                 (_, true) if 2 * width >= height => column_tasks += 1,
                 (true, _) => row_tasks += 1,
@@ -88,18 +91,19 @@ impl Matmul {
     }
 
     unsafe fn run_task(&self, task: Task<'_>, index: usize) {
-        let ([batches, across, down], are_groups) =
-            ([self.left.batches.len(), self.column_tasks, self.row_tasks], self.batch_step.0 == 0);
+        let [batches, across, down] = [self.left.batches.len(), self.column_tasks, self.row_tasks];
+        let are_groups = self.batch_step.0 == 0;
         let (batch, row_task, column_task) = match (self.by_rows, are_groups) {
             (true, true) => (index / across % batches, index / across / batches, index % across),
             (true, false) => (index / across / down, index / across % down, index % across),
             (false, _) => (index / down / across, index % down, index / down % across),
         };
-        let (rows, unit) =
-            (share(self.left.rows.len(), self.row_tasks, row_task), task.instructions.tile_panels() * PANEL);
+        let rows = share(self.left.rows.len(), self.row_tasks, row_task);
+        let unit = task.instructions.tile_panels() * PANEL;
         let units = share(self.columns.div_ceil(unit), self.column_tasks, column_task);
         let columns = units.start * unit..self.columns.min(units.end * unit);
-        let (top, side) = (batch * self.batch_step.0 + rows.start, batch * self.batch_step.1);
+        let top = batch * self.batch_step.0 + rows.start;
+        let side = batch * self.batch_step.1;
         let corner = |value: &Value| {
             (task.memory.first::<f32>(value).wrapping_add(top * value.strides()[0] + side), value.strides()[0])
         };

@@ -50,12 +50,14 @@ impl Fold {
 /// `from` holds `length` values.
 #[inline(always)]
 pub unsafe fn fold_run<V: Vector>(fold: Fold, from: *const f32, length: usize) -> f32 {
-    let (mut total, whole) = (f64::from(fold.identity()), length - length % V::LANES);
+    let mut total = f64::from(fold.identity());
+    let whole = length - length % V::LANES;
     // SAFETY: no position reaches `length`.
     unsafe {
         for start in (0..whole).step_by(STRETCH * V::LANES) {
-            let (mut strands, mut at, end) =
-                ([V::splat(fold.identity()); STRANDS], start, whole.min(start + STRETCH * V::LANES));
+            let mut strands = [V::splat(fold.identity()); STRANDS];
+            let mut at = start;
+            let end = whole.min(start + STRETCH * V::LANES);
             while at + STRANDS * V::LANES <= end {
                 for strand in &mut strands {
                     (*strand, at) = (fold.vectors(*strand, V::load(from.add(at))), at + V::LANES);
@@ -93,7 +95,8 @@ impl Kernel for Reduce {
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
         let pieces = if self.folds_runs { 1 } else { self.run.div_ceil(PIECE) };
         machine.for_ranges(self.starts.len() * pieces, self.terms.len() * self.run / pieces, |task, items| {
-            let (input, output) = (task.memory.first(&self.input), task.memory.first(&self.output));
+            let input = task.memory.first(&self.input);
+            let output = task.memory.first(&self.output);
             // SAFETY: the pointers are the kernel's values, and the items are this task's alone.
             unsafe { task.instructions.run(&Items { kernel: self, items, pieces, input, output }) }
         });
@@ -131,7 +134,8 @@ impl Items<'_> {
     unsafe fn fold<V: Vector>(&self, fold: Fold) {
         let Reduce { ref starts, ref terms, run, folds_runs, .. } = *self.kernel;
         for item in self.items.clone() {
-            let (start, piece) = (item / self.pieces, item % self.pieces * PIECE);
+            let start = item / self.pieces;
+            let piece = item % self.pieces * PIECE;
             // SAFETY: each start and term leads to a run of the input, and the output has a place for each result.
             unsafe {
                 let from = self.input.add(starts[start]);

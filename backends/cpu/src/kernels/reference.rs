@@ -64,8 +64,8 @@ unsafe fn writable<'a>(memory: Memory<'_>, value: &'a Value) -> TensorMut<'a> {
 
 impl Kernel for Reference {
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
-        let (mut inputs, mut outputs) =
-            (recycle(std::mem::take(&mut self.spare.0)), recycle(std::mem::take(&mut self.spare.1)));
+        let mut inputs = recycle(std::mem::take(&mut self.spare.0));
+        let mut outputs = recycle(std::mem::take(&mut self.spare.1));
         for (position, value) in self.operands.iter().enumerate() {
             let length = if position == 0 && !matches!(self.update, Update::None) { 0 } else { byte_count(value) };
             // SAFETY: the value is contiguous, and the only operand that shares memory with a result is left out.
@@ -75,7 +75,8 @@ impl Kernel for Reference {
         // SAFETY: each result has memory of its own.
         outputs.extend(self.results.iter().map(|value| unsafe { writable(machine.memory, value) }));
         if let (Update::OfInput(Journal { written, places, saved }), [old]) = (&mut self.update, &outputs[..]) {
-            let (old, width): (&TensorMut<'_>, usize) = (old, self.results[0].dtype.size());
+            let old: &TensorMut<'_> = old;
+            let width: usize = self.results[0].dtype.size();
             saved.clear();
             places.clear();
             written(&inputs, &mut |run| {

@@ -52,9 +52,11 @@ pub struct Ahead {
 impl Routine for Sweep<'_> {
     #[inline(always)]
     unsafe fn run<V: Vector>(&self) {
-        let (tiles, terms) = (self.rows.len().div_ceil(TILE_ROWS), self.segments.len() * self.length);
+        let tiles = self.rows.len().div_ceil(TILE_ROWS);
+        let terms = self.segments.len() * self.length;
         // Rows are spread evenly, since a tile of one or two cannot keep the multipliers busy.
-        let (least, taller) = (self.rows.len() / tiles, self.rows.len() % tiles);
+        let least = self.rows.len() / tiles;
+        let taller = self.rows.len() % tiles;
         let by_rows = tiles == 1 || terms <= FEW_TERMS && terms * self.columns <= 1 << 14;
         let strip = if by_rows { self.columns.max(1) } else { V::TILE_PANELS * PANEL };
         // Each tile fetches its part of the next panels, so that they arrive while these are being used.
@@ -72,10 +74,8 @@ impl Routine for Sweep<'_> {
                 let ahead = next.wrapping_add(
                     index % V::TILE_PANELS * self.ahead.panel_bytes + index / V::TILE_PANELS * step * (terms / 4),
                 );
-                let (strip, height) = (
-                    Tile { sweep: self, top, column: first, end, ahead: (ahead, step) },
-                    least + usize::from(index < taller),
-                );
+                let strip = Tile { sweep: self, top, column: first, end, ahead: (ahead, step) };
+                let height = least + usize::from(index < taller);
                 // SAFETY: the tile's rows and columns are the sweep's own.
                 unsafe {
                     match (height, self.dtype) {
@@ -167,7 +167,8 @@ impl Tile<'_> {
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "plain indices unroll reliably")]
     unsafe fn multiply<V: Vector, W: Weight, const ROWS: usize, const WIDTH: usize, const WHOLE: bool>(&mut self) {
-        let (sweep, mut sums) = (self.sweep, [[V::splat(0.0); MOST_VECTORS]; ROWS]);
+        let sweep = self.sweep;
+        let mut sums = [[V::splat(0.0); MOST_VECTORS]; ROWS];
         // SAFETY: the tile has `ROWS` rows. Only `right`, whose panels are whole, is read past `end`.
         unsafe {
             if !sweep.start.0.is_null() {

@@ -100,14 +100,19 @@ impl Walk {
         blocks: std::ops::Range<usize>,
         mut visit: impl FnMut(&[Grid], usize, usize),
     ) {
-        let (across, down) = (self.columns.size.div_ceil(self.block_columns), self.rows.size.div_ceil(self.block_rows));
-        let (mut planes, mut grids, mut current) = ([Grid::UNUSED; MOST_GRIDS], [Grid::UNUSED; MOST_GRIDS], usize::MAX);
+        let across = self.columns.size.div_ceil(self.block_columns);
+        let down = self.rows.size.div_ceil(self.block_rows);
+        let mut planes = [Grid::UNUSED; MOST_GRIDS];
+        let mut grids = [Grid::UNUSED; MOST_GRIDS];
+        let mut current = usize::MAX;
         for block in blocks {
-            let (plane, within) = (block / (across * down), block % (across * down));
+            let plane = block / (across * down);
+            let within = block % (across * down);
             if plane != std::mem::replace(&mut current, plane) {
                 (0..self.values.len()).for_each(|value| planes[value] = self.plane(memory, value, plane));
             }
-            let (row, column) = (within / across * self.block_rows, within % across * self.block_columns);
+            let row = within / across * self.block_rows;
+            let column = within % across * self.block_columns;
             (0..self.values.len()).for_each(|value| grids[value] = planes[value].from(row, column));
             visit(
                 &grids[..self.values.len()],
@@ -118,7 +123,8 @@ impl Walk {
     }
 
     fn plane(&self, memory: Memory<'_>, value: usize, mut plane: usize) -> Grid {
-        let (mut offset, dtype) = (0, self.values[value].dtype);
+        let mut offset = 0;
+        let dtype = self.values[value].dtype;
         for axis in self.outer.iter().rev() {
             offset += plane % axis.size * axis.strides[value];
             plane /= axis.size;

@@ -48,7 +48,8 @@ impl Windowed {
         epilogue: Epilogue,
     ) -> Windowed {
         let taps = [0, 1].map(|axis| {
-            let (window, size) = (windows[axis], input.shape()[axis + 1]);
+            let window = windows[axis];
+            let size = input.shape()[axis + 1];
             let inside = |at: usize| {
                 let reach =
                     |edge: usize| edge.saturating_sub(at * window.stride).div_ceil(window.dilation).min(window.kernel);
@@ -66,14 +67,17 @@ impl Kernel for Windowed {
     }
 
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
-        let (height, width, channels) = (self.taps[0].len(), self.taps[1].len(), self.input.shape()[3]);
+        let height = self.taps[0].len();
+        let width = self.taps[1].len();
+        let channels = self.input.shape()[3];
         let (weight, bias) = if let Combine::Weighted { weight, bias } = &self.combine {
             (Some(weight), bias.as_ref())
         } else {
             (None, None)
         };
         machine.for_ranges(self.input.shape()[0] * height, width * channels * self.windows[1].kernel, |task, rows| {
-            let (weight, bias) = (task.memory.first_or_null(weight), task.memory.first_or_null(bias));
+            let weight = task.memory.first_or_null(weight);
+            let bias = task.memory.first_or_null(bias);
             for row in rows {
                 let image = task.memory.first::<f32>(&self.input).wrapping_add(row / height * self.input.strides()[0]);
                 let output = task.memory.first::<f32>(&self.output).wrapping_add(row * width * channels);
@@ -126,8 +130,8 @@ impl<'a> Row<'a> {
     }
 
     fn as_depthwise(&self) -> Option<DepthwiseRow<'a>> {
-        let (Windowed { windows: [down, across], taps, input, .. }, row_stride) =
-            (self.kernel, self.kernel.input.strides()[1]);
+        let Windowed { windows: [down, across], taps, input, .. } = self.kernel;
+        let row_stride = self.kernel.input.strides()[1];
         let tap_rows = &taps[0][self.row];
         let top = (self.row * down.stride + tap_rows.start * down.dilation).saturating_sub(down.padding);
         (!self.weight.is_null() && DepthwiseRow::serves(*across)).then(|| DepthwiseRow {
@@ -147,7 +151,8 @@ impl<'a> Row<'a> {
     }
     #[inline(always)]
     unsafe fn columns<V: Vector, const MODE: u8>(&self) {
-        let (taps, mut column) = (&self.kernel.taps[1], 0);
+        let taps = &self.kernel.taps[1];
+        let mut column = 0;
         while column < taps.len() {
             // Both ends of the range only move one way, so columns between two with equal taps have the same.
             let alike = |count: usize| taps.get(column + count - 1) == Some(&taps[column]);
@@ -169,7 +174,8 @@ impl<'a> Row<'a> {
         &self,
         column: usize,
     ) -> usize {
-        let (channels, mut channel) = (self.kernel.input.shape()[3], 0);
+        let channels = self.kernel.input.shape()[3];
+        let mut channel = 0;
         // SAFETY: each call stays within the channels.
         unsafe {
             while channel + VECTORS * V::LANES <= channels {
@@ -194,7 +200,9 @@ impl<'a> Row<'a> {
         lanes: usize,
     ) {
         let Windowed { windows: [down, across], taps, input, .. } = self.kernel;
-        let (row_stride, pixel_stride, channels) = (input.strides()[1], input.strides()[2], input.shape()[3]);
+        let row_stride = input.strides()[1];
+        let pixel_stride = input.strides()[2];
+        let channels = input.shape()[3];
         let mut sums = [[V::splat(if MODE == MAX { f32::NEG_INFINITY } else { 0.0 }); VECTORS]; PIXELS];
         // SAFETY: only taps inside the image are read, and nothing past the last channel.
         unsafe {
@@ -219,12 +227,10 @@ impl<'a> Row<'a> {
                             V::splat(1.0)
                         };
                         for pixel in 0..PIXELS {
-                            let (sum, x) = (
-                                sums[pixel][vector],
-                                V::load_up_to(
-                                    first.add(pixel * across.stride * pixel_stride + vector * V::LANES),
-                                    lanes,
-                                ),
+                            let sum = sums[pixel][vector];
+                            let x = V::load_up_to(
+                                first.add(pixel * across.stride * pixel_stride + vector * V::LANES),
+                                lanes,
                             );
                             sums[pixel][vector] =
                                 if MODE == MAX { Fold::Max.vectors(sum, x) } else { x.mul_add(weight, sum) };

@@ -106,13 +106,13 @@ impl Winograd {
     }
 
     unsafe fn run_task(&self, task: Task<'_>, index: usize) {
-        let (total, channels) = (
-            self.input.shape()[0] * self.size[0].div_ceil(PIXELS) * self.size[1].div_ceil(PIXELS),
-            self.input.shape()[3],
-        );
-        let (patches, width) = (share(total, self.patch_tasks, index / self.column_tasks), self.output.shape()[1]);
+        let total = self.input.shape()[0] * self.size[0].div_ceil(PIXELS) * self.size[1].div_ceil(PIXELS);
+        let channels = self.input.shape()[3];
+        let patches = share(total, self.patch_tasks, index / self.column_tasks);
+        let width = self.output.shape()[1];
         let (input_stride, product_stride) = self.point_strides();
-        let (inputs, products) = (task.scratch, task.scratch.wrapping_add(POINTS * input_stride));
+        let inputs = task.scratch;
+        let products = task.scratch.wrapping_add(POINTS * input_stride);
         // SAFETY: the scratch holds both sides for a task's patches, and its pixels and channels are no other task's.
         unsafe {
             task.instructions.run(&Forward { kernel: self, task, patches: patches.clone(), to: inputs });
@@ -159,7 +159,8 @@ impl Kernel for Winograd {
     }
 
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
-        let (pixels, width) = (self.output.shape()[0], self.output.shape()[1]);
+        let pixels = self.output.shape()[0];
+        let width = self.output.shape()[1];
         // SAFETY: the caller answers for the machine.
         machine.for_each(self.patch_tasks * self.column_tasks, |task, index| unsafe { self.run_task(task, index) });
         if self.epilogue.needs_pass() {
@@ -174,8 +175,14 @@ impl Kernel for Winograd {
 
 #[inline(always)]
 fn forward<V: Vector>([a, b, c, d, e, f]: [V; PATCH]) -> [V; PATCH] {
-    let (two, four, less_four, less_five) = (V::splat(2.0), V::splat(4.0), V::splat(-4.0), V::splat(-5.0));
-    let (even, odd, near, far) = (c.mul_add(less_four, e), b.mul_add(less_four, d), e - c, (d - b) * two);
+    let two = V::splat(2.0);
+    let four = V::splat(4.0);
+    let less_four = V::splat(-4.0);
+    let less_five = V::splat(-5.0);
+    let even = c.mul_add(less_four, e);
+    let odd = b.mul_add(less_four, d);
+    let near = e - c;
+    let far = (d - b) * two;
     [
         a.mul_add(four, c.mul_add(less_five, e)),
         even + odd,
@@ -188,7 +195,10 @@ fn forward<V: Vector>([a, b, c, d, e, f]: [V; PATCH]) -> [V; PATCH] {
 
 #[inline(always)]
 fn backward<V: Vector>([a, b, c, d, e, f]: [V; PATCH]) -> [V; PIXELS] {
-    let (sum, difference, far_sum, far_difference) = (b + c, b - c, d + e, d - e);
+    let sum = b + c;
+    let difference = b - c;
+    let far_sum = d + e;
+    let far_difference = d - e;
     let last = far_difference.mul_add(V::splat(8.0), difference) + f;
     [a + sum + far_sum, far_difference.mul_add(V::splat(2.0), difference), far_sum.mul_add(V::splat(4.0), sum), last]
 }
@@ -208,14 +218,16 @@ impl Routine for Forward<'_> {
     #[allow(clippy::needless_range_loop, reason = "plain indices unroll reliably")]
     unsafe fn run<V: Vector>(&self) {
         let Winograd { input, padding, rows, .. } = self.kernel;
-        let (shape, strides, point_stride) = (input.shape(), input.strides(), self.kernel.point_strides().0);
+        let shape = input.shape();
+        let strides = input.strides();
+        let point_stride = self.kernel.point_strides().0;
         for (patch, start) in self.patches.clone().zip(rows) {
             let (image, top, left) = self.kernel.locate(patch);
             // A pixel in the padding has a mask of zero, and so reads the same zeros for every channel.
             let mut pixels = [[(ZEROS.as_ptr(), 0); PATCH]; PATCH];
             for at in 0..POINTS {
-                let (row, column) =
-                    ((top + at / PATCH).wrapping_sub(padding[0]), (left + at % PATCH).wrapping_sub(padding[1]));
+                let row = (top + at / PATCH).wrapping_sub(padding[0]);
+                let column = (left + at % PATCH).wrapping_sub(padding[1]);
                 if row < shape[1] && column < shape[2] {
                     let offset = image * strides[0] + row * strides[1] + column * strides[2];
                     pixels[at % PATCH][at / PATCH] =
@@ -264,16 +276,15 @@ impl Routine for Backward<'_> {
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "plain indices unroll reliably")]
     unsafe fn run<V: Vector>(&self) {
-        let (Winograd { output, epilogue, size, .. }, memory) = (self.kernel, self.task.memory);
-        let (bias, residual) =
-            (memory.first_or_null(self.kernel.bias.as_ref()), memory.first_or_null(epilogue.residual.as_ref()));
-        let (residual_stride, point_stride) =
-            (epilogue.residual.as_ref().map_or(0, |residual| residual.strides()[0]), self.kernel.point_strides().1);
-        let ((low, high), to, width) = (
-            epilogue.clamp.unwrap_or((f32::NEG_INFINITY, f32::INFINITY)),
-            memory.first::<f32>(output),
-            output.shape()[1],
-        );
+        let Winograd { output, epilogue, size, .. } = self.kernel;
+        let memory = self.task.memory;
+        let bias = memory.first_or_null(self.kernel.bias.as_ref());
+        let residual = memory.first_or_null(epilogue.residual.as_ref());
+        let residual_stride = epilogue.residual.as_ref().map_or(0, |residual| residual.strides()[0]);
+        let point_stride = self.kernel.point_strides().1;
+        let (low, high) = epilogue.clamp.unwrap_or((f32::NEG_INFINITY, f32::INFINITY));
+        let to = memory.first::<f32>(output);
+        let width = output.shape()[1];
         for (position, patch) in self.patches.clone().enumerate() {
             let (image, top, left) = self.kernel.locate(patch);
             for channel in self.columns.clone().step_by(V::LANES) {
@@ -299,8 +310,8 @@ impl Routine for Backward<'_> {
                             columns[5][row],
                         ]);
                         for column in (0..PIXELS).filter(|column| left + column < size[1]) {
-                            let (pixel, sum) =
-                                ((image * size[0] + top + row) * size[1] + left + column, line[column] + bias);
+                            let pixel = (image * size[0] + top + row) * size[1] + left + column;
+                            let sum = line[column] + bias;
                             let sum = if residual.is_null() {
                                 sum
                             } else {

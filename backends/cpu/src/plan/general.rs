@@ -36,7 +36,8 @@ pub fn code(planner: &Planner<'_>, operands: usize) -> Result<Code> {
 
 pub fn call(planner: &mut Planner<'_>, node: NodeView<'_>) -> Result<Vec<Value>> {
     let call = node.specialize(planner.sizes)?;
-    let (args, shapes) = (call.args(), call.shapes());
+    let args = call.args();
+    let shapes = call.shapes();
     let overwrites_operand = args.op().is_update() && planner.vacate(node)?;
     let operands = node.operands().iter().map(|id| planner.value(*id)).collect::<Result<Vec<_>>>()?;
     for (operand, declared) in operands.iter().zip(node.inputs().filter_map(NodeView::tensor)) {
@@ -75,8 +76,9 @@ fn view(planner: &mut Planner<'_>, args: &Args<'_>, mut operand: Value) -> Resul
 fn cat(planner: &mut Planner<'_>, args: &Args<'_>, parts: Vec<Value>, shape: &[usize]) -> Result<Value> {
     let stored = |part: &&Value| (planner.is_temporary(part), part.layout.end() - part.layout.offset);
     let order = parts.iter().max_by_key(stored).map(Value::order).unwrap_or_default();
-    let (whole, axis, mut start) =
-        (planner.allocate_in(parts[0].dtype, shape, &order)?, args.axis("dim", shape.len())?, 0);
+    let whole = planner.allocate_in(parts[0].dtype, shape, &order)?;
+    let axis = args.axis("dim", shape.len())?;
+    let mut start = 0;
     for part in parts {
         let length = part.shape()[axis];
         planner.copy(part, whole.narrowed(axis, start, length))?;
@@ -86,11 +88,14 @@ fn cat(planner: &mut Planner<'_>, args: &Args<'_>, parts: Vec<Value>, shape: &[u
 }
 
 fn index_select(planner: &mut Planner<'_>, args: &Args<'_>, operands: &[Value], shape: &[usize]) -> Result<Value> {
-    let (order, axis) = (operands[0].order(), args.axis("dim", shape.len())?);
-    let (source, position) = (operands[0].permuted(&order), order.iter().position(|own| *own == axis).unwrap_or(0));
+    let order = operands[0].order();
+    let axis = args.axis("dim", shape.len())?;
+    let source = operands[0].permuted(&order);
+    let position = order.iter().position(|own| *own == axis).unwrap_or(0);
     let sizes = [&source.shape()[..position], &source.shape()[position..=position], &source.shape()[position + 1..]]
         .map(|dims| dims.iter().product());
-    let (source, indices) = (planner.reshaped(source, &sizes)?, planner.contiguous(operands[1].clone())?);
+    let source = planner.reshaped(source, &sizes)?;
+    let indices = planner.contiguous(operands[1].clone())?;
     let output = planner.allocate_in(source.dtype, shape, &order)?;
     planner
         .push(Gather::new(source.clone(), indices.clone(), output.clone()), [&source, &indices, &output])
@@ -98,18 +103,21 @@ fn index_select(planner: &mut Planner<'_>, args: &Args<'_>, operands: &[Value], 
 }
 
 fn reduce(planner: &mut Planner<'_>, args: &Args<'_>, fold: Fold, input: &Value, shape: &[usize]) -> Result<Value> {
-    let (reduced, mut outer) = (args.reduced_axes("dim", input.rank())?, input.order());
+    let reduced = args.reduced_axes("dim", input.rank())?;
+    let mut outer = input.order();
     let kept_shape: Vec<usize> =
         (0..input.rank()).map(|axis| if reduced.contains(&axis) { 1 } else { input.shape()[axis] }).collect();
     let output = planner.allocate_in(DType::F32, &kept_shape, &outer)?;
     outer.retain(|axis| input.shape()[*axis] > 1);
     // The run is as many innermost dims as are dense and are either all reduced or all kept.
-    let (folds_runs, mut run) = (outer.last().is_none_or(|axis| reduced.contains(axis)), 1);
+    let folds_runs = outer.last().is_none_or(|axis| reduced.contains(axis));
+    let mut run = 1;
     while let Some(axis) = outer.pop_if(|axis| input.strides()[*axis] == run && reduced.contains(axis) == folds_runs) {
         run *= input.shape()[axis];
     }
     let (terms, starts): (Vec<usize>, Vec<usize>) = outer.iter().partition(|axis| reduced.contains(axis));
-    let (starts, terms) = (input.offsets(starts), input.offsets(terms));
+    let starts = input.offsets(starts);
+    let terms = input.offsets(terms);
     planner.push(
         Reduce { fold, input: input.clone(), starts, terms, run, folds_runs, output: output.clone() },
         [input, &output],

@@ -52,13 +52,15 @@ fn require(holds: bool, what: &str) -> Result<()> {
 impl Source {
     pub fn load(delegate: &Delegate, instructions: InstructionSet) -> Result<Source, BackendError> {
         let program = artifact::extract(&delegate.compiled)?;
-        let (graph, overwrites) = (program.graph(), delegate.compiled.overwrites.clone());
+        let graph = program.graph();
+        let overwrites = delegate.compiled.overwrites.clone();
         require(
             graph.inputs().count() == delegate.inputs.len() && graph.outputs().len() == delegate.outputs.len(),
             "its signature",
         )?;
-        let (in_place, mut constants, mut expressions) =
-            (updates_in_place(graph, &overwrites), HashMap::new(), HashMap::new());
+        let in_place = updates_in_place(graph, &overwrites);
+        let mut constants = HashMap::new();
+        let mut expressions = HashMap::new();
         for node in graph.nodes() {
             if let Some(tensor) = node.as_constant() {
                 let is_aligned = tensor.storage().bytes()?.as_ptr().addr().is_multiple_of(tensor.dtype().size());

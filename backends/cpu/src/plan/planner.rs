@@ -203,7 +203,8 @@ impl<'a> Planner<'a> {
     /// Has each output made in the runtime's memory, or else copied there, and lays the rest out in scratch.
     pub fn finish(mut self, source: Arc<Source>) -> Result<Schedule> {
         for (position, id) in source.program.graph().outputs().iter().enumerate() {
-            let (value, declared) = (self.value(*id)?, source.program.graph().node(*id));
+            let value = self.value(*id)?;
+            let declared = source.program.graph().node(*id);
             let bytes = value.layout.numel() * value.dtype.size();
             let is_whole =
                 value.layout.is_contiguous() && value.layout.offset == 0 && self.lifetimes[value.buffer].bytes == bytes;

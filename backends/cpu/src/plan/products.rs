@@ -24,8 +24,8 @@ struct Output {
 impl Output {
     /// The last dim of `order` makes the columns.
     fn new(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize], order: &[usize]) -> Result<Output> {
-        let (whole, columns) =
-            (planner.allocate_in(DType::F32, shape, order)?, order.last().map_or(1, |axis| shape[*axis]));
+        let whole = planner.allocate_in(DType::F32, shape, order)?;
+        let columns = order.last().map_or(1, |axis| shape[*axis]);
         let matrix = whole.with_layout(Strided::contiguous(&[whole.layout.numel() / columns, columns]));
         let mut extras = Vec::new();
         for extra in args.list("extras").iter().filter_map(|extra| extra.as_operand()) {
@@ -55,7 +55,9 @@ fn multiply(
     mut output: Output,
     side_by_side: bool,
 ) -> Result<Value> {
-    let (batches, terms, width) = (left.batches.len(), left.segments.len() * left.length, output.matrix.shape()[1]);
+    let batches = left.batches.len();
+    let terms = left.segments.len() * left.length;
+    let width = output.matrix.shape()[1];
     let (columns, rows) =
         if side_by_side { (width / batches, left.rows.len()) } else { (width, batches * left.rows.len()) };
     let weight = planner.value(args.operand("weight")?)?;
@@ -73,7 +75,8 @@ fn multiply(
     if !fits || rows != output.matrix.shape()[0] || side_by_side && columns * batches != width {
         return Err(mismatch(&left.value, output.whole.shape()));
     }
-    let (bias, input) = (planner.run_of(args, "bias", width)?, left.value.clone());
+    let bias = planner.run_of(args, "bias", width)?;
+    let input = left.value.clone();
     let kernel = Matmul::new(
         left,
         weights,
@@ -92,7 +95,9 @@ pub fn matmul(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> Re
     let value = planner.with_dense_rows(planner.single(args, "input")?)?;
     let rank = value.rank();
     require(matches!(rank, 2 | 3) && !shape.is_empty(), "a product's rank")?;
-    let (batches, rows, length) = (value.offsets(0..rank - 2), value.offsets([rank - 2]), value.shape()[rank - 1]);
+    let batches = value.offsets(0..rank - 2);
+    let rows = value.offsets([rank - 2]);
+    let length = value.shape()[rank - 1];
     let output = Output::new(planner, args, shape, &(0..shape.len()).collect::<Vec<_>>())?;
     multiply(planner, args, Left { value, batches, rows, segments: vec![0], length }, output, false)
 }
@@ -102,10 +107,11 @@ fn channels_last(rank: usize) -> Vec<usize> {
 }
 
 pub fn convolution(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> Result<Value> {
-    let (input, count) = (planner.single(args, "input")?, shape.len().saturating_sub(2));
+    let input = planner.single(args, "input")?;
+    let count = shape.len().saturating_sub(2);
     require(input.rank() == shape.len() && count > 0, "a convolution's rank")?;
-    let (windows, groups) =
-        (Window::listed(args, count)?, planner.value(args.operand("weight")?)?.shape().first().copied().unwrap_or(0));
+    let windows = Window::listed(args, count)?;
+    let groups = planner.value(args.operand("weight")?)?.shape().first().copied().unwrap_or(0);
     if input.shape()[0] != shape[0] || input.shape()[1].checked_rem(groups) != Some(0) {
         return Err(mismatch(&input, shape));
     }
@@ -113,14 +119,15 @@ pub fn convolution(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) 
         return Ok(output);
     }
     let image = padded(planner, input.permuted(&channels_last(shape.len())), &windows, &shape[2..])?;
-    let (strides, channels) = (image.strides(), image.shape()[count + 1] / groups);
+    let strides = image.strides();
+    let channels = image.shape()[count + 1] / groups;
     let spatial = |size: &dyn Fn(usize) -> usize, step: fn(&Window) -> usize| Strided {
         shape: (0..count).map(size).collect(),
         strides: (0..count).map(|axis| strides[axis + 1] * step(&windows[axis])).collect(),
         offset: 0,
     };
-    let (pixels, mut taps) =
-        (spatial(&|axis| shape[axis + 2], |w| w.stride), spatial(&|axis| windows[axis].kernel, |w| w.dilation));
+    let pixels = spatial(&|axis| shape[axis + 2], |w| w.stride);
+    let mut taps = spatial(&|axis| windows[axis].kernel, |w| w.dilation);
     let mut length = channels;
     // Taps that lie back to back make one longer segment.
     while taps.strides.pop_if(|stride| *stride == length || taps.shape.last() == Some(&1)).is_some() {
@@ -142,7 +149,8 @@ fn suits_winograd(windows: &[Window], channels: usize, shape: &[usize]) -> bool 
 /// The arithmetic that a convolution will not have to do. Its transforms take about half as long as its products.
 pub fn saved_by_winograd(node: NodeView<'_>) -> Option<f64> {
     let args = node.args().filter(|_| node.is("aten.convolution"))?;
-    let (Convolution { windows, groups, transposed, .. }, result) = (Convolution::of(&args).ok()?, node.tensor()?);
+    let Convolution { windows, groups, transposed, .. } = Convolution::of(&args).ok()?;
+    let result = node.tensor()?;
     let shape: Vec<usize> = result.shape.iter().map(|size| size.typical() as usize).collect();
     let suits = suits_winograd(&windows, args.tensor("input").ok()?.shape[1].typical() as usize, &shape);
     (suits && groups == 1 && !transposed && result.dtype == DType::F32).then(|| node.flops() as f64 * (1.0 - 1.5 / 4.0))
@@ -165,7 +173,9 @@ fn by_winograd(
     windows: &[Window],
     shape: &[usize],
 ) -> Result<Option<Value>> {
-    let (source, weight, channels) = (planner.source, args.operand("weight")?, input.shape()[1]);
+    let source = planner.source;
+    let weight = args.operand("weight")?;
+    let channels = input.shape()[1];
     let packed = source.constants.get(&weight).map(|packed| &**packed).filter(|packed| {
         packed.dtype() == DType::F32
             && *packed.layout() == Strided::contiguous(&[1, shape[1] / PANEL, 9 * channels, PANEL])
@@ -182,10 +192,12 @@ fn by_winograd(
         })
         .map(Box::new)
     })?;
-    let (image, filters) = (planner.with_dense_rows(input.permuted(&channels_last(4)))?, planner.constant(filters));
-    let (bias, mut output) =
-        (planner.run_of(args, "bias", shape[1])?, Output::new(planner, args, shape, &channels_last(4))?);
-    let (values, padding) = ([image, filters, output.matrix.clone()], [windows[0].padding, windows[1].padding]);
+    let image = planner.with_dense_rows(input.permuted(&channels_last(4)))?;
+    let filters = planner.constant(filters);
+    let bias = planner.run_of(args, "bias", shape[1])?;
+    let mut output = Output::new(planner, args, shape, &channels_last(4))?;
+    let values = [image, filters, output.matrix.clone()];
+    let padding = [windows[0].padding, windows[1].padding];
     let kernel = Winograd::new(
         values.clone(),
         bias.clone(),
@@ -206,8 +218,8 @@ fn padded(planner: &mut Planner<'_>, image: Value, windows: &[Window], counts: &
     if shape == image.shape() {
         return planner.with_dense_rows(image);
     }
-    let (whole, zero) =
-        (planner.allocate(DType::F32, &shape)?, planner.constant(&Tensor::from_values(DType::F32, &[], &[0.0])?));
+    let whole = planner.allocate(DType::F32, &shape)?;
+    let zero = planner.constant(&Tensor::from_values(DType::F32, &[], &[0.0])?);
     let mut inside = whole.clone();
     for (window, axis) in windows.iter().zip(1..) {
         let end = window.padding + image.shape()[axis];
@@ -221,7 +233,8 @@ fn padded(planner: &mut Planner<'_>, image: Value, windows: &[Window], counts: &
 
 /// Depthwise convolutions and pools, all as batches of images.
 pub fn windowed(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> Result<Value> {
-    let (input, count) = (planner.single(args, "input")?, args.list("kernel_size").len());
+    let input = planner.single(args, "input")?;
+    let count = args.list("kernel_size").len();
     let leading = shape.len().wrapping_sub(count);
     require(input.rank() == shape.len() && matches!((leading, count), (1 | 2, 2) | (2, 1)), "a window's rank")?;
     if input.shape()[..leading] != shape[..leading] {
@@ -237,17 +250,16 @@ pub fn windowed(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> 
         ]
     };
     let images = planner.reshaped(input.permuted(&order), &as_images(input.shape()))?;
-    let (images, [_, height, width, channels]) = (planner.with_dense_rows(images)?, as_images(shape));
+    let images = planner.with_dense_rows(images)?;
+    let [_, height, width, channels] = as_images(shape);
     let listed = Window::listed(args, count)?;
     let windows = [
         if count == 2 { listed[0] } else { Window { kernel: 1, stride: 1, padding: 0, dilation: 1 } },
         listed[count - 1],
     ];
 
-    let (weight, bias) = (
-        planner.run_of(args, "weight", windows[0].kernel * windows[1].kernel * channels)?,
-        planner.run_of(args, "bias", channels)?,
-    );
+    let weight = planner.run_of(args, "weight", windows[0].kernel * windows[1].kernel * channels)?;
+    let bias = planner.run_of(args, "bias", channels)?;
     let combine = match (weight.clone(), args.string("mode")) {
         (Some(weight), _) => Combine::Weighted { weight, bias: bias.clone() },
         (None, Some("max")) => Combine::Max,

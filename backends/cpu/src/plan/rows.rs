@@ -11,10 +11,14 @@ use crate::options::Arithmetic;
 
 pub fn attention(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> Result<Value> {
     let query = planner.with_dense_rows(planner.single(args, "query")?)?;
-    let (key, value, rank) = (planner.single(args, "key")?, planner.single(args, "value")?, shape.len());
+    let key = planner.single(args, "key")?;
+    let value = planner.single(args, "value")?;
+    let rank = shape.len();
     require([rank, query.rank(), key.rank(), value.rank()].iter().all(|rank| *rank >= 2), "attention's rank")?;
     let size = |value: &Value, from_end: usize| value.shape()[value.rank() - from_end];
-    let (queries, keys, depth) = (shape[rank - 2], size(&key, 2), size(&query, 1));
+    let queries = shape[rank - 2];
+    let keys = size(&key, 2);
+    let depth = size(&query, 1);
     if [size(&query, 2), size(&key, 1), size(&value, 2), size(&value, 1)] != [queries, depth, keys, shape[rank - 1]] {
         return Err(Error::Invalid(format!(
             "queries {:?}, keys {:?} and values {:?} do not fit",
@@ -56,7 +60,8 @@ pub fn attention(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) ->
 
 /// One matrix for each head of `shape`. If there are fewer, each serves several heads in a row, on a dim of their own.
 fn per_head(planner: &Planner<'_>, value: Value, shape: &[usize]) -> Result<Value> {
-    let (rank, own) = (shape.len(), value.rank());
+    let rank = shape.len();
+    let own = value.rank();
     if own < 3 || rank < 3 || shape[rank - 3].checked_rem(value.shape()[own - 3]) != Some(0) {
         return planner.broadcast(value, shape);
     }
@@ -109,7 +114,8 @@ pub fn normalize(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) ->
     let inner = args.reduced_axes("dim", shape.len())?;
     let DenseRows { value: input, starts: rows, length, order } = dense_rows(planner, &whole, &inner)?;
     let output = planner.allocate_in(DType::F32, shape, &order)?;
-    let (weight, bias) = (planner.run_of(args, "weight", length)?, planner.run_of(args, "bias", length)?);
+    let weight = planner.run_of(args, "weight", length)?;
+    let bias = planner.run_of(args, "bias", length)?;
     let statistic = match args.string("mode") {
         Some("layer") => Statistic::Layer,
         Some("rms") => Statistic::Rms,
@@ -123,7 +129,8 @@ pub fn normalize(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) ->
 }
 
 pub fn lookup(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> Result<Value> {
-    let (packed, count) = (planner.value(args.operand("weight")?)?, planner.sizes.count(&args.size("count")?)?);
+    let packed = planner.value(args.operand("weight")?)?;
+    let count = planner.sizes.count(&args.size("count")?)?;
     let indices = planner.contiguous(planner.value(args.operand("index")?)?)?;
     let fits = matches!(*shape, [rows, length] if rows == indices.layout.numel() && packed.layout == Strided::contiguous(&[1, count.div_ceil(PANEL), length, PANEL]));
     require(fits, "a lookup's shape")?;

@@ -105,8 +105,8 @@ impl Prepared for Schedule {
         for (node, kernel) in &mut self.kernels {
             context.check_interrupt()?;
             self.begun += 1;
-            let (node, start) =
-                (self.source.program.graph().node(*node), context.profile.as_ref().map(|_| Instant::now()));
+            let node = self.source.program.graph().node(*node);
+            let start = context.profile.as_ref().map(|_| Instant::now());
             // SAFETY: every buffer has just been checked to be as large as planned, and so has the scratch.
             unsafe { kernel.run(&machine) }.map_err(|error| error.at(node))?;
             context.profile.as_mut().zip(start).into_iter().for_each(|(profile, start)| profile.record(node, start));

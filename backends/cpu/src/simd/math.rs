@@ -61,7 +61,9 @@ pub fn expm1<V: Vector>(x: V) -> V {
 /// `(l, n)` such that the natural logarithm is `l + n * ln 2`.
 #[inline(always)]
 fn split_log<V: Vector>(x: V) -> (V, V) {
-    let (zero, one, smallest) = (V::splat(0.0), V::splat(1.0), V::splat(f32::MIN_POSITIVE));
+    let zero = V::splat(0.0);
+    let one = V::splat(1.0);
+    let smallest = V::splat(f32::MIN_POSITIVE);
     let (mantissa, n) = x.if_less(smallest, x * V::splat(16_777_216.0), x).split_exponent();
     let n = n - x.if_less(smallest, V::splat(24.0), zero);
     // The series of 2 atanh(s), with |s| under 0.172.
@@ -85,7 +87,8 @@ pub fn log2<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub fn log1p<V: Vector>(x: V) -> V {
-    let (one, sum) = (V::splat(1.0), x + V::splat(1.0));
+    let one = V::splat(1.0);
+    let sum = x + V::splat(1.0);
     // The quotient makes up for what rounding the sum lost.
     sum.if_equal(one, x, log(sum) * sum.if_equal(x, one, x / (sum - one)))
 }
@@ -105,14 +108,17 @@ pub fn sin_after<V: Vector>(quarters: f32, x: V) -> V {
     }
     let sine = rest * polynomial(rest * rest, [1.0, -1.0 / 6.0, 1.0 / 120.0, -1.0 / 5040.0, 1.0 / 362_880.0]);
     let cosine = polynomial(rest * rest, [1.0, -1.0 / 2.0, 1.0 / 24.0, -1.0 / 720.0, 1.0 / 40_320.0]);
-    let (halves, half) = ((n + V::splat(quarters)) * V::splat(0.5), V::splat(0.5));
-    let (value, turns) = (halves.if_equal(halves.floor(), sine, cosine), halves * half);
+    let halves = (n + V::splat(quarters)) * V::splat(0.5);
+    let half = V::splat(0.5);
+    let value = halves.if_equal(halves.floor(), sine, cosine);
+    let turns = halves * half;
     (turns - turns.floor()).if_less(half, value, value * V::splat(-1.0))
 }
 
 #[inline(always)]
 pub fn sigmoid<V: Vector>(x: V) -> V {
-    let (zero, one) = (V::splat(0.0), V::splat(1.0));
+    let zero = V::splat(0.0);
+    let one = V::splat(1.0);
     let small = exp_of_negative(zero - x.abs());
     x.if_less(zero, small, one) / (one + small)
 }
@@ -122,7 +128,8 @@ pub fn sigmoid<V: Vector>(x: V) -> V {
 pub fn gated<V: Vector>(x: V, exponent: V) -> V {
     let exponent = clamp(exponent, -127.0, 128.0);
     let n = (exponent + V::splat(ROUNDER)) - V::splat(ROUNDER);
-    let (mut in_twos, mut factor) = (EXP, 1.0);
+    let mut in_twos = EXP;
+    let mut factor = 1.0;
     for coefficient in &mut in_twos {
         (*coefficient, factor) = (*coefficient * factor, factor * LN_2);
     }

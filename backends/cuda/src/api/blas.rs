@@ -174,8 +174,11 @@ impl Product {
         if shape.sizes.iter().any(|size| !(1..=i32::MAX as usize).contains(size)) {
             return Ok(None);
         }
-        let (width, bias_offset) = (shape.dtype.size(), shape.addend.map_or(0, |addend| addend.offset));
-        let (null, choice, mut found) = (Handle::NULL, Choice::default(), 0);
+        let width = shape.dtype.size();
+        let bias_offset = shape.addend.map_or(0, |addend| addend.offset);
+        let null = Handle::NULL;
+        let choice = Choice::default();
+        let mut found = 0;
         let mut own = Product {
             blas: blas.clone(),
             shape,
@@ -251,11 +254,15 @@ impl Product {
 
     /// The buffers are those of the left, the right, the result and, if there is one, the addend.
     pub fn launch(&self, buffers: &[Address], workspace: Address, stream: Handle, _: &Current<'_>) -> Result<()> {
-        let (blas, shape, [a, b, c, d]) = (&self.blas, &self.shape, self.layouts);
+        let blas = &self.blas;
+        let shape = &self.shape;
+        let [a, b, c, d] = self.layouts;
         let start = |buffer: usize, matrix: Matrix| buffers[buffer] + (matrix.offset * shape.dtype.size()) as Address;
-        let (result, addend) = (buffers[2], shape.addend.map(|addend| start(3, addend)));
+        let result = buffers[2];
+        let addend = shape.addend.map(|addend| start(3, addend));
         let matrix = addend.filter(|_| !self.adds_bias);
-        let (single, double) = ([1.0, f32::from(matrix.is_some())], [1.0, f64::from(matrix.is_some())]);
+        let single = [1.0, f32::from(matrix.is_some())];
+        let double = [1.0, f64::from(matrix.is_some())];
         let [alpha, beta]: [*const c_void; 2] = [0, 1].map(|at| {
             if shape.dtype == DType::F64 { (&raw const double[at]).cast() } else { (&raw const single[at]).cast() }
         });
@@ -264,7 +271,9 @@ impl Product {
             if let Some(bias) = addend.filter(|_| self.adds_bias) {
                 set!(blas.cublasLtMatmulDescSetAttribute(self.description, BIAS_POINTER, bias))?;
             }
-            let (right, left, added) = (start(1, shape.right), start(0, shape.left), matrix.unwrap_or(result));
+            let right = start(1, shape.right);
+            let left = start(0, shape.left);
+            let added = matrix.unwrap_or(result);
             call!(blas.cublasLtMatmul(
                 blas.handle,
                 self.description,

@@ -78,7 +78,9 @@ impl Driver {
         process::claim()?;
         let mut driver =
             Driver { table, device: 0, context: Handle::NULL, name: String::new(), capability: 0, version: 0 };
-        let (mut name, mut capability, mut version) = ([0; 256], [0; 2], 0);
+        let mut name = [0; 256];
+        let mut capability = [0; 2];
+        let mut version = 0;
         // SAFETY: every pointer is to a local of the type that is written, and the name's last byte stays zero.
         unsafe {
             match (driver.table.cuInit)(0) {

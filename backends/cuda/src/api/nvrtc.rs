@@ -41,8 +41,10 @@ impl Nvrtc {
                  library's folder in DEPUTE_CUDA_PATH"
             ))
         })?;
-        let (nvrtc, mut major, mut minor, mut count) =
-            (Nvrtc { table, version: String::new(), capabilities: Vec::new() }, 0, 0, 0);
+        let nvrtc = Nvrtc { table, version: String::new(), capabilities: Vec::new() };
+        let mut major = 0;
+        let mut minor = 0;
+        let mut count = 0;
         // SAFETY: every pointer is to as many integers as are written.
         unsafe {
             call!(nvrtc.nvrtcVersion(&mut major, &mut minor))?;
@@ -60,10 +62,11 @@ impl Nvrtc {
     /// A cubin for an `architecture` such as `sm_90`, or PTX for one such as `compute_90`.
     pub fn compile(&self, source: &str, architecture: &str) -> Result<Vec<u8>> {
         let text = |text: &str| CString::new(text).map_err(|_| malformed("its code holds a zero"));
-        let (source, target, mut program) =
-            (text(source)?, text(&format!("--gpu-architecture={architecture}"))?, Handle::NULL);
-        let (options, table) =
-            ([target.as_ptr(), c"--std=c++17".as_ptr(), c"--disable-warnings".as_ptr()], &self.table);
+        let source = text(source)?;
+        let target = text(&format!("--gpu-architecture={architecture}"))?;
+        let mut program = Handle::NULL;
+        let options = [target.as_ptr(), c"--std=c++17".as_ptr(), c"--disable-warnings".as_ptr()];
+        let table = &self.table;
         // SAFETY: the strings outlive the calls, the program is live until it is destroyed, and each buffer has the size
         // that NVRTC asked for.
         unsafe {

@@ -25,12 +25,14 @@ pub fn fits(node: NodeView<'_>) -> bool {
 }
 
 pub fn attention(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
-    let ([query, key, value], result) = (
-        [planner.operand(args, "query")?, planner.operand(args, "key")?, planner.operand(args, "value")?],
-        &node.val.tensors()[0],
-    );
-    let (rank, from_end) = (result.rank(), |value: &Value, back: usize| value.shape()[value.rank() - back].clone());
-    let (heads, queries, keys) = (&result.shape[..rank - 2], &result.shape[rank - 2], from_end(&key, 2));
+    let [query, key, value] =
+        [planner.operand(args, "query")?, planner.operand(args, "key")?, planner.operand(args, "value")?];
+    let result = &node.val.tensors()[0];
+    let rank = result.rank();
+    let from_end = |value: &Value, back: usize| value.shape()[value.rank() - back].clone();
+    let heads = &result.shape[..rank - 2];
+    let queries = &result.shape[rank - 2];
+    let keys = from_end(&key, 2);
     // The heads of one query lie side by side, so that joining them afterwards is a view.
     let mut order: Vec<usize> = (0..rank).collect();
     if rank > 3 {
@@ -39,12 +41,14 @@ pub fn attention(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>)
     let stored: Vec<Dim> = order.iter().map(|axis| result.shape[*axis].clone()).collect();
     let output = planner.buffer(result.dtype, &stored, false).permuted(&order);
 
-    let (mut kernel, bands) = (Kernel::default(), queries.ceil_div(BAND));
+    let mut kernel = Kernel::default();
+    let bands = queries.ceil_div(BAND);
     let mut head = kernel.split("(I)blockIdx.x", &[heads, std::slice::from_ref(&bands)].concat());
     let band = head.pop().unwrap_or_default();
     let at = |head: &[String]| [head, &["row".to_owned(), "column".to_owned()]].concat();
     for (name, matrix) in [("query", &query), ("key", &key), ("value", &value)] {
-        let (mut shape, mut own) = ([heads, &[from_end(matrix, 2), from_end(matrix, 1)]].concat(), head.clone());
+        let mut shape = [heads, &[from_end(matrix, 2), from_end(matrix, 1)]].concat();
+        let mut own = head.clone();
         // If there are fewer, each serves several heads in a row.
         if matrix.rank() > 2 && from_end(matrix, 3) != shape[rank - 3] {
             let sharing =
@@ -65,9 +69,12 @@ pub fn attention(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>)
         kernel.store(&output, &at(&head), "sum");
         String::new()
     });
-    let (depth, width) = (from_end(&query, 1), from_end(&value, 1));
+    let depth = from_end(&query, 1);
+    let width = from_end(&value, 1);
     let scale = float(args.get("scale").as_f64().unwrap_or((depth.typical() as f64).sqrt().recip()));
-    let (is_causal, queries, keys) = (args.flag("is_causal")?, kernel.size(queries), kernel.size(&keys));
+    let is_causal = args.flag("is_causal")?;
+    let queries = kernel.size(queries);
+    let keys = kernel.size(&keys);
     code!(
         kernel,
         "attend<{depth}, {width}, {is_causal}>(I({band} * {BAND}), {queries}, {keys}, {scale}, query, key, value, mask, store);"

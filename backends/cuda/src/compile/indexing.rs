@@ -11,7 +11,8 @@ use super::{Planner, Value};
 
 /// The position that an element of `index` stands for in a dim of `size`. If it is out of range, the kernel does `skip`.
 fn position(kernel: &mut Kernel, index: &Value, at: &[String], size: &Dim, wraps: bool, skip: &str) -> String {
-    let (given, size) = (kernel.load(index, at), kernel.size(size));
+    let given = kernel.load(index, at);
+    let size = kernel.size(size);
     let position = kernel.bind("I", &format!("checked((i64){given}, {size}, {wraps}, fault, site)"));
     code!(kernel, "if ({position} < 0) {skip};");
     position
@@ -19,12 +20,15 @@ fn position(kernel: &mut Kernel, index: &Value, at: &[String], size: &Dim, wraps
 
 /// `aten.gather` and `aten.index_select`.
 pub fn gather(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
-    let (source, index) = (planner.operand(args, "self")?.with_a_dim(), planner.operand(args, "index")?.with_a_dim());
-    let (results, axis) = (planner.results(node), args.axis("dim", source.rank())?);
+    let source = planner.operand(args, "self")?.with_a_dim();
+    let index = planner.operand(args, "index")?.with_a_dim();
+    let results = planner.results(node);
+    let axis = args.axis("dim", source.rank())?;
     let result = results[0].with_a_dim();
 
     let (mut kernel, point) = Kernel::over(result.shape());
-    let (mut from, at) = (point.clone(), if node.is("aten.gather") { &point[..] } else { &point[axis..=axis] });
+    let mut from = point.clone();
+    let at = if node.is("aten.gather") { &point[..] } else { &point[axis..=axis] };
     if node.is("aten.gather") {
         covers(planner, &source, &index, Some(axis))?;
     }
@@ -60,7 +64,8 @@ fn selected(
     skip: &str,
 ) -> Point {
     let (before, rest) = point.split_at(pattern.before.len());
-    let ((among, after), mut place) = (rest.split_at(pattern.shape.len()), vec![String::new(); whole.rank()]);
+    let (among, after) = rest.split_at(pattern.shape.len());
+    let mut place = vec![String::new(); whole.rank()];
     pattern
         .before
         .iter()
@@ -75,7 +80,8 @@ fn selected(
 }
 
 pub fn index(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
-    let (source, results) = (planner.operand(args, "self")?, planner.results(node));
+    let source = planner.operand(args, "self")?;
+    let results = planner.results(node);
     let (mut kernel, point) = Kernel::over(results[0].shape());
     let from = selected(planner, &mut kernel, &Indexing::of(args)?, &source, &point, "return");
     let element = kernel.load(&source, &from);
@@ -99,10 +105,12 @@ fn write(kernel: &mut Kernel, whole: &Value, place: &[String], new: &str, combin
 }
 
 pub fn index_put(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
-    let (pattern, whole, values) =
-        (Indexing::of(args)?, target(planner, node, args)?, planner.operand(args, "values")?);
+    let pattern = Indexing::of(args)?;
+    let whole = target(planner, node, args)?;
+    let values = planner.operand(args, "values")?;
     let sizes = |axes: &[usize]| axes.iter().map(|axis| whole.shape()[*axis].clone()).collect::<Vec<_>>();
-    let (lanes, count) = ([sizes(&pattern.before), sizes(&pattern.after)].concat(), Dim::product(&pattern.shape));
+    let lanes = [sizes(&pattern.before), sizes(&pattern.after)].concat();
+    let count = Dim::product(&pattern.shape);
     let shape = [sizes(&pattern.before), pattern.shape.clone(), sizes(&pattern.after)].concat();
     for (from_end, size) in values.shape().iter().rev().enumerate() {
         let fits =
@@ -115,14 +123,16 @@ pub fn index_put(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>)
         .contains(&node.id())
         .then(|| [DType::I64, whole.dtype].map(|dtype| planner.buffer(dtype, &entries, true)));
 
-    let ((mut kernel, lane), entry) = (Kernel::over(&lanes), ["at".to_owned(), "thread".to_owned()]);
+    let (mut kernel, lane) = Kernel::over(&lanes);
+    let entry = ["at".to_owned(), "thread".to_owned()];
     code!(kernel, "for (I at = 0; at < {}; ++at) {{", kernel.size(&count));
     journal.iter().for_each(|[places, _]| kernel.store(places, &entry, "-1"));
     let point =
         [&lane[..pattern.before.len()], &kernel.split("at", &pattern.shape), &lane[pattern.before.len()..]].concat();
     let place = selected(planner, &mut kernel, &pattern, &whole, &point, "continue");
     if let Some([places, saved]) = &journal {
-        let (offset, old) = (kernel.offset(&whole.layout, &place), kernel.load(&whole, &place));
+        let offset = kernel.offset(&whole.layout, &place);
+        let old = kernel.load(&whole, &place);
         kernel.store(places, &entry, &offset);
         kernel.store(saved, &entry, &old);
     }
@@ -134,8 +144,9 @@ pub fn index_put(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>)
     if let Some([places, saved]) = &journal {
         let (mut kernel, _) = Kernel::over(&lanes);
         code!(kernel, "for (I at = {} - 1; at >= 0; --at) {{", kernel.size(&count));
-        let (place, old, pointer) =
-            (kernel.load(places, &entry), kernel.load(saved, &entry), kernel.pointer(&whole, true));
+        let place = kernel.load(places, &entry);
+        let old = kernel.load(saved, &entry);
+        let pointer = kernel.pointer(&whole, true);
         code!(kernel, "if ({place} >= 0) {pointer}[{place}] = {old};\n    }}");
         planner.for_undoing(|planner| planner.launch_over(kernel, &lanes));
     }
@@ -143,9 +154,11 @@ pub fn index_put(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>)
 }
 
 pub fn scatter(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
-    let (index, source) = (planner.operand(args, "index")?.with_a_dim(), planner.operand(args, "src")?.with_a_dim());
+    let index = planner.operand(args, "index")?.with_a_dim();
+    let source = planner.operand(args, "src")?.with_a_dim();
     let result = target(planner, node, args)?;
-    let (whole, mut lanes) = (result.with_a_dim(), index.shape().to_vec());
+    let whole = result.with_a_dim();
+    let mut lanes = index.shape().to_vec();
     let axis = args.axis("dim", whole.rank())?;
     if Dim::product(&lanes) == 0 {
         return Ok(vec![result]);
@@ -164,7 +177,8 @@ pub fn scatter(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -
     let (mut kernel, mut point) = Kernel::over(&lanes);
     point[axis] = "at".into();
     code!(kernel, "for (I at = 0; at < {}; ++at) {{", kernel.size(&length));
-    let (mut place, new) = (point.clone(), kernel.load(&source, &point));
+    let mut place = point.clone();
+    let new = kernel.load(&source, &point);
     place[axis] = position(&mut kernel, &index, &point, &whole.shape()[axis], false, "continue");
     write(&mut kernel, &whole, &place, &new, combine);
     code!(kernel, "}}");
@@ -173,7 +187,8 @@ pub fn scatter(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -
 }
 
 pub fn scatter_through_view(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
-    let (whole, source) = (target(planner, node, args)?, planner.operand(args, "src")?);
+    let whole = target(planner, node, args)?;
+    let source = planner.operand(args, "src")?;
     let region = whole.with_layout(args.scatter_region()?);
     if planner.in_place.contains(&node.id()) {
         let saved = planner.buffer(region.dtype, region.shape(), true);

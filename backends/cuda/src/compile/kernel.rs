@@ -82,7 +82,8 @@ impl Kernel {
 
     /// The position that comes `index`th in `shape`, in row-major order.
     pub fn split(&mut self, index: &str, shape: &[Dim]) -> Point {
-        let (mut point, mut rest) = (vec!["0".to_owned(); shape.len()], index.to_owned());
+        let mut point = vec!["0".to_owned(); shape.len()];
+        let mut rest = index.to_owned();
         let outermost = shape.iter().position(|size| *size != 1).unwrap_or(0);
         for (axis, size) in shape.iter().enumerate().rev().filter(|(_, size)| **size != 1 && **size != 0) {
             if axis == outermost {
@@ -132,14 +133,16 @@ impl Kernel {
     }
 
     pub fn store(&mut self, value: &Value, point: &[String], expression: &str) {
-        let (pointer, offset) = (self.pointer(value, true), self.offset(&value.layout, point));
+        let pointer = self.pointer(value, true);
+        let offset = self.offset(&value.layout, point);
         code!(self, "{pointer}[{offset}] = {};", converted(value.dtype, expression));
     }
 
     /// Declares `name` as a function. `body` adds its lines, and gives what it returns, or nothing for `void`.
     pub fn function(&mut self, name: &str, signature: &str, body: impl FnOnce(&mut Kernel) -> String) {
         code!(self, "auto {name} = [&]{signature} {{");
-        let (known, result) = (self.splits.len(), body(self));
+        let known = self.splits.len();
+        let result = body(self);
         self.splits.truncate(known);
         code!(self, "return {result};\n    }};");
     }

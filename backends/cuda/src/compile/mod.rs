@@ -98,7 +98,8 @@ fn call(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Resul
 /// Why a call that is no composite op cannot be compiled.
 pub fn objection(node: NodeView<'_>) -> Option<String> {
     let args = node.args()?;
-    let (op, name) = (args.op(), args.op().family());
+    let op = args.op();
+    let name = args.op().family();
     Some(match name {
         _ if op.control().is_some() => "control flow runs outside delegates; its bodies are offered".into(),
         _ if op.is_opaque() => op.why_opaque().unwrap_or("unknown op").into(),

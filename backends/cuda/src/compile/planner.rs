@@ -35,7 +35,8 @@ pub struct Planner<'a> {
 impl<'a> Planner<'a> {
     pub fn new(graph: &'a Graph, overwrites: &'a [Overwrite], allows_tf32: bool) -> Self {
         let (values, plan, site, known, constants) = Default::default();
-        let (in_place, source) = (updates_in_place(graph, overwrites), include_str!("prelude.cu").to_owned());
+        let in_place = updates_in_place(graph, overwrites);
+        let source = include_str!("prelude.cu").to_owned();
         let use_counts = graph.use_counts();
         Planner {
             graph,
@@ -109,7 +110,8 @@ impl<'a> Planner<'a> {
             let buffer = self.plan.input(&node.name, tensor.clone());
             return Ok(Value { buffer, dtype: tensor.dtype, layout: Layout::contiguous(&tensor.shape) });
         };
-        let (storage, dtype) = (constant.storage(), constant.dtype());
+        let storage = constant.storage();
+        let dtype = constant.dtype();
         let whole = constant.with_layout(Strided::contiguous(&[storage.size() / dtype.size()]))?;
         let buffer =
             *self.constants.entry((storage.identity(), dtype)).or_insert_with(|| self.plan.constant(&node.name, whole));

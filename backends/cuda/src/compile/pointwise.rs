@@ -61,7 +61,8 @@ pub fn fused_loop(planner: &mut Planner<'_>, node: NodeView<'_>, _: &Args<'_>) -
     if feeds_next && planner.use_counts[node.id().index()] == 1 {
         return Ok(Vec::new());
     }
-    let (source, results) = (Source::of(planner, node)?, planner.results(node));
+    let source = Source::of(planner, node)?;
+    let results = planner.results(node);
     let (mut kernel, point) = Kernel::over(results[0].shape());
     let element = source.element(&mut kernel, &point, &[])?;
     kernel.store(&results[0], &point, &element);
@@ -71,8 +72,8 @@ pub fn fused_loop(planner: &mut Planner<'_>, node: NodeView<'_>, _: &Args<'_>) -
 
 /// A pointwise op on integers or doubles, which no fused loop holds.
 pub fn typed(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
-    let (formula, results) =
-        (args.formula()?.ok_or_else(|| Error::Invalid("is not pointwise".into()))?, planner.results(node));
+    let formula = args.formula()?.ok_or_else(|| Error::Invalid("is not pointwise".into()))?;
+    let results = planner.results(node);
     let (mut kernel, point) = Kernel::over(results[0].shape());
     let operands = formula.operands.iter().map(|id| planner.value(*id));
     let elements: Vec<_> = operands
@@ -90,13 +91,16 @@ pub fn cat(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Re
     let whole = planner.results(node).remove(0);
     let mut parts: Vec<Value> = node.operands().iter().map(|id| planner.value(*id)).collect();
     parts.retain(|part| Dim::product(part.shape()) != 0);
-    let (axis, mut start) = (args.axis("dim", whole.rank()).unwrap_or(0), Dim::from(0));
+    let axis = args.axis("dim", whole.rank()).unwrap_or(0);
+    let mut start = Dim::from(0);
     for together in parts.chunks(TOGETHER) {
         let mut layout = Layout { offset: &start * &whole.layout.strides[axis], ..whole.layout.clone() };
         layout.shape[axis] = together.iter().fold(Dim::from(0), |length, part| length + &part.shape()[axis]);
-        let ((mut kernel, point), mut before) = (Kernel::over(&layout.shape), Dim::from(0));
+        let (mut kernel, point) = Kernel::over(&layout.shape);
+        let mut before = Dim::from(0);
         for part in together {
-            let (mut within, skipped) = (point.clone(), kernel.size(&before));
+            let mut within = point.clone();
+            let skipped = kernel.size(&before);
             within[axis] = kernel.bind("I", &format!("{} - {skipped}", point[axis]));
             code!(kernel, "if ({} < {}) {{", within[axis], kernel.size(&part.shape()[axis]));
             let element = kernel.load(part, &within);

@@ -8,10 +8,12 @@ use super::scalar::class;
 use super::{Planner, Value};
 
 pub fn pool(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
-    let (input, results) = (planner.operand(args, "self")?, planner.results(node));
+    let input = planner.operand(args, "self")?;
+    let results = planner.results(node);
     let count = if args.op().family().contains("3d") { 3 } else { 2 };
     let windows = args.has("kernel_size").then(|| Window::of_pool(args, count)).transpose()?;
-    let (leading, takes_maximum) = (input.rank() - count, results.len() == 2);
+    let leading = input.rank() - count;
+    let takes_maximum = results.len() == 2;
     let (mut kernel, point) = Kernel::over(results[0].shape());
     let c_type = class(input.dtype);
     code!(
@@ -20,9 +22,12 @@ pub fn pool(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> R
         if takes_maximum && input.dtype.is_float() { "-INF" } else { "0" }
     );
 
-    let (mut at, mut loops, mut divisors) = (point[..leading].to_vec(), Vec::new(), Vec::new());
+    let mut at = point[..leading].to_vec();
+    let mut loops = Vec::new();
+    let mut divisors = Vec::new();
     for axis in leading..input.rank() {
-        let (own, size) = (&point[axis], kernel.size(&input.shape()[axis]));
+        let own = &point[axis];
+        let size = kernel.size(&input.shape()[axis]);
         let (start, end, step, padding) = match windows.as_ref().map(|windows| windows[axis - leading]) {
             Some(window @ Window { stride, padding, dilation, .. }) => {
                 let start = kernel.bind("i64", &format!("(i64){own} * {stride} - {padding}"));

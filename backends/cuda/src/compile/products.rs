@@ -44,9 +44,13 @@ pub fn select(graph: &Graph) -> Result<Graph> {
 
 fn added_to_product<'a>(sum: NodeView<'a>, use_counts: &[u32]) -> Option<(NodeView<'a>, NodeId)> {
     let args = sum.args().filter(|args| sum.is("aten.add.Tensor") && args.get("alpha").as_f64() == Some(1.0))?;
-    let (&Arg::Value(a), &Arg::Value(b), result) = (args.get("self"), args.get("other"), sum.tensor()?) else {
+    let &Arg::Value(a) = args.get("self") else {
         return None;
     };
+    let &Arg::Value(b) = args.get("other") else {
+        return None;
+    };
+    let result = sum.tensor()?;
     [(a, b), (b, a)].into_iter().map(|(product, addend)| (sum.sibling(product), addend)).find(|(product, addend)| {
         let is_alike =
             |node: NodeView<'_>| node.tensor().is_some_and(|own| own.dtype == result.dtype && own.rank() > 0);
@@ -59,8 +63,11 @@ fn added_to_product<'a>(sum: NodeView<'a>, use_counts: &[u32]) -> Option<(NodeVi
 /// Launches a kernel that has declared `left`, `right` and `store`. `along` says of each side whether its terms are
 /// neighbours in memory.
 fn multiply(planner: &mut Planner<'_>, mut kernel: Kernel, dtype: DType, shape: [Dim; 4], along: [bool; 2]) {
-    let ([batches, rows, terms, columns], sum) = (&shape, class(dtype));
-    let (height, length, width) = (kernel.size(rows), kernel.size(terms), kernel.size(columns));
+    let [batches, rows, terms, columns] = &shape;
+    let sum = class(dtype);
+    let height = kernel.size(rows);
+    let length = kernel.size(terms);
+    let width = kernel.size(columns);
     if rows.surely_at_most(4) && terms.surely_at_most(256) {
         // A tile would be mostly empty, as it is for a depthwise convolution.
         let results = [batches.clone(), rows.clone(), columns.clone()];
@@ -91,8 +98,9 @@ fn names<const N: usize>(names: [&str; N]) -> Vec<String> {
 
 pub fn matmul(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
     let batched = |value: Value| value.broadcast_to(&[&[1.into()][..3 - value.rank()], value.shape()].concat());
-    let (left, right, results) =
-        (batched(planner.operand(args, "self")?), batched(planner.operand(args, "mat2")?), planner.results(node));
+    let left = batched(planner.operand(args, "self")?);
+    let right = batched(planner.operand(args, "mat2")?);
+    let results = planner.results(node);
     let result = batched(results[0].clone());
     let addend = planner.optional(args, "addend").map(|addend| addend.broadcast_to(result.shape()));
     let shape = [&left.shape()[0], &left.shape()[1], &left.shape()[2], &right.shape()[2]].map(Dim::clone);
@@ -107,8 +115,10 @@ pub fn matmul(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) ->
         let rest = args![result.buffer, shape.clone(), planner.allows_tf32];
         planner.step(&PRODUCT, [placed(Some(&left)), placed(Some(&right)), placed(addend.as_ref()), rest].concat());
     }
-    let (mut kernel, sum) = (Kernel::default(), class(result.dtype));
-    let (signature, at) = (format!("(I batch, I row, I column) -> {sum}"), names(["batch", "row", "column"]));
+    let mut kernel = Kernel::default();
+    let sum = class(result.dtype);
+    let signature = format!("(I batch, I row, I column) -> {sum}");
+    let at = names(["batch", "row", "column"]);
     kernel.function("left", &signature, |kernel| kernel.load(&left, &at));
     kernel.function("right", &signature, |kernel| kernel.load(&right, &at));
     kernel.function("store", &format!("(I batch, I row, I column, {sum} sum)"), |kernel| {
@@ -123,15 +133,18 @@ pub fn matmul(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) ->
 /// For each group, the filters times the image's windows, which are never stored.
 pub fn convolution(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
     let Convolution { windows, groups, transposed, .. } = Convolution::of(args)?;
-    let (input, weight, results) =
-        (planner.operand(args, "input")?, planner.operand(args, "weight")?, planner.results(node));
-    let (result, mut kernel) = (&results[0], Kernel::default());
-    let (taken, given) = (input.shape()[1].floor_div(groups), result.shape()[1].floor_div(groups));
-    let (terms, pixels) = (
-        [std::slice::from_ref(&taken), &weight.shape()[2..]].concat(),
-        [&result.shape()[..1], &result.shape()[2..]].concat(),
-    );
-    let (sum, per_input, per_output) = (class(result.dtype), kernel.size(&taken), kernel.size(&given));
+    let input = planner.operand(args, "input")?;
+    let weight = planner.operand(args, "weight")?;
+    let results = planner.results(node);
+    let result = &results[0];
+    let mut kernel = Kernel::default();
+    let taken = input.shape()[1].floor_div(groups);
+    let given = result.shape()[1].floor_div(groups);
+    let terms = [std::slice::from_ref(&taken), &weight.shape()[2..]].concat();
+    let pixels = [&result.shape()[..1], &result.shape()[2..]].concat();
+    let sum = class(result.dtype);
+    let per_input = kernel.size(&taken);
+    let per_output = kernel.size(&given);
     let channel = format!("(group * {per_output} + row)");
 
     kernel.function("left", &format!("(I group, I row, I term) -> {sum}"), |kernel| {
@@ -144,12 +157,14 @@ pub fn convolution(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_
         kernel.load(&weight, &[&channels, &tap[1..]].concat())
     });
     kernel.function("right", &format!("(I group, I term, I pixel) -> {sum}"), |kernel| {
-        let (tap, pixel) = (kernel.split("term", &terms), kernel.split("pixel", &pixels));
+        let tap = kernel.split("term", &terms);
+        let pixel = kernel.split("pixel", &pixels);
         let mut at = vec![pixel[0].clone(), format!("(group * {per_input} + {})", tap[0])];
         for (axis, window) in windows.iter().enumerate() {
             let [stride, padding, dilation] =
                 [window.stride, window.padding, window.dilation].map(|number| kernel.size(&number.into()));
-            let (own, tap) = (&pixel[axis + 1], &tap[axis + 1]);
+            let own = &pixel[axis + 1];
+            let tap = &tap[axis + 1];
             let position = if transposed {
                 let spread = kernel.bind("I", &format!("{own} + {padding} - {tap} * {dilation}"));
                 format!("{spread} % {stride} == 0 ? {spread} / {stride} : -1")
@@ -162,7 +177,8 @@ pub fn convolution(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_
         kernel.load(&input, &at)
     });
     let extras: Vec<NodeId> = args.list("extras").iter().filter_map(Arg::as_operand).collect();
-    let (epilogue, mut outcome) = (Source::computing(planner, node, &extras)?, Ok(()));
+    let epilogue = Source::computing(planner, node, &extras)?;
+    let mut outcome = Ok(());
     let bias =
         planner.optional(args, "bias").map(|bias| if bias.rank() == 1 { bias } else { flattened(planner, &bias) });
     kernel.function("store", &format!("(I group, I row, I pixel, {sum} sum)"), |kernel| {

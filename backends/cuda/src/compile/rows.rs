@@ -31,8 +31,8 @@ impl Rows {
     fn new(shape: &[Dim], inner: Vec<usize>, interleaved: bool) -> Rows {
         let outer: Vec<Dim> =
             (0..shape.len()).map(|axis| if inner.contains(&axis) { 1.into() } else { shape[axis].clone() }).collect();
-        let (count, inner_shape): (_, Vec<Dim>) =
-            (Dim::product(&outer), inner.iter().map(|axis| shape[*axis].clone()).collect());
+        let count = Dim::product(&outer);
+        let inner_shape: Vec<Dim> = inner.iter().map(|axis| shape[*axis].clone()).collect();
         let length = Dim::product(&inner_shape);
         let threads = match length.as_const() {
             Some(..=8) => 1,
@@ -58,7 +58,8 @@ impl Rows {
     ) -> Result<()> {
         let mut outcome = Ok(());
         self.kernel.function(name, &format!("(I at) -> {returns}"), |kernel| {
-            let (mut point, within) = (self.point.clone(), kernel.split("at", &self.inner_shape));
+            let mut point = self.point.clone();
+            let within = kernel.split("at", &self.inner_shape);
             self.inner.iter().zip(&within).for_each(|(axis, at)| point[*axis] = at.clone());
             body(kernel, &point, &within).map_err(|error| outcome = Err(error)).unwrap_or_default()
         });
@@ -66,7 +67,8 @@ impl Rows {
     }
 
     fn fold(&mut self, c_type: &str, identity: &str, term: &str, combine: &str) -> String {
-        let (threads, length) = (self.threads, &self.length);
+        let threads = self.threads;
+        let length = &self.length;
         let call = format!(
             "fold<{threads}>({length}, ({c_type})({identity}), [&](I at) -> {c_type} {{ return {term}; }}, BY({combine}))"
         );
@@ -83,13 +85,16 @@ impl Rows {
 }
 
 pub fn reduce(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
-    let (input, source) = (args.tensor("self")?, Source::of(planner, node.sibling(args.operand("self")?))?);
-    let (inner, results) = (args.reduced_axes("dim", input.rank())?, planner.results(node));
+    let input = args.tensor("self")?;
+    let source = Source::of(planner, node.sibling(args.operand("self")?))?;
+    let inner = args.reduced_axes("dim", input.rank())?;
+    let results = planner.results(node);
     let kept: Vec<Dim> = (0..input.rank())
         .map(|axis| if inner.contains(&axis) { 1.into() } else { input.shape[axis].clone() })
         .collect();
     let interleaved = !inner.iter().any(|axis| source.is_dense_along(*axis));
-    let (mut rows, name) = (Rows::new(&input.shape, inner, interleaved), args.op().family());
+    let mut rows = Rows::new(&input.shape, inner, interleaved);
+    let name = args.op().family();
     let dtype = if matches!(name, "aten.sum" | "aten.prod") { results[0].dtype } else { input.dtype };
     let (identity, combine) = match (name, dtype.is_float()) {
         ("aten.sum", _) => ("0", "plus"),
@@ -114,10 +119,12 @@ pub fn reduce(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) ->
 }
 
 pub fn normalize(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
-    let (input, results) = (planner.operand(args, "input")?, planner.results(node));
+    let input = planner.operand(args, "input")?;
+    let results = planner.results(node);
     let mut rows = Rows::new(input.shape(), args.reduced_axes("dim", input.rank())?, false);
     rows.function("x", "float", |kernel, point, _| Ok(kernel.load(&input, point)))?;
-    let (length, mode) = (rows.length.clone(), args.string("mode"));
+    let length = rows.length.clone();
+    let mode = args.string("mode");
     let normalized = if mode == Some("softmax") {
         let greatest = rows.fold("float", "-INF", "x(at)", "larger");
         let power = format!("expf(x(at) - {greatest})");
@@ -148,8 +155,10 @@ pub fn normalize(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>)
 
 /// A thread for each lane, which it walks in order.
 pub fn accumulate(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
-    let (input, results) = (planner.operand(args, "self")?.with_a_dim(), planner.results(node));
-    let (axis, mut lanes) = (args.axis("dim", input.rank())?, input.shape().to_vec());
+    let input = planner.operand(args, "self")?.with_a_dim();
+    let results = planner.results(node);
+    let axis = args.axis("dim", input.rank())?;
+    let mut lanes = input.shape().to_vec();
     let length = std::mem::replace(&mut lanes[axis], 1.into());
     let (mut kernel, mut point) = Kernel::over(&lanes);
     let total = class(if results[0].dtype.is_float() { DType::F64 } else { DType::I64 });
@@ -165,11 +174,14 @@ pub fn accumulate(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>
 
 /// Each element counts those that come before it, which is stable, and quadratic in the lane's length.
 pub fn sort(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
-    let (input, results) = (planner.operand(args, "self")?.with_a_dim(), planner.results(node));
-    let (axis, c_type) = (args.axis("dim", input.rank())?, class(input.dtype));
+    let input = planner.operand(args, "self")?.with_a_dim();
+    let results = planner.results(node);
+    let axis = args.axis("dim", input.rank())?;
+    let c_type = class(input.dtype);
     let (mut kernel, point) = Kernel::over(input.shape());
     let moved = |to: &str| [&point[..axis], &[to.to_owned()], &point[axis + 1..]].concat();
-    let (own, length) = (kernel.load(&input, &point), kernel.size(&input.shape()[axis]));
+    let own = kernel.load(&input, &point);
+    let length = kernel.size(&input.shape()[axis]);
     let kept = kernel.size(&results[0].with_a_dim().shape()[axis]);
     let (first, second) =
         if args.flag("descending")? || args.flag("largest")? { ("own", "other") } else { ("other", "own") };

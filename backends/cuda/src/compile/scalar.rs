@@ -64,8 +64,8 @@ pub fn expression(kernel: &mut Kernel, expression: &Expression, operands: &[Stri
 pub fn formula(kernel: &mut Kernel, formula: &Formula, operands: &[(String, bool)]) -> Result<String> {
     let arithmetic = if formula.compute == DType::Bool { DType::I64 } else { formula.compute.arithmetic() };
     let of_numbers = if formula.result == DType::Bool { formula.compute } else { arithmetic };
-    let (elements, mut names): (Vec<String>, _) =
-        (operands.iter().map(|(element, _)| element.clone()).collect(), Vec::new());
+    let elements: Vec<String> = operands.iter().map(|(element, _)| element.clone()).collect();
+    let mut names = Vec::new();
     for own in &formula.steps {
         let dtype = match own {
             Step::Operand(operand) if !operands[*operand].1 => formula.compute,
@@ -120,7 +120,8 @@ fn unary(function: Unary, x: &str, suffix: &str) -> Result<String> {
 /// `suffix` is that of C's functions for a float type, and `None` for integers.
 fn binary(function: Binary, a: &str, b: &str, suffix: Option<&str>) -> Result<String> {
     use Binary::*;
-    let (call, infix) = (|name: &str| format!("{name}({a}, {b})"), |sign: &str| format!("{a} {sign} {b}"));
+    let call = |name: &str| format!("{name}({a}, {b})");
+    let infix = |sign: &str| format!("{a} {sign} {b}");
     let divide =
         |name: &str| if suffix.is_some() { call(name) } else { format!("{name}({a}, divisor({b}, fault, site))") };
     Ok(match (function, suffix) {

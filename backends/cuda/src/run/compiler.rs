@@ -22,8 +22,9 @@ impl Compiler {
             Some(known) if *known == capability => format!("sm_{known}"),
             Some(known) => format!("compute_{known}"),
             None => {
-                let (own, version, least) =
-                    (dotted(capability), &nvrtc.version, dotted(nvrtc.capabilities.first().copied().unwrap_or(0)));
+                let own = dotted(capability);
+                let version = &nvrtc.version;
+                let least = dotted(nvrtc.capabilities.first().copied().unwrap_or(0));
                 return Err(Error::Unusable(format!(
                     "the GPU is too old: its compute capability is {own}, and NVRTC {version} needs {least}"
                 )));

@@ -72,7 +72,8 @@ fn shared<T>(live: &Mutex<HashMap<String, Weak<T>>>, key: String, make: impl FnO
 impl Gpu {
     pub fn open(search: &Search, cache: Option<PathBuf>) -> Result<Gpu> {
         let driver = Arc::new(Driver::open(search)?);
-        let (release, capability) = (driver.version / 1000, driver.capability);
+        let release = driver.version / 1000;
+        let capability = driver.capability;
         let compiler = Compiler::new(Nvrtc::open(search, release)?, capability, cache)?;
         let blas = Blas::open(search, release, &driver.enter()?).map(Arc::new);
         let products = blas.as_ref().map_or_else(|why| format!("without cuBLASLt ({why})"), |_| "cuBLASLt".into());
@@ -91,7 +92,8 @@ impl Gpu {
     /// A weight that several delegates or modules use is on the device once.
     pub fn weight(&self, storage: &Storage, stream: &Stream) -> Result<Arc<Weight>> {
         shared(&self.weights, storage.identity(), || {
-            let (memory, bytes) = (Memory::new(&self.driver, storage.size())?, storage.bytes()?);
+            let memory = Memory::new(&self.driver, storage.size())?;
+            let bytes = storage.bytes()?;
             if !bytes.is_empty() {
                 // Another thread may use it as soon as it is listed.
                 self.driver.enter()?.upload(bytes, memory.address, stream.handle).and_then(|()| stream.wait())?;

@@ -28,8 +28,11 @@ pub struct Loaded {
 
 pub fn load(gpu: &Arc<Gpu>, delegate: &Delegate) -> Result<impl Executable + use<>> {
     let plan = plan::read(delegate)?;
-    let (module, stream) = (gpu.module(plan::source(&plan)?)?, Stream::new(&gpu.driver)?);
-    let (mut functions, mut weights, use_counts) = (HashMap::new(), HashMap::new(), plan.graph().use_counts());
+    let module = gpu.module(plan::source(&plan)?)?;
+    let stream = Stream::new(&gpu.driver)?;
+    let mut functions = HashMap::new();
+    let mut weights = HashMap::new();
+    let use_counts = plan.graph().use_counts();
     for node in plan.graph().nodes() {
         if let Some(weight) = node.as_constant().filter(|_| use_counts[node.id().index()] > 0) {
             weights.insert(node.id(), gpu.weight(weight.storage(), &stream)?);

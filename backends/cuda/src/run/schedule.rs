@@ -83,19 +83,21 @@ fn by_library(loaded: &Loaded, node: NodeView<'_>, args: &Args<'_>, sizes: &Size
 fn by_kernel(loaded: &Loaded, node: NodeView<'_>, args: &Args<'_>, sizes: &Sizes) -> Result<Option<Step>> {
     let function =
         *args.string("kernel").and_then(|name| loaded.functions.get(name)).ok_or_else(|| malformed("a kernel"))?;
-    let (blocks, threads) =
-        (sizes.count(&args.size("blocks")?)?, u32::try_from(args.int("threads")?).map_err(|_| malformed("threads"))?);
+    let blocks = sizes.count(&args.size("blocks")?)?;
+    let threads = u32::try_from(args.int("threads")?).map_err(|_| malformed("threads"))?;
     let too_many = || {
         depute_ir::Error::Unsupported(format!("a kernel would need {blocks} blocks, which is more than CUDA starts"))
     };
     let grid = [i32::try_from(blocks).map_err(|_| too_many())? as u32, threads];
     let sizes = args.sizes("sizes")?.iter().map(|size| Ok(sizes.eval(size)? as u64)).collect::<Result<_>>()?;
-    let (buffers, undoes) = (node.operands().to_vec(), args.flag("undoes")?);
+    let buffers = node.operands().to_vec();
+    let undoes = args.flag("undoes")?;
     Ok((blocks > 0).then(|| Step { node: node.id(), buffers, work: Work::Kernel { function, grid, sizes }, undoes }))
 }
 
 fn steps(loaded: &Loaded, sizes: &Sizes) -> Result<Vec<Step>> {
-    let (mut steps, mut is_replaced) = (Vec::new(), false);
+    let mut steps = Vec::new();
+    let mut is_replaced = false;
     for (node, args) in loaded.plan.graph().nodes().filter_map(|node| Some((node, node.args()?))) {
         if node.is(PRODUCT.name()) {
             let step = by_library(loaded, node, &args, sizes)?;
@@ -123,12 +125,16 @@ fn steps(loaded: &Loaded, sizes: &Sizes) -> Result<Vec<Step>> {
 
 impl Schedule {
     pub fn new(loaded: &Arc<Loaded>, sizes: &Sizes) -> Result<Schedule> {
-        let (plan, steps) = (loaded.plan.graph(), steps(loaded, sizes)?);
+        let plan = loaded.plan.graph();
+        let steps = steps(loaded, sizes)?;
         let mut spans: Vec<Option<(usize, usize)>> = vec![None; plan.node_count()];
         for (index, step) in steps.iter().enumerate() {
             step.buffers.iter().for_each(|buffer| spans[buffer.index()].get_or_insert((index, index)).1 = index);
         }
-        let (mut homes, mut inputs, mut journals, mut temporaries) = (Vec::new(), 0.., Vec::new(), Vec::new());
+        let mut homes = Vec::new();
+        let mut inputs = 0..;
+        let mut journals = Vec::new();
+        let mut temporaries = Vec::new();
         for node in plan.nodes() {
             let bytes = || match node.tensor().map(|tensor| sizes.count(&tensor.bytes())).transpose()? {
                 Some(bytes @ ..0x100_0000_0000) => Ok(bytes),
@@ -191,7 +197,8 @@ impl Schedule {
         (stream, first_site): &(Arc<Stream>, u64),
         current: &Current<'_>,
     ) -> Result<()> {
-        let (step, (words, pointers)) = (&self.steps[index], &mut self.arguments);
+        let step = &self.steps[index];
+        let (words, pointers) = &mut self.arguments;
         words.clear();
         words.extend(step.buffers.iter().map(|buffer| match self.homes[buffer.index()] {
             Home::Input(position) => call.inputs[position],
@@ -232,7 +239,8 @@ impl Schedule {
         current: &Current<'_>,
     ) -> Result<Handle> {
         current.begin_capture(attached.0.handle)?;
-        let (recorded, graph) = (self.launch_all(call, attached, current), current.end_capture(attached.0.handle));
+        let recorded = self.launch_all(call, attached, current);
+        let graph = current.end_capture(attached.0.handle);
         self.queued = 0;
         let graph = graph?;
         let replay = recorded.and_then(|()| current.instantiate(graph));
@@ -256,8 +264,8 @@ impl Prepared for Schedule {
         self.queued = 0;
         let mut call = context.device.ok_or("the delegate was not given its device")?;
         let attached = self.attach(&mut call)?;
-        let (current, addresses) =
-            (attached.0.driver.enter()?, call.inputs.iter().chain(call.outputs).chain([&call.scratch]));
+        let current = attached.0.driver.enter()?;
+        let addresses = call.inputs.iter().chain(call.outputs).chain([&call.scratch]);
         if !addresses.clone().eq(&self.addresses) {
             self.forget_replay();
             self.addresses.clear();
@@ -275,7 +283,8 @@ impl Prepared for Schedule {
     }
 
     fn undo(&mut self, _: &mut [TensorMut<'_>], context: Context<'_>) {
-        let (Some(call), Some(attached)) = (context.device, self.attached.clone()) else { return };
+        let Some(call) = context.device else { return };
+        let Some(attached) = self.attached.clone() else { return };
         let due: Vec<usize> =
             (0..std::mem::take(&mut self.queued)).rev().filter(|index| self.steps[*index].undoes).collect();
         attached

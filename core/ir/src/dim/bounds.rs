@@ -55,7 +55,8 @@ impl Atom {
         match self {
             Atom::Symbol(symbol) => Interval { low: *symbol.range().start(), high: *symbol.range().end() },
             Atom::Binary(kind, left, right) => {
-                let (a, b) = (left.bounds(), right.bounds());
+                let a = left.bounds();
+                let b = right.bounds();
                 match kind {
                     Binary::FloorDiv => a.floor_div(b),
                     Binary::Min => Interval { low: a.low.min(b.low), high: a.high.min(b.high) },

@@ -35,7 +35,8 @@ impl Dim {
     }
 
     fn floor_div_positive(&self, divisor: i64) -> Dim {
-        let (mut whole, mut rest) = (Vec::new(), Vec::new());
+        let mut whole = Vec::new();
+        let mut rest = Vec::new();
         for term in self.polynomial() {
             if term.factors.is_empty() || term.coefficient % divisor == 0 {
                 whole.push(Term { coefficient: term.coefficient.div_euclid(divisor), ..term.clone() });

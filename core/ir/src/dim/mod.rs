@@ -172,7 +172,8 @@ impl Dim {
             (Repr::Const(1), _) => other.clone(),
             (_, Repr::Const(1)) => self.clone(),
             _ => {
-                let (left, right) = (self.terms(), other.terms());
+                let left = self.terms();
+                let right = other.terms();
                 let pairs = left.iter().flat_map(|a| right.iter().map(move |b| (a, b)));
                 let products = pairs.map(|(a, b)| {
                     let mut factors = [a.factors.as_slice(), b.factors.as_slice()].concat();

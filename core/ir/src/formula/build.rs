@@ -31,7 +31,8 @@ impl<'a> Rule<'a> {
         let (steps, operands, error) = Default::default();
         let rule = Rule { args, steps, operands, compute: Cell::new(DType::F32), result: Cell::new(None), error };
         let last = define(&rule).index;
-        let (mut steps, compute) = (rule.steps.take(), rule.compute.get());
+        let mut steps = rule.steps.take();
+        let compute = rule.compute.get();
         steps.truncate(last + 1);
         let formula =
             Formula { operands: rule.operands.take(), steps, compute, result: rule.result.get().unwrap_or(compute) };
@@ -141,7 +142,8 @@ impl<'r> Expr<'r> {
     }
 
     pub fn select(self, then: impl IntoExpr<'r>, otherwise: impl IntoExpr<'r>) -> Expr<'r> {
-        let (then, otherwise) = (then.into_expr(self.rule), otherwise.into_expr(self.rule));
+        let then = then.into_expr(self.rule);
+        let otherwise = otherwise.into_expr(self.rule);
         self.rule.push(Step::Select(self.index, then.index, otherwise.index))
     }
 

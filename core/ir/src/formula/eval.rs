@@ -179,7 +179,8 @@ fn load<S: Lane>(target: &mut [S], input: TensorRef<'_>, layout: &Strided, start
     let (row, stride) = layout.shape.last().zip(layout.strides.last()).map_or((1, 0), |(row, stride)| (*row, *stride));
     let mut done = 0;
     while done < target.len() {
-        let (first, run) = (layout.position(start + done), (row - (start + done) % row).min(target.len() - done));
+        let first = layout.position(start + done);
+        let run = (row - (start + done) % row).min(target.len() - done);
         for (step, value) in target[done..done + run].iter_mut().enumerate() {
             *value = input.get(first + step * stride);
         }

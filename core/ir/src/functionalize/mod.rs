@@ -238,7 +238,8 @@ impl Functionalizer {
     pub fn write(&mut self, variable: NodeId, value: NodeId) -> Result<()> {
         let dtype = self.type_of(variable)?.dtype;
         let own_value = self.cast(value, dtype)?;
-        let (mut current, mut value) = (variable, own_value);
+        let mut current = variable;
+        let mut value = own_value;
         while let Some(parent) = self.views.get(&current).map(|view| view.parent) {
             value = self.write_through(current, parent, value)?;
             current = parent;

@@ -72,9 +72,13 @@ fn functional_family(family: &str) -> Option<String> {
 fn hidden_writer(target: &str, named: &[(&str, Arg)]) -> Result<Option<Resolved>> {
     let Some((_, flag, functional)) = HIDDEN_WRITERS.iter().find(|(name, ..)| *name == target) else { return Ok(None) };
     let given = |wanted: &str| named.iter().find(|(name, _)| *name == wanted).map(|(_, arg)| arg);
-    let (Some(Arg::Bool(true)), Some(Arg::Value(mean)), Some(Arg::Value(variance))) =
-        (given(flag), given("running_mean"), given("running_var"))
-    else {
+    let Some(Arg::Bool(true)) = given(flag) else {
+        return Ok(None);
+    };
+    let Some(Arg::Value(mean)) = given("running_mean") else {
+        return Ok(None);
+    };
+    let Some(Arg::Value(variance)) = given("running_var") else {
         return Ok(None);
     };
     let op = Op::find(functional).ok_or_else(|| invalid!("unknown op {functional}"))?.clone();

@@ -24,7 +24,8 @@ impl NodeView<'_> {
     /// `None` for an op that can only be done whole. A composite op has one only if expanding it would hide one.
     #[doc(hidden)]
     pub fn axis_map(self) -> Option<AxisMap> {
-        let (args, result) = (self.args()?, &self.val.tensors().first()?.shape);
+        let args = self.args()?;
+        let result = &self.val.tensors().first()?.shape;
         let operands: Vec<&[Dim]> = self.inputs().map(|input| Some(&*input.tensor()?.shape)).collect::<Option<_>>()?;
         Rules { args, operands: &operands, result }.map().ok()?.filter(|map| map.operands.len() == operands.len())
     }
@@ -42,8 +43,10 @@ fn labelled(labels: impl IntoIterator<Item = usize>) -> Labels {
 
 impl Rules<'_> {
     fn map(&self) -> Result<Option<AxisMap>> {
-        let (args, rank) = (&self.args, self.result.len());
-        let (first, own) = (self.operands.first().copied().unwrap_or_default(), || labelled(0..rank));
+        let args = &self.args;
+        let rank = self.result.len();
+        let first = self.operands.first().copied().unwrap_or_default();
+        let own = || labelled(0..rank);
         let all_at_once = vec![(0..self.operands.len()).collect()];
         let (operands, result, linear) = match args.op().family() {
             _ if args.op().kind() == Kind::Pointwise => (self.aligned(&own()), own(), self.linear_operands()?),
@@ -65,15 +68,17 @@ impl Rules<'_> {
                 (vec![side([rank - 2, rank]), side([rank, rank - 1])], own(), vec![vec![0], vec![1]])
             }
             "aten.sum" | "aten.amax" | "aten.amin" | "aten.argmax" | "aten.argmin" => {
-                let (reduced, keeps) = (args.reduced_axes("dim", first.len())?, args.flag("keepdim")?);
-                let (adds, kept) =
-                    (args.op().is("aten.sum") && !args.has("dtype"), |axis: &usize| !reduced.contains(axis));
+                let reduced = args.reduced_axes("dim", first.len())?;
+                let keeps = args.flag("keepdim")?;
+                let adds = args.op().is("aten.sum") && !args.has("dtype");
+                let kept = |axis: &usize| !reduced.contains(axis);
                 let result = (0..first.len()).filter(|axis| keeps || kept(axis)).map(|axis| Some(axis).filter(kept));
                 let operand = (0..first.len()).map(|axis| Some(axis).filter(|axis| adds || kept(axis)));
                 (vec![operand.collect()], result.collect(), if adds { all_at_once } else { Vec::new() })
             }
             "aten.index_select" if rank > 0 => {
-                let (axis, mut table) = (args.axis("dim", rank)?, own());
+                let axis = args.axis("dim", rank)?;
+                let mut table = own();
                 table[axis] = None;
                 (vec![table, vec![Some(axis); self.operands[1].len()]], own(), vec![vec![0]])
             }
@@ -142,7 +147,8 @@ impl Rules<'_> {
 
     /// Keys may have fewer heads than queries, and share their label all the same.
     fn attention(&self) -> Result<(Vec<Labels>, Labels, Vec<Vec<usize>>)> {
-        let (rank, is_causal) = (self.result.len(), self.args.flag("is_causal")?);
+        let rank = self.result.len();
+        let is_causal = self.args.flag("is_causal")?;
         let (mut operands, result, linear) =
             self.except(&[rank - 1, if is_causal { rank - 2 } else { rank - 1 }], Vec::new());
         operands[1..3].iter_mut().for_each(|keys| keys[rank - 2] = None);

@@ -34,11 +34,13 @@ pub(super) fn register(table: &mut Table) {
 impl Control {
     pub(super) fn infer(self, args: &Args<'_>, fresh: &mut FreshSizes) -> Result<Val> {
         let owned = |name| Ok::<_, crate::Error>(args.tensors(name)?.into_iter().cloned().collect::<Vec<_>>());
-        let (carried, operands) = (owned("carried")?, owned("operands")?);
+        let carried = owned("carried")?;
+        let operands = owned("operands")?;
         let results = match self {
             Control::Cond => {
                 ensure!(args.tensor("pred")?.numel().may_equal(&1.into()), "the predicate must have one element");
-                let (then, otherwise) = (args.body("true_fn")?, args.body("false_fn")?);
+                let then = args.body("true_fn")?;
+                let otherwise = args.body("false_fn")?;
                 let mut results = merge(&results_of(then, &operands)?, &results_of(otherwise, &operands)?)?;
                 results
                     .iter_mut()

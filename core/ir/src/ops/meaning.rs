@@ -165,7 +165,8 @@ impl Args<'_> {
     fn expand_apart(&self, fresh: &mut FreshSizes) -> Result<(Builder, Values)> {
         let mut scratch = Builder::new();
         let mut stand_in = |id| {
-            let (name, val) = (self.op().stem().clone(), self.val_of(id).clone());
+            let name = self.op().stem().clone();
+            let val = self.val_of(id).clone();
             scratch.push(Node { name, kind: NodeKind::Input, val, origin: None }, false)
         };
         let args: Vec<_> = self.values().iter().map(|arg| arg.map_operands(&mut stand_in)).collect();

@@ -45,7 +45,9 @@ impl Schema {
     pub(super) fn parse(text: &str) -> Schema {
         let (signature, returns) = text.rsplit_once(") -> ").unwrap_or((text, ""));
         let (name, list) = signature.split_once('(').unwrap_or((signature, ""));
-        let (mut parameters, mut keyword_only, mut depth) = (Vec::new(), false, 0);
+        let mut parameters = Vec::new();
+        let mut keyword_only = false;
+        let mut depth = 0;
         let is_separator = |character| {
             depth += i32::from(character == '[') - i32::from(character == ']');
             character == ',' && depth == 0

@@ -188,7 +188,8 @@ impl<'c> Term<'c> {
     }
 
     pub fn transpose(self, a: i64, b: i64) -> Term<'c> {
-        let (a, b) = (self.axis(a), self.axis(b));
+        let a = self.axis(a);
+        let b = self.axis(b);
         let swapped = |axis| {
             if axis == a {
                 b
@@ -202,7 +203,8 @@ impl<'c> Term<'c> {
     }
 
     pub fn move_axis(self, from: i64, to: i64) -> Term<'c> {
-        let (from, to) = (self.axis(from), self.axis(to));
+        let from = self.axis(from);
+        let to = self.axis(to);
         let mut axes: Vec<usize> = (0..self.rank()).filter(|axis| *axis != from).collect();
         if axes.len() < self.rank() {
             axes.insert(to, from);
@@ -212,7 +214,8 @@ impl<'c> Term<'c> {
 
     /// Python's `[start:end]` along a dim.
     pub fn slice(self, axis: i64, start: impl Into<Dim>, end: impl Into<Dim>) -> Term<'c> {
-        let (start, end) = (start.into(), end.into());
+        let start = start.into();
+        let end = end.into();
         if start == 0 && end == self.size(axis) { self } else { self.apply("slice.Tensor", args![axis, start, end]) }
     }
 

@@ -88,7 +88,8 @@ fn scatter_written(args: &Args<'_>) -> Result<super::Written> {
 }
 
 fn scatter_shape(args: &Args<'_>) -> Result<Val> {
-    let (source, region) = (args.tensor("src")?, args.scatter_region()?);
+    let source = args.tensor("src")?;
+    let region = args.scatter_region()?;
     ensure!(shapes_may_equal(&source.shape, &region.shape), "{source} does not fill the region {:?}", region.shape);
     Ok(args.tensor("self")?.clone().into())
 }
@@ -96,7 +97,8 @@ fn scatter_shape(args: &Args<'_>) -> Result<Val> {
 fn scatter_kernel(args: &Args<'_>) -> Result<Kernel> {
     let region = args.scatter_region()?.eval(&Sizes::new())?;
     Ok(Box::new(move |inputs, outputs| {
-        let (source, output) = (inputs[1], &mut outputs[0]);
+        let source = inputs[1];
+        let output = &mut outputs[0];
         if !inputs[0].bytes.is_empty() {
             output.bytes.copy_from_slice(inputs[0].bytes);
         }
@@ -113,7 +115,8 @@ fn scatter_kernel(args: &Args<'_>) -> Result<Kernel> {
 pub(super) fn infer_shape(shape: &[Dim], mut wanted: Vec<Dim>) -> Result<Vec<Dim>> {
     if let Some(free) = wanted.iter().position(|size| *size == -1) {
         // Cancelling whole dims first keeps a size such as `s//2 + 1` out of a division by itself.
-        let (mut dividend, mut divisor) = (shape.to_vec(), Dim::from(1));
+        let mut dividend = shape.to_vec();
+        let mut divisor = Dim::from(1);
         for size in wanted.iter().filter(|size| **size != -1) {
             match dividend.iter().position(|own| own == size) {
                 Some(position) if *size != 0 => drop(dividend.remove(position)),
@@ -171,7 +174,8 @@ pub(super) fn from_end(index: &Dim, size: &Dim) -> Dim {
 
 fn slice(args: &Args<'_>, layout: &Layout) -> Result<Option<Layout>> {
     ensure!(!layout.shape.is_empty(), "a 0-dim tensor cannot be sliced");
-    let (axis, step) = (args.axis("dim", layout.shape.len())?, args.size("step")?);
+    let axis = args.axis("dim", layout.shape.len())?;
+    let step = args.size("step")?;
     ensure!(!step.surely_at_most(0), "the step must be positive");
     let size = &layout.shape[axis];
     let bound = |name, default: Dim| {
@@ -181,7 +185,8 @@ fn slice(args: &Args<'_>, layout: &Layout) -> Result<Option<Layout>> {
             default
         })
     };
-    let (start, end) = (bound("start", 0.into())?, bound("end", size.clone())?);
+    let start = bound("start", 0.into())?;
+    let end = bound("end", size.clone())?;
     let mut sliced = layout.clone();
     sliced.shape[axis] = (end - &start).at_least(0).ceil_div(&step);
     sliced.offset = &layout.offset + start * &layout.strides[axis];
@@ -191,9 +196,12 @@ fn slice(args: &Args<'_>, layout: &Layout) -> Result<Option<Layout>> {
 
 fn diagonal(args: &Args<'_>, layout: &Layout) -> Result<Option<Layout>> {
     let rank = layout.shape.len();
-    let (rows, columns, offset) = (args.axis("dim1", rank)?, args.axis("dim2", rank)?, args.size("offset")?);
+    let rows = args.axis("dim1", rank)?;
+    let columns = args.axis("dim2", rank)?;
+    let offset = args.size("offset")?;
     ensure!(rows != columns, "a diagonal needs two different dims");
-    let (down, right) = ((&offset * -1).at_least(0), offset.at_least(0));
+    let down = (&offset * -1).at_least(0);
+    let right = offset.at_least(0);
     let others = |values: &[Dim], last: Dim| {
         (0..rank)
             .filter(|axis| ![rows, columns].contains(axis))
@@ -210,7 +218,9 @@ fn diagonal(args: &Args<'_>, layout: &Layout) -> Result<Option<Layout>> {
 }
 
 fn unfold(args: &Args<'_>, layout: &Layout) -> Result<Option<Layout>> {
-    let (axis, window, step) = (args.axis("dimension", layout.shape.len())?, args.size("size")?, args.size("step")?);
+    let axis = args.axis("dimension", layout.shape.len())?;
+    let window = args.size("size")?;
+    let step = args.size("step")?;
     let size = layout.shape.get(axis).cloned().unwrap_or(1.into());
     ensure!(!step.surely_at_most(0) && !(&size + 1).surely_at_most(&window), "no window of {window} fits in {size}");
     let mut windows = layout.clone();

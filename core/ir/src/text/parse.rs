@@ -172,7 +172,8 @@ impl<'a> Parser<'a> {
     }
 
     fn origin(&mut self) -> Result<Option<Arc<Origin>>> {
-        let (mut origin, mut modules) = (Origin::default(), Vec::new());
+        let mut origin = Origin::default();
+        let mut modules = Vec::new();
         while let key @ ("source_fn" | "module" | "trace") = self.lexer.peek_word() {
             self.lexer.word()?;
             let count = |dim| Sizes::new().count(dim).map(|count| count as u32);

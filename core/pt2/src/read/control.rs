@@ -45,14 +45,15 @@ impl Reader<'_> {
         }
         let args = match (name, &arguments[..]) {
             ("cond", [predicate, then, otherwise, operands, ..]) => {
-                let (predicate, operands) =
-                    (self.operands(scope, predicate, true)?, self.operands(scope, operands, false)?);
-                let (then, otherwise) = (self.body(then, &[&operands])?, self.body(otherwise, &[&operands])?);
+                let predicate = self.operands(scope, predicate, true)?;
+                let operands = self.operands(scope, operands, false)?;
+                let then = self.body(then, &[&operands])?;
+                let otherwise = self.body(otherwise, &[&operands])?;
                 args![predicate.values.first().copied(), then, otherwise, operands.values]
             }
             ("while_loop", [condition, body, carried, operands, ..]) => {
-                let (carried, operands) =
-                    (self.operands(scope, carried, true)?, self.operands(scope, operands, false)?);
+                let carried = self.operands(scope, carried, true)?;
+                let operands = self.operands(scope, operands, false)?;
                 args![
                     self.body(condition, &[&carried, &operands])?,
                     self.body(body, &[&carried, &operands])?,
@@ -61,15 +62,14 @@ impl Reader<'_> {
                 ]
             }
             ("scan", [body, carried, xs, operands, ..]) => {
-                let (carried, xs, operands) = (
-                    self.operands(scope, carried, true)?,
-                    self.rows(scope, xs)?,
-                    self.operands(scope, operands, false)?,
-                );
+                let carried = self.operands(scope, carried, true)?;
+                let xs = self.rows(scope, xs)?;
+                let operands = self.operands(scope, operands, false)?;
                 args![self.body(body, &[&carried, &xs, &operands])?, carried.values, xs.values, operands.values]
             }
             ("map_impl", [body, xs, operands, ..]) => {
-                let (xs, operands) = (self.rows(scope, xs)?, self.operands(scope, operands, false)?);
+                let xs = self.rows(scope, xs)?;
+                let operands = self.operands(scope, operands, false)?;
                 args![self.body(body, &[&xs, &operands])?, xs.values, operands.values]
             }
             ("invoke_subgraph", [body, Argument::AsString(identifier), rest @ ..]) => {
@@ -162,7 +162,8 @@ impl Reader<'_> {
     fn body(&mut self, argument: &Argument, lists: &[&Operands]) -> Result<Graph> {
         let mut scope = self.open_scope(graph_of(argument)?);
         let inner = Functionalizer::new(self.graph.builder().for_body());
-        let (outer, outer_symbols) = (std::mem::replace(&mut self.graph, inner), self.symbols.names());
+        let outer = std::mem::replace(&mut self.graph, inner);
+        let outer_symbols = self.symbols.names();
         for (placeholder, passed) in scope.json.inputs.iter().zip(lists.iter().flat_map(|list| &list.passed)) {
             let binding = match passed {
                 Passed::Known(binding) => binding.clone(),

@@ -45,7 +45,8 @@ impl<'a> Parser<'a> {
         if level == COMPARISONS && self.eat("not ") {
             return Number::apply("not", &[self.nested(|parser| parser.level(level))?]);
         }
-        let (mut left, mut chain) = (self.level(level + 1)?, Vec::new());
+        let mut left = self.level(level + 1)?;
+        let mut chain = Vec::new();
         while let Some((_, function)) = operators.iter().find(|(token, _)| self.eat(token)) {
             let right = self.level(level + 1)?;
             left = Number::apply(function, &[left, right.clone()])?;

@@ -15,7 +15,8 @@ pub(super) fn read(exported: &ExportedProgram, reader: &Reader<'_>, scope: &Scop
         else {
             continue;
         };
-        let ((min, max), subject) = (enforced_bounds(range, true), name_of(&size, reader).unwrap_or(key.clone()));
+        let (min, max) = enforced_bounds(range, true);
+        let subject = name_of(&size, reader).unwrap_or(key.clone());
         guards.extend(min.map(|min| Guard::new(Dim::from(min).less_than(&size + 1), format!("{subject} >= {min}"))));
         guards.extend(max.map(|max| Guard::new(size.less_than(max + 1), format!("{subject} <= {max}"))));
     }

@@ -50,11 +50,14 @@ impl Reader<'_> {
             return false;
         }
         let meta = |argument: Option<&Argument>| scope.meta(argument?.name()?).ok();
-        let (Some(from), Some(to)) = (meta(node.inputs.first().map(|input| &input.arg)), meta(node.outputs.first()))
-        else {
+        let Some(from) = meta(node.inputs.first().map(|input| &input.arg)) else {
             return true;
         };
-        let (Some(source), Some(result)) = (self.symbols.layout(from), self.symbols.layout(to)) else { return true };
+        let Some(to) = meta(node.outputs.first()) else {
+            return true;
+        };
+        let Some(source) = self.symbols.layout(from) else { return true };
+        let Some(result) = self.symbols.layout(to) else { return true };
         if RESHAPES.contains(&family) {
             return source.reshaped(&result.shape).is_none() || family == "aten.ravel" && !source.is_contiguous();
         }

@@ -165,7 +165,8 @@ impl Reader<'_> {
             return Err(damaged!("the signature does not list every output"));
         }
         self.graph.builder().set_origin(None);
-        let (mut outputs, mut writes) = (Vec::new(), Vec::new());
+        let mut outputs = Vec::new();
+        let mut writes = Vec::new();
         for (spec, output) in specs.iter().zip(&scope.json.outputs) {
             let target = match spec {
                 OutputSpec::Token { .. } => continue,

@@ -69,7 +69,8 @@ impl Number {
 
 fn unary(name: &str, x: &Number) -> Option<Number> {
     let (numerator, denominator) = x.fraction();
-    let (floor, ceil) = (|| numerator.floor_div(&denominator), || numerator.ceil_div(&denominator));
+    let floor = || numerator.floor_div(&denominator);
+    let ceil = || numerator.ceil_div(&denominator);
     Some(match name {
         "pos" => x.clone(),
         "neg" => binary("mul", x, &Number::Int((-1).into()))?,
@@ -84,9 +85,11 @@ fn unary(name: &str, x: &Number) -> Option<Number> {
 }
 
 fn binary(name: &str, a: &Number, b: &Number) -> Option<Number> {
-    let ((x, x_scale), (y, y_scale)) = (a.exact()?, b.exact()?);
+    let (x, x_scale) = a.exact()?;
+    let (y, y_scale) = b.exact()?;
     let scale = x_scale.max(y_scale);
-    let (left, right) = (x * (scale / x_scale), y * (scale / y_scale));
+    let left = x * (scale / x_scale);
+    let right = y * (scale / y_scale);
     let is_float = a.as_dim().is_none() || b.as_dim().is_none();
     let scaled = |value: Dim, scale: i64| match is_float {
         true => (scale <= FINEST).then_some(Number::Binary(value, scale)),

@@ -26,7 +26,8 @@ fn layout(name: &str, meta: &TensorMeta) -> Result<Strided> {
 
 impl<'a, 'f> Weights<'a, 'f> {
     pub fn open(archive: &'a mut Archive<'f>) -> Result<Self> {
-        let (mut folders, mut reaches) = (Vec::<(_, PayloadConfig)>::new(), HashMap::new());
+        let mut folders = Vec::<(_, PayloadConfig)>::new();
+        let mut reaches = HashMap::new();
         for folder in ["weights", "constants"] {
             let config = archive.json(&format!("data/{folder}/{}_{folder}_config.json", archive.program))?;
             folders.extend(config.map(|config| (folder, config)));
@@ -56,7 +57,8 @@ impl<'a, 'f> Weights<'a, 'f> {
                 "the weight `{name}` is no plain tensor and is stored pickled, which is never read"
             ));
         };
-        let (layout, path) = (layout(name, meta)?, format!("data/{folder}/{}", payload.path_name));
+        let layout = layout(name, meta)?;
+        let path = format!("data/{folder}/{}", payload.path_name);
         let stored = self.archive.entry(&path, self.reaches[&path])?.ok_or_else(|| damaged!("{path} is missing"))?;
         let storage = if stored.size() == 0 && layout.numel() > 0 { Storage::absent() } else { stored };
         let tensor = Tensor::new(dtype(meta.dtype)?, layout, storage);
@@ -69,7 +71,8 @@ pub(super) fn check_state_is_apart(graph: &Graph) -> Result<()> {
     if graph.write_backs().is_empty() {
         return Ok(());
     }
-    let (use_counts, mut by_storage) = (graph.use_counts(), std::collections::BTreeMap::<_, Vec<_>>::new());
+    let use_counts = graph.use_counts();
+    let mut by_storage = std::collections::BTreeMap::<_, Vec<_>>::new();
     for node in
         graph.nodes().filter(|node| use_counts[node.id().index()] > 0 || matches!(node.kind, NodeKind::State(_)))
     {
@@ -86,7 +89,8 @@ pub(super) fn check_state_is_apart(graph: &Graph) -> Result<()> {
         written.flat_map(move |(_, written)| group.iter().map(move |(_, other)| (written, other)))
     });
     let overlapping = pairs.filter(|(written, other)| {
-        let (a, b) = (bytes(&written.tensor), bytes(&other.tensor));
+        let a = bytes(&written.tensor);
+        let b = bytes(&other.tensor);
         written.name != other.name && a.start.max(b.start) < a.end.min(b.end)
     });
     match overlapping.map(|(written, other)| (&written.name, &other.name)).min() {

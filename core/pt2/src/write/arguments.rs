@@ -43,9 +43,10 @@ impl GraphWriter<'_> {
 
     /// Takes the Python number out of a 0-dim tensor.
     fn number(&mut self, tensor: NodeId) -> Result<Argument> {
-        let (name, is_float) =
-            (self.fresh_name("item"), self.graph.node(tensor).tensor().is_some_and(|tensor| tensor.dtype.is_float()));
-        let (unbacked, reference) = (self.symbols.fresh_number(), Box::new(AsName(name.clone())));
+        let name = self.fresh_name("item");
+        let is_float = self.graph.node(tensor).tensor().is_some_and(|tensor| tensor.dtype.is_float());
+        let unbacked = self.symbols.fresh_number();
+        let reference = Box::new(AsName(name.clone()));
         let (values, expr_str, number) = match is_float {
             true => {
                 (&mut self.json.sym_float_values, format!("Symbol('zuf{unbacked}', real=True)"), AsSymFloat(reference))

@@ -30,7 +30,8 @@ pub(super) struct GraphWriter<'a> {
 
 /// The weights that a graph and its bodies hold, each once.
 pub(super) fn weights_in(graph: &Graph) -> Vec<(NodeView<'_>, &Weight)> {
-    let (mut weights, mut seen) = (Vec::new(), HashSet::new());
+    let mut weights = Vec::new();
+    let mut seen = HashSet::new();
     let mut note = |node| {
         if let NodeKind::Constant(weight) | NodeKind::State(weight) = &NodeView::node(node).kind {
             weights.extend(seen.insert(&weight.name).then_some((node, &**weight)));
@@ -163,7 +164,8 @@ impl<'a> GraphWriter<'a> {
     }
 
     fn named_inputs(&mut self, call: &depute_ir::Call) -> Result<Vec<NamedArgument>> {
-        let (mut inputs, mut by_name) = (Vec::new(), false);
+        let mut inputs = Vec::new();
+        let mut by_name = false;
         for (parameter, arg) in call.op.schema().parameters().iter().zip(&call.args) {
             let is_default = parameter.default().is_some_and(|default| format!("{default:?}") == format!("{arg:?}"));
             by_name |= is_default || parameter.is_keyword_only();
@@ -189,7 +191,8 @@ impl<'a> GraphWriter<'a> {
             .flat_map(|body| weights_in(body))
             .filter(|(_, weight)| seen.insert(&weight.name))
             .collect();
-        let (mut inputs, is_piece) = (Vec::new(), call.op.control() == Some(Control::Call));
+        let mut inputs = Vec::new();
+        let is_piece = call.op.control() == Some(Control::Call);
         let sizes = node.node().bodies().flat_map(|body| body.free_symbols()).filter(|_| is_piece);
         let sizes: Vec<Dim> = sizes.cloned().map(Dim::from).collect();
         for (parameter, arg) in call.op.schema().parameters().iter().zip(&call.args) {

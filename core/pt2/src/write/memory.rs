@@ -13,7 +13,8 @@ pub(super) fn make_explicit(graph: &Graph) -> Result<Graph> {
 }
 
 fn explicit(graph: &Graph, inputs_are_dense: bool) -> Result<Graph> {
-    let (mut dense, mut shares_written) = (Vec::with_capacity(graph.node_count()), vec![false; graph.node_count()]);
+    let mut dense = Vec::with_capacity(graph.node_count());
+    let mut shares_written = vec![false; graph.node_count()];
     graph.write_backs().iter().for_each(|write| shares_written[write.target.index()] = true);
     let mut rewriter = Rewriter::new();
     for node in graph.nodes() {

@@ -43,9 +43,11 @@ pub(crate) fn program(program: &Program, sink: &mut dyn Write) -> Result<()> {
         return Err(unsupported!("{} is compiled code, which a .pt2 archive cannot hold", delegate.name));
     }
     let program = &without_ops_of_our_own(program)?;
-    let (graph, symbols) = (memory::make_explicit(program.graph())?, SymbolNames::of(program));
-    let (mut writer, mut signature, mut payloads) =
-        (GraphWriter::new(&graph, &symbols), Signature::default(), Payloads::default());
+    let graph = memory::make_explicit(program.graph())?;
+    let symbols = SymbolNames::of(program);
+    let mut writer = GraphWriter::new(&graph, &symbols);
+    let mut signature = Signature::default();
+    let mut payloads = Payloads::default();
     let mut weights = weights_in(&graph);
     // PyTorch wants parameters, buffers and constants in that order, and all before the user's inputs.
     weights.sort_by_key(|(_, weight)| weight.kind as u8);
@@ -120,7 +122,8 @@ fn results(program: &Program, graph: &Graph, writer: &mut GraphWriter<'_>, signa
     let mut writes = graph.write_backs().to_vec();
     writes.sort_by_key(|write| matches!(graph.node(write.target).kind, NodeKind::Input));
     for write in writes {
-        let (arg, target): (Named, NodeView<'_>) = (writer.named(write.value)?, graph.node(write.target));
+        let arg: Named = writer.named(write.value)?;
+        let target: NodeView<'_> = graph.node(write.target);
         writer.json.outputs.push(Argument::AsTensor(arg.clone()));
         signature.output_specs.push(match &target.kind {
             NodeKind::State(weight) if weight.kind == WeightKind::Parameter => {
@@ -145,7 +148,8 @@ fn root_call(program: &Program) -> ModuleCallEntry {
     let tree = |kind: Option<&str>, context: Option<&str>, children: Vec<serde_json::Value>| json!({"type": kind, "context": context, "children_spec": children});
     let tuple = |children| tree(Some("builtins.tuple"), Some("null"), children);
     let flat = |count: usize| tuple(vec![tree(None, None, Vec::new()); count]);
-    let (interface, graph) = (program.interface(), program.graph());
+    let interface = program.interface();
+    let graph = program.graph();
     let arguments = || tuple(vec![flat(graph.inputs().count()), tree(Some("builtins.dict"), Some("[]"), Vec::new())]);
     let signature = ModuleCallSignature {
         inputs: Vec::new(),
@@ -168,8 +172,8 @@ struct Payloads {
 
 impl Payloads {
     fn add(&mut self, weight: &Weight, kind: WeightKind, meta: TensorMeta) {
-        let (in_state_dict, storage) =
-            (matches!(kind, WeightKind::Parameter | WeightKind::Buffer), weight.tensor.storage());
+        let in_state_dict = matches!(kind, WeightKind::Parameter | WeightKind::Buffer);
+        let storage = weight.tensor.storage();
         let (folder, stem, config) = if in_state_dict {
             ("weights", "weight", &mut self.weights)
         } else {

@@ -82,12 +82,14 @@ pub(super) fn positional<const N: usize>(inputs: [(&str, Argument); N]) -> Vec<N
 
 /// A guard's rule with `x.size(0)` spelled `L['x'].size()[0]` again.
 pub(super) fn guard_code(rule: &str, graph: &Graph) -> String {
-    let (mut code, mut rest) = (String::new(), rule);
+    let mut code = String::new();
+    let mut rest = rule;
     while let Some(start) = rest.find(|character: char| character.is_alphabetic() || character == '_') {
         let end = rest[start..]
             .find(|character: char| !character.is_alphanumeric() && character != '_')
             .map_or(rest.len(), |length| start + length);
-        let (word, after) = (&rest[start..end], &rest[end..]);
+        let word = &rest[start..end];
+        let after = &rest[end..];
         let (reference, after) = match after.strip_prefix(".size(").and_then(|call| call.split_once(')')) {
             _ if !graph.inputs().any(|input| *input.name == *word) => (word.to_owned(), after),
             Some((axis, after)) => (format!("L['{word}'].size()[{axis}]"), after),
@@ -136,8 +138,8 @@ impl GraphWriter<'_> {
 
     /// Whether a size is not zero, as a Python bool.
     pub fn condition(&mut self, size: &Dim) -> Result<Argument> {
-        let (name, inputs) =
-            (self.fresh_name("holds"), positional([("a", self.size(size)?), ("b", Argument::AsInt(0))]));
+        let name = self.fresh_name("holds");
+        let inputs = positional([("a", self.size(size)?), ("b", Argument::AsInt(0))]);
         let expr_str = format!("Unequality({}, Integer(0))", self.symbols.sympy(size));
         self.json.sym_bool_values.insert(name.clone(), SymValue::AsExpr { expr_str, hint: None });
         let output = Argument::AsSymBool(Box::new(Argument::AsName(name.clone())));

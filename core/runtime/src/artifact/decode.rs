@@ -136,7 +136,8 @@ impl Decoder<'_> {
         let added = match node.kind {
             wire::Kind::Input => return Ok(builder.input(name, val)),
             wire::Kind::Call { op, args, defines } => {
-                let (mut flat, mut args) = (args.into_iter(), Vec::new());
+                let mut flat = args.into_iter();
+                let mut args = Vec::new();
                 while flat.len() > 0 {
                     args.push(self.arg(&mut flat, depth)?);
                 }
@@ -166,8 +167,8 @@ impl Decoder<'_> {
                     .ok_or_else(|| crate::Error::UnknownOps(vec![format!("{name}, from a later release")]))
             }
             wire::Op::Opaque { name, parameters, why } => {
-                let (parameters, why) =
-                    (all(parameters, |name| self.text(name))?, why.map(|why| self.string(why)).transpose()?);
+                let parameters = all(parameters, |name| self.text(name))?;
+                let why = why.map(|why| self.string(why)).transpose()?;
                 Ok(Op::opaque(&self.text(name)?, parameters.iter().map(|name| &**name), why))
             }
         }

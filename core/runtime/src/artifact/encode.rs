@@ -152,7 +152,8 @@ impl Encoder {
     }
 
     fn weight(&mut self, weight: &Weight) -> wire::Weight {
-        let (layout, storage) = (weight.tensor.layout(), weight.tensor.storage());
+        let layout = weight.tensor.layout();
+        let storage = weight.tensor.storage();
         let kind = match weight.kind {
             WeightKind::Parameter => wire::WeightKind::Parameter,
             WeightKind::Buffer => wire::WeightKind::Buffer,

@@ -128,7 +128,8 @@ pub fn read(file: &Storage) -> Result<Program> {
 fn decode_file(file: &Storage) -> Result<Program> {
     let description = description(file.bytes()?)?;
     let (wire, sizes): (wire::Program, Vec<u64>) = codec::decode(description)?;
-    let (mut end, mut segments) = (HEADER_BYTES + description.len(), Vec::new());
+    let mut end = HEADER_BYTES + description.len();
+    let mut segments = Vec::new();
     for size in sizes {
         let start = end.next_multiple_of(ALIGNMENT);
         end = start.saturating_add(usize::try_from(size).unwrap_or(usize::MAX));

@@ -17,7 +17,8 @@ const UNBOUNDED: u128 = 1 << 100;
 fn cut(problem: &Problem, allowed: &[bool], rent: f64) -> Vec<bool> {
     let mut network = DiGraph::<(), u128>::new();
     let nodes: Vec<NodeIndex> = problem.host.iter().map(|_| network.add_node(())).collect();
-    let (device, host) = (network.add_node(()), network.add_node(()));
+    let device = network.add_node(());
+    let host = network.add_node(());
     let capacity = |seconds: f64| ((seconds * UNITS) as u128).min(UNBOUNDED);
     for (node, (on_host, on_device)) in nodes.iter().zip(problem.host.iter().zip(&problem.device)) {
         match on_host - on_device {
@@ -27,7 +28,8 @@ fn cut(problem: &Problem, allowed: &[bool], rent: f64) -> Vec<bool> {
     }
     for flow in &problem.flows {
         // The edge between these two is cut exactly if the flow has an end on each side.
-        let (any, all) = (network.add_node(()), network.add_node(()));
+        let any = network.add_node(());
+        let all = network.add_node(());
         network.add_edge(any, all, capacity(flow.seconds));
         network.extend_with_edges(
             flow.ends.iter().flat_map(|end| [(nodes[*end], any, UNBOUNDED), (all, nodes[*end], UNBOUNDED)]),
@@ -38,13 +40,14 @@ fn cut(problem: &Problem, allowed: &[bool], rent: f64) -> Vec<bool> {
         network.add_edge(any, host, if *is_allowed { capacity(rent * held.bytes) } else { UNBOUNDED });
         network.extend_with_edges(held.users.iter().map(|user| (nodes[*user], any, UNBOUNDED)));
     }
-    let (mut residual, flows) =
-        (network.filter_map(|_, ()| Some(()), |_, _| None::<()>), dinics(&network, device, host).1);
+    let mut residual = network.filter_map(|_, ()| Some(()), |_, _| None::<()>);
+    let flows = dinics(&network, device, host).1;
     for (edge, flow) in network.edge_references().zip(flows) {
         residual.extend_with_edges((flow < *edge.weight()).then_some((edge.source(), edge.target())));
         residual.extend_with_edges((flow > 0).then_some((edge.target(), edge.source())));
     }
-    let (mut sides, mut reached) = (vec![false; nodes.len()], Dfs::new(&residual, device));
+    let mut sides = vec![false; nodes.len()];
+    let mut reached = Dfs::new(&residual, device);
     while let Some(node) = reached.next(&residual) {
         sides.get_mut(node.index()).into_iter().for_each(|side| *side = true);
     }
@@ -58,14 +61,17 @@ struct Search<'a> {
 }
 
 pub fn cheapest(problem: &Problem) -> Vec<bool> {
-    let (mut all, none) = (vec![true; problem.held.len()], vec![false; problem.host.len()]);
+    let mut all = vec![true; problem.held.len()];
+    let none = vec![false; problem.host.len()];
     let unbounded = cut(problem, &all, 0.0);
     if problem.memory(&unbounded) <= problem.budget {
         return unbounded;
     }
     let mut search = Search { problem, best: (problem.seconds(&none).total(), none), effort: 0 };
     // The lowest rent at which the weights fit picks those that gain most for their size.
-    let (mut low, mut high, mut fitting) = (1e-15f64, 1e-3f64, search.best.1.clone());
+    let mut low = 1e-15f64;
+    let mut high = 1e-3f64;
+    let mut fitting = search.best.1.clone();
     for _ in 0..8 {
         let rent = (low * high).sqrt();
         let sides = cut(problem, &all, rent);
@@ -77,10 +83,8 @@ pub fn cheapest(problem: &Problem) -> Vec<bool> {
         order.sort_by_key(|at| {
             problem.held[*at].users.iter().min().map(|first| if from_end { usize::MAX - first } else { *first })
         });
-        let (mut allowed, mut room): (Vec<bool>, _) = (
-            problem.held.iter().map(|held| held.is_on_device(&fitting)).collect(),
-            problem.budget - problem.memory(&fitting),
-        );
+        let mut allowed: Vec<bool> = problem.held.iter().map(|held| held.is_on_device(&fitting)).collect();
+        let mut room = problem.budget - problem.memory(&fitting);
         for at in order {
             if !allowed[at] && problem.held[at].bytes <= room {
                 (allowed[at], room) = (true, room - problem.held[at].bytes);
@@ -107,7 +111,8 @@ impl Search<'_> {
 
     /// The `granted` weights count against the budget, and may not be shut out again.
     fn branch(&mut self, allowed: &mut [bool], granted: &mut Vec<usize>) {
-        let (held, depth) = (&self.problem.held, granted.len());
+        let held = &self.problem.held;
+        let depth = granted.len();
         let Some(sides) = (self.effort < PATIENCE).then(|| self.consider(allowed)).flatten() else { return };
         let mut open: Vec<usize> =
             (0..held.len()).filter(|at| held[*at].is_on_device(&sides) && !granted.contains(at)).collect();

@@ -90,11 +90,13 @@ impl Partitioner for CostPartitioner {
     }
 
     fn partition(&self, view: GraphView<'_>, tags: &mut Tags) -> Result<(), PluginError> {
-        let (graph, mut spent) = (view.graph(), self.spent.lock().unwrap_or_else(PoisonError::into_inner));
+        let graph = view.graph();
+        let mut spent = self.spent.lock().unwrap_or_else(PoisonError::into_inner);
         let path = graph.nodes().next().map(|first| view.path_of(first)).unwrap_or_default();
         spent.retain(|other, _| !view.enclosing().is_empty() && *other != path);
         let problem = Problem::new(graph, &self.device, &self.host, self.budget() - spent.values().sum::<f64>());
-        let (sides, [device, host]) = (cut::cheapest(&problem), self.names());
+        let sides = cut::cheapest(&problem);
+        let [device, host] = self.names();
         spent.insert(path, problem.memory(&sides));
         // Those that the backend cannot run are claimed too, so that they are left in its own words.
         let is_offered = |node: &NodeView<'_>| sides[node.id().index()] || !problem.can_move(node.id().index());
@@ -116,10 +118,10 @@ impl Partitioner for CostPartitioner {
     }
 
     fn notes(&self, program: &Program) -> Vec<String> {
-        let (problem, [device, host]) =
-            (Problem::new(program.graph(), &self.device, &self.host, self.budget()), self.names());
-        let (chosen, alone) =
-            (problem.predict(&cut::cheapest(&problem)), problem.predict(&vec![false; program.graph().node_count()]));
+        let problem = Problem::new(program.graph(), &self.device, &self.host, self.budget());
+        let [device, host] = self.names();
+        let chosen = problem.predict(&cut::cheapest(&problem));
+        let alone = problem.predict(&vec![false; program.graph().node_count()]);
         let [total, there, transfers, here, alone] =
             [chosen.total(), chosen.device, chosen.transfers, chosen.host, alone.total()].map(duration);
         vec![format!(

@@ -53,8 +53,9 @@ pub struct Problem {
 
 impl Problem {
     pub fn new(graph: &Graph, device: &Priced, host: &Priced, budget: f64) -> Problem {
-        let (caller, mut on_host, mut on_device) =
-            (graph.node_count(), host.seconds_by_node(graph), device.seconds_by_node(graph));
+        let caller = graph.node_count();
+        let mut on_host = host.seconds_by_node(graph);
+        let mut on_device = device.seconds_by_node(graph);
         let mut ends: Vec<Vec<usize>> = graph.nodes().map(|node| vec![node.producer().id().index()]).collect();
         for node in graph.nodes() {
             let is_supported =
@@ -75,7 +76,9 @@ impl Problem {
                 _ => ends[write.value.index()].push(caller),
             }
         }
-        let (mut flows, mut held, mut positions) = (Vec::new(), Vec::<Held>::new(), BTreeMap::new());
+        let mut flows = Vec::new();
+        let mut held = Vec::<Held>::new();
+        let mut positions = BTreeMap::new();
         for (node, ends) in graph.nodes().zip(ends) {
             let bytes = bytes(node);
             if let Some(constant) = node.as_constant() {
@@ -128,12 +131,13 @@ impl Problem {
             .iter()
             .enumerate()
             .for_each(|(index, flow)| flow.ends.iter().for_each(|end| flows_at[*end].push(index)));
-        let (mut is_open, mut moved): (Vec<bool>, _) =
-            ((0..self.host.len()).map(|node| self.can_move(node) && !sides[node]).collect(), sides.to_vec());
-        let (mut groups, mut is_seen) = (Vec::new(), vec![false; self.flows.len()]);
+        let mut is_open: Vec<bool> = (0..self.host.len()).map(|node| self.can_move(node) && !sides[node]).collect();
+        let mut moved = sides.to_vec();
+        let mut groups = Vec::new();
+        let mut is_seen = vec![false; self.flows.len()];
         for first in 0..self.host.len() {
-            let (mut nodes, mut flows) =
-                (Vec::from_iter(std::mem::take(&mut is_open[first]).then_some(first)), Vec::new());
+            let mut nodes = Vec::from_iter(std::mem::take(&mut is_open[first]).then_some(first));
+            let mut flows = Vec::new();
             for position in 0.. {
                 let Some(node) = nodes.get(position).copied() else { break };
                 for flow in flows_at[node]

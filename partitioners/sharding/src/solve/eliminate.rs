@@ -24,7 +24,8 @@ pub fn eliminate(problem: &Problem, domains: &Domains, price: f64) -> (Vec<usize
     let mut turn_of = vec![0; sizes.len()];
     order.iter().enumerate().for_each(|(turn, variable)| turn_of[*variable] = turn);
 
-    let (mut buckets, mut bound) = (vec![Vec::new(); sizes.len()], 0.0);
+    let mut buckets = vec![Vec::new(); sizes.len()];
+    let mut bound = 0.0;
     let mut file =
         |buckets: &mut Vec<Vec<Factor>>, factor: Factor| match factor.scope.iter().map(|own| turn_of[*own]).min() {
             Some(turn) => buckets[turn].push(factor),
@@ -78,8 +79,8 @@ fn order(factors: &[Factor], sizes: &[usize]) -> Vec<usize> {
     factors.iter().for_each(|factor| join(&mut neighbours, &factor.scope));
     // The bits of positive floats sort as the floats do.
     let key = |neighbours: &[BTreeSet<usize>], own: usize| (combinations(&neighbours[own], sizes).to_bits(), own);
-    let (mut waiting, mut order): (BTreeSet<_>, _) =
-        ((0..sizes.len()).map(|own| key(&neighbours, own)).collect(), Vec::new());
+    let mut waiting: BTreeSet<_> = (0..sizes.len()).map(|own| key(&neighbours, own)).collect();
+    let mut order = Vec::new();
     while let Some((_, variable)) = waiting.pop_first() {
         let around = Vec::from_iter(std::mem::take(&mut neighbours[variable]));
         for own in &around {
@@ -97,7 +98,8 @@ fn order(factors: &[Factor], sizes: &[usize]) -> Vec<usize> {
 }
 
 fn groups<'a>(bucket: &'a [Factor], sizes: &[usize]) -> Vec<Vec<&'a Factor>> {
-    let (mut factors, mut groups) = (Vec::from_iter(bucket), Vec::<(BTreeSet<usize>, Vec<&Factor>)>::new());
+    let mut factors = Vec::from_iter(bucket);
+    let mut groups = Vec::<(BTreeSet<usize>, Vec<&Factor>)>::new();
     factors.sort_by_key(|factor| std::cmp::Reverse(factor.costs.len()));
     for factor in factors {
         let fits = |scope: &BTreeSet<usize>| {

@@ -34,8 +34,9 @@ pub fn solve(problem: &Problem, domains: &Domains) -> Option<Vec<usize>> {
     }
     // The solver's tolerances are absolute, so costs and memory are brought to about a thousand.
     let unit = problem.seconds(&problem.leanest()).max(1e-12) / 1e3;
-    let (mut program, mut memory, mut room) =
-        (microlp::Problem::new(OptimizationDirection::Minimize), Vec::new(), problem.budget);
+    let mut program = microlp::Problem::new(OptimizationDirection::Minimize);
+    let mut memory = Vec::new();
+    let mut room = problem.budget;
     let mut chosen: Vec<Vec<Option<Variable>>> = Vec::new();
     for ((own, domain), costs) in problem.variables.iter().zip(domains).zip(costs) {
         let flags: Vec<_> = costs
@@ -59,7 +60,8 @@ pub fn solve(problem: &Problem, domains: &Domains) -> Option<Vec<usize>> {
     program.add_constraint(memory, ComparisonOp::Le, room * 1e3 / problem.budget.max(1.0));
     for factor in factors.iter().filter(|factor| factor.scope.len() == 2) {
         // A pair of values is taken exactly as often as each of the two is.
-        let (rows, columns) = (&chosen[factor.scope[0]], &chosen[factor.scope[1]]);
+        let rows = &chosen[factor.scope[0]];
+        let columns = &chosen[factor.scope[1]];
         let mut sums: Vec<Vec<(Variable, f64)>> =
             rows.iter().chain(columns).map(|flag| flag.iter().map(|flag| (*flag, -1.0)).collect()).collect();
         for (at, cost) in factor.costs.iter().enumerate().filter(|(_, cost)| cost.is_finite()) {

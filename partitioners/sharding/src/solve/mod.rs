@@ -109,7 +109,8 @@ impl Problem {
 
 /// The problem must have values within its budget.
 pub fn solve(problem: &Problem) -> Solution {
-    let (everything, leanest) = (problem.domains(|_, _| true), problem.leanest());
+    let everything = problem.domains(|_, _| true);
+    let leanest = problem.leanest();
     let mut best = Solution { seconds: problem.seconds(&leanest), values: leanest.clone(), lower_bound: 0.0 };
     let offer = |best: &mut Solution, values: &[usize]| {
         if problem.memory(values) <= problem.budget && problem.seconds(values) < best.seconds {
@@ -128,7 +129,8 @@ pub fn solve(problem: &Problem) -> Solution {
         let descended = starts.into_iter().map(|start| problem.descend(start, price));
         descended.fold(found, |best, other| if cost(&other) < cost(&best) { other } else { best })
     };
-    let (mut heavy, mut light) = (at_price(&mut best, 0.0), leanest.clone());
+    let mut heavy = at_price(&mut best, 0.0);
+    let mut light = leanest.clone();
     offer(&mut best, &heavy);
     // The next price is that at which the best values so far on each side of the budget cost the same.
     for _ in 0..if problem.memory(&heavy) > problem.budget { 10 } else { 0 } {

@@ -75,8 +75,10 @@ fn measure(backends: &Backends, threads: usize) -> Result<DeviceProfile> {
             &CapabilityPartitioner::new(backends.get("cpu")?),
         )?
         .program;
-        let (mut session, input) = (backends.runtime().load(&program)?.session_with_threads(threads)?, ones(&shape)?);
-        let (inputs, mut times) = ([input.as_ref()?], Vec::new());
+        let mut session = backends.runtime().load(&program)?.session_with_threads(threads)?;
+        let input = ones(&shape)?;
+        let inputs = [input.as_ref()?];
+        let mut times = Vec::new();
         for _ in 0..21 {
             let start = Instant::now();
             session.run(&inputs)?;
@@ -90,17 +92,16 @@ fn measure(backends: &Backends, threads: usize) -> Result<DeviceProfile> {
     };
     let norm: Step<'_> = &|builder, x| builder.call("aten.rms_norm", args![x, [256]]);
     let three_small_kernels: Step<'_> = &|builder, x| {
-        let (product, normalized) = (linear(builder, x, 16)?, builder.call("aten.softmax.int", args![x, 1])?);
+        let product = linear(builder, x, 16)?;
+        let normalized = builder.call("aten.softmax.int", args![x, 1])?;
         let turned = builder.call("aten.permute", args![product, [1, 0]])?;
         let turned = builder.call("aten.view", args![turned, [4, 16]])?;
         builder.call("aten.add.Tensor", args![turned, normalized])
     };
     let linear: Step<'_> = &|builder, x| linear(builder, x, 1024);
     let rounded = |figure: f64| (figure * 100.0).round() / 100.0;
-    let (gflops, memory_gbps) = (
-        2.0 * 128.0 * 1024.0 * 1024.0 / seconds([128, 1024], 4, linear)?,
-        4.0 * 1024.0 * 1024.0 / seconds([1, 1024], 96, linear)?,
-    );
+    let gflops = 2.0 * 128.0 * 1024.0 * 1024.0 / seconds([128, 1024], 4, linear)?;
+    let memory_gbps = 4.0 * 1024.0 * 1024.0 / seconds([1, 1024], 96, linear)?;
     let mut profile = DeviceProfile::new(
         "cpu",
         rounded(gflops / 1e9),

@@ -45,13 +45,15 @@ struct Timing {
 
 impl Bench {
     pub fn run(&self, backends: &Backends, out: &mut dyn Write) -> Result<()> {
-        let (progress, threads) = (Progress::new(), self.threads.count());
+        let progress = Progress::new();
+        let threads = self.threads.count();
         progress.stage(format!("timing {}", self.file.display()));
         let mut session = backends.runtime().load(&crate::load(&self.file)?)?.session_with_threads(threads)?;
         let named = tensor_file::read(&self.input)?;
         let inputs = depute_runtime::arrange(session.module().program(), &tensor_file::borrow(&named)?)?;
         let mut repeat = |duration: Duration, fewest: usize| {
-            let (begin, mut times) = (Instant::now(), Vec::new());
+            let begin = Instant::now();
+            let mut times = Vec::new();
             while times.len() < fewest || begin.elapsed() < duration && times.len() < MOST_RUNS {
                 // Every run is the same call: a model that counts its steps would otherwise run out of cache.
                 session.reset()?;
@@ -74,7 +76,8 @@ impl Bench {
         drop(progress);
 
         times.sort_by(f64::total_cmp);
-        let (runs, profile) = (times.len(), self.profile.then(|| profile::Summary::of(&events)));
+        let runs = times.len();
+        let profile = self.profile.then(|| profile::Summary::of(&events));
         let timing =
             Timing { median_ms: times[runs / 2], min_ms: times[0], max_ms: times[runs - 1], runs, threads, profile };
         if self.json {

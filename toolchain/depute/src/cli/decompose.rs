@@ -26,7 +26,8 @@ impl Decompose {
         crate::save_pt2(&core, &self.output)?;
         drop(progress);
 
-        let (before, after) = (op_names(&program), op_names(&core));
+        let before = op_names(&program);
+        let after = op_names(&core);
         writeln!(out, "wrote {}: {}, from {}", self.output.display(), counted(after.len(), "call"), before.len())?;
         let outside: std::collections::BTreeSet<&str> = after.into_iter().flatten().collect();
         if !outside.is_empty() {

@@ -37,7 +37,8 @@ pub(super) struct Explain {
 
 impl Explain {
     pub fn run(&self, backends: &Backends, out: &mut dyn Write) -> Result<()> {
-        let (route, progress) = (self.routing.resolve(backends)?, Progress::new());
+        let route = self.routing.resolve(backends)?;
+        let progress = Progress::new();
         let expected = self.check_plan.as_ref().map(Plan::load).transpose()?;
         progress.stage(format!("partitioning {}", self.file.display()));
         let (program, reports) = route.lower(&crate::load(&self.file)?, Mode::DRY_RUN, &progress)?;

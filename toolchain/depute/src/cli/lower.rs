@@ -35,10 +35,12 @@ pub(super) struct Lower {
 
 impl Lower {
     pub fn run(&self, backends: &Backends, out: &mut dyn Write) -> Result<()> {
-        let (start, progress) = (Instant::now(), Progress::new());
+        let start = Instant::now();
+        let progress = Progress::new();
         let route = self.routing.resolve(backends)?;
         progress.stage(format!("reading {}", self.file.display()));
-        let (source, mut mode) = (crate::load(&self.file)?, Mode::default());
+        let source = crate::load(&self.file)?;
+        let mut mode = Mode::default();
         progress.stage(format!("lowering {}", self.file.display()));
         mode.skip_uncompilable = self.skip_uncompilable;
         let (program, reports) = route.lower(&source, mode, &progress)?;

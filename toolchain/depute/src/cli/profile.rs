@@ -46,8 +46,8 @@ fn module(event: &Event) -> String {
 
 impl Summary {
     pub fn of(events: &[Event]) -> Summary {
-        let (steps, work) =
-            (events.iter().filter(|event| !event.is_inner), || events.iter().filter(|event| event.backend.is_none()));
+        let steps = events.iter().filter(|event| !event.is_inner);
+        let work = || events.iter().filter(|event| event.backend.is_none());
         Summary {
             delegates: totals(steps, |event| {
                 event.backend.as_ref().map_or("not delegated".into(), |backend| format!("{} ({backend})", event.name))

@@ -43,7 +43,8 @@ impl Run {
         let program = crate::load(&self.file)?;
         let mut session = backends.runtime().load(&program)?.session_with_threads(self.threads.count())?;
         let names: Vec<String> = program.output_positions().iter().map(usize::to_string).collect();
-        let (mut pending, mut previews) = (Vec::new(), String::new());
+        let mut pending = Vec::new();
+        let mut previews = String::new();
         for (call, input) in self.inputs.iter().enumerate() {
             progress.stage(format!("running {}", input.display()));
             let named = tensor_file::read(input)?;

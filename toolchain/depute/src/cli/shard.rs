@@ -51,8 +51,8 @@ fn link(text: &str) -> Result<Link, &'static str> {
 
 impl Shard {
     pub fn run(&self, out: &mut dyn Write) -> Result<()> {
-        let (progress, mut request) =
-            (Progress::new(), Request::new(self.mesh.clone(), crate::device_profile(&self.profile)?));
+        let progress = Progress::new();
+        let mut request = Request::new(self.mesh.clone(), crate::device_profile(&self.profile)?);
         if self.link.len() > request.links.len() {
             return Err(Error::Usage(format!("there are more links than the mesh {} has dims", self.mesh)));
         }
@@ -60,11 +60,13 @@ impl Shard {
         (request.max_weight_share, request.pins) = (self.max_weight_share, self.pin.clone());
         progress.stage(format!("planning {}", self.file.display()));
         let plan = depute_sharding::plan(&crate::load(&self.file)?, &request)?;
-        let (summary, ranks) = (plan.summary(), if self.plan_only { 0 } else { self.mesh.ranks() });
+        let summary = plan.summary();
+        let ranks = if self.plan_only { 0 } else { self.mesh.ranks() };
 
         about(&self.output, || Ok(std::fs::create_dir_all(follow_links(&self.output)?)?))?;
         let names = (0..ranks).map(|rank| format!("rank-{rank}.pt2")).chain(["plan.json".into()]);
-        let (paths, mut files): (Vec<PathBuf>, _) = (names.map(|name| self.output.join(name)).collect(), Vec::new());
+        let paths: Vec<PathBuf> = names.map(|name| self.output.join(name)).collect();
+        let mut files = Vec::new();
         for (rank, path) in paths[..ranks].iter().enumerate() {
             progress.stage(format!("writing {}", path.display()));
             files.push(PendingFile::write(path, |sink| Ok(depute_pt2::write(&plan.program_of(rank)?, sink)?))?);

@@ -96,7 +96,8 @@ fn nodes<'a>(graph: &'a Graph, subgraphs: &mut Subgraphs<'a>) -> Vec<ShownNode<'
 }
 
 fn shown_node<'a>(view: NodeView<'a>, subgraphs: &mut Subgraphs<'a>) -> ShownNode<'a> {
-    let (node, origin) = (view.node(), view.node().origin.as_deref());
+    let node = view.node();
+    let origin = view.node().origin.as_deref();
     let (kind, target) = match &node.kind {
         NodeKind::Input => ("input", None),
         NodeKind::Constant(weight) => ("constant", Some(&*weight.name)),

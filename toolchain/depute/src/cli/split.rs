@@ -33,9 +33,11 @@ pub(super) struct Split {
 
 impl Split {
     pub fn run(&self, backends: &Backends, out: &mut dyn Write) -> Result<()> {
-        let (progress, profile) = (Progress::new(), crate::device_profile(&self.profile)?);
+        let progress = Progress::new();
+        let profile = crate::device_profile(&self.profile)?;
         progress.stage(format!("splitting {}", self.file.display()));
-        let (program, device) = (crate::load(&self.file)?, Priced::new(backends.get(&profile.backend)?, profile));
+        let program = crate::load(&self.file)?;
+        let device = Priced::new(backends.get(&profile.backend)?, profile);
         let cuts = match (self.bucket_mb, self.stages) {
             (Some(mebibytes), _) => Cuts::into_buckets(&program, (mebibytes * 1024.0 * 1024.0) as u64),
             (_, Some(count)) => Cuts::into_stages(&program, count as usize, &device).map_err(Error::Check)?,
@@ -48,7 +50,8 @@ impl Split {
         let pieces: Vec<_> = split.graph().nodes().filter(|node| node.is("higher_order.invoke_subgraph")).collect();
         writeln!(out, "wrote {}: {}", self.output.display(), counted(pieces.len(), "piece"))?;
         for (piece, body) in pieces.iter().filter_map(|piece| Some((piece, piece.node().bodies().next()?))) {
-            let (mut calls, mut bytes) = (0, 0);
+            let mut calls = 0;
+            let mut bytes = 0;
             body.walk(&mut |node| match node.kind {
                 NodeKind::Constant(_) => bytes += node.tensor().map_or(0, |tensor| tensor.bytes().typical()),
                 _ => calls += usize::from(node.op().is_some()),

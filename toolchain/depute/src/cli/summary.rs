@@ -52,8 +52,8 @@ pub(super) fn print(out: &mut dyn Write, program: &Program, left: &[LeftNode]) -
     let total: Work = rows.iter().map(|(_, work)| *work).sum();
     let width = rows.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
     for (label, work) in rows {
-        let (of_nodes, of_flops) =
-            (100.0 * work.nodes as f64 / total.nodes.max(1) as f64, 100.0 * work.flops / total.flops.max(1.0));
+        let of_nodes = 100.0 * work.nodes as f64 / total.nodes.max(1) as f64;
+        let of_flops = 100.0 * work.flops / total.flops.max(1.0);
         writeln!(
             out,
             "  {label:width$} {:>12} {of_nodes:5.1}%  {of_flops:5.1}% of FLOPs",

@@ -25,7 +25,8 @@ pub(super) struct Verify {
 
 impl Verify {
     pub fn run(&self, backends: &Backends, out: &mut dyn Write) -> Result<()> {
-        let (route, progress) = (self.routing.resolve(backends)?, Progress::new());
+        let route = self.routing.resolve(backends)?;
+        let progress = Progress::new();
         progress.stage(format!("verifying {}", self.file.display()));
         let program = about(&self.file, || {
             let file = Storage::map_file(&self.file)?;
@@ -56,8 +57,8 @@ impl Verify {
         let wrong = verdicts.iter().filter_map(|verdict| {
             Some(format!("{} ({}): {}", verdict.delegate, verdict.backend, verdict.mismatch.as_ref()?))
         });
-        let (wrong, unreached): (Vec<String>, _) =
-            (wrong.collect(), verdicts.iter().filter(|verdict| verdict.calls == 0).count());
+        let wrong: Vec<String> = wrong.collect();
+        let unreached = verdicts.iter().filter(|verdict| verdict.calls == 0).count();
         if !wrong.is_empty() {
             return Err(Error::Check(listing("delegates differ from the reference kernels", wrong)));
         }

@@ -81,7 +81,8 @@ type Reasons<'a> = HashMap<&'a str, Vec<ExplainedReason>>;
 impl Explanation {
     /// Explains `program`, which the calls with these `reports` gave.
     pub fn new(program: &Program, reports: &[Report]) -> Explanation {
-        let (mut explanation, mut reasons) = (Explanation::default(), Reasons::new());
+        let mut explanation = Explanation::default();
+        let mut reasons = Reasons::new();
         for report in reports {
             for node in &report.left {
                 let reason = ExplainedReason {
@@ -127,7 +128,8 @@ impl Explanation {
                     .chain(&delegate.outputs)
                     .map(|tensor| tensor.bytes().typical())
                     .fold(0, u64::saturating_add);
-                let (name, backend) = (delegate.name.clone(), delegate.backend.clone());
+                let name = delegate.name.clone();
+                let backend = delegate.backend.clone();
                 self.delegates.push(ExplainedDelegate {
                     name,
                     backend,

@@ -12,12 +12,15 @@ const MOST_PLACES: usize = 3;
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let left: Vec<&ExplainedNode> = self.nodes.iter().filter(|node| node.delegate.is_none()).collect();
-        let (all, count) = (self.nodes.len(), self.delegates.len());
+        let all = self.nodes.len();
+        let count = self.delegates.len();
         writeln!(f, "{} of {all} nodes in {count} delegate{}", all - left.len(), if count == 1 { "" } else { "s" })?;
         for delegate in self.delegates.iter().take(MOST_DELEGATES) {
             let ops =
                 self.nodes.iter().filter(|node| node.delegate.as_ref() == Some(&delegate.name)).map(|node| &*node.name);
-            let (name, backend, bytes) = (&delegate.name, &delegate.backend, DecimalBytes(delegate.boundary_bytes));
+            let name = &delegate.name;
+            let backend = &delegate.backend;
+            let bytes = DecimalBytes(delegate.boundary_bytes);
             writeln!(f, "  {name} ({backend}), {bytes} in and out: {}", abridged(ops.collect(), 6))?;
         }
         if count > MOST_DELEGATES {
@@ -95,8 +98,9 @@ pub(super) fn blocker_lines(explanation: &Explanation) -> Vec<String> {
     };
     let blockers = explanation.blockers.iter().filter(|blocker| is_left(&blocker.op)).take(MOST_BLOCKERS);
     let lines = blockers.map(|blocker| {
-        let (before, after, bytes) =
-            (blocker.delegates_before, blocker.delegates_after, DecimalBytes(blocker.bytes_saved.unsigned_abs()));
+        let before = blocker.delegates_before;
+        let after = blocker.delegates_after;
+        let bytes = DecimalBytes(blocker.bytes_saved.unsigned_abs());
         let regions = match after.cmp(&before) {
             std::cmp::Ordering::Less => format!("merge {before} delegates into {after}"),
             std::cmp::Ordering::Equal => "leave the number of delegates as it is".to_owned(),

@@ -45,7 +45,8 @@ pub fn delegates(
     backends: &Backends,
     inputs: &[TensorRef<'_>],
 ) -> Result<Vec<Verdict>> {
-    let (mut runtime, mut checks) = (backends.runtime().clone(), Vec::new());
+    let mut runtime = backends.runtime().clone();
+    let mut checks = Vec::new();
     for report in reports {
         for region in &report.regions {
             let verdict =
@@ -110,7 +111,8 @@ impl Prepared for SizedCheck {
         outputs: &mut [TensorMut<'_>],
         _: Context<'_>,
     ) -> Result<(), BackendError> {
-        let (check, mut verdict) = (&self.0.0.0, self.0.verdict());
+        let check = &self.0.0.0;
+        let mut verdict = self.0.verdict();
         let inputs = inputs.iter().map(|input| Tensor::copy_of(*input)).collect::<Result<Vec<_>, _>>()?;
         let expected = check.reference(&self.1, &inputs)?;
         if verdict.calls < MOST_CALLS && verdict.mismatch.is_none() {

@@ -106,10 +106,11 @@ impl RegionCheck {
 
     /// A program that is one call of `part`, compiled.
     fn compiled(&self, part: &Program) -> Result<Module> {
-        let (graph, mut builder) = (part.graph(), Builder::new());
+        let graph = part.graph();
+        let mut builder = Builder::new();
         let types = |ids: Vec<NodeId>| ids.into_iter().filter_map(|id| graph.node(id).tensor().cloned()).collect();
-        let (inputs, outputs) =
-            (types(graph.inputs().map(|input| input.id()).collect()), types(graph.outputs().to_vec()));
+        let inputs = types(graph.inputs().map(|input| input.id()).collect());
+        let outputs = types(graph.outputs().to_vec());
         let mut delegate = Delegate::new("the delegate".into(), self.backend.name().to_owned(), inputs, outputs);
         (delegate.symbols, delegate.options) = (graph.free_symbols().to_vec(), self.options.clone());
         delegate.compiled = self

@@ -40,7 +40,8 @@ fn with_size(expression: String) -> Vec<u8> {
 
 fn with_weight(sizes: [i64; 2], strides: [i64; 2], offset: i64) -> Vec<u8> {
     with_json("linear-sin-linear", "weights_config.json", |weights| {
-        let (meta, int) = (&mut weights["config"]["a.weight"]["tensor_meta"], |value| json!({"as_int": value}));
+        let meta = &mut weights["config"]["a.weight"]["tensor_meta"];
+        let int = |value| json!({"as_int": value});
         (meta["sizes"], meta["strides"], meta["storage_offset"]) =
             (sizes.map(int).into(), strides.map(int).into(), int(offset));
     })
@@ -48,7 +49,8 @@ fn with_weight(sizes: [i64; 2], strides: [i64; 2], offset: i64) -> Vec<u8> {
 
 #[test]
 fn what_is_past_a_limit_is_refused_within_little_memory_and_time() {
-    let (folder, deep) = (Folder::with("identity"), 200_000);
+    let folder = Folder::with("identity");
+    let deep = 200_000;
     let sums = (0..40).map(|at| format!("Add(Symbol('s{at}'), Integer(1))")).collect::<Vec<_>>().join(", ");
     let nested = format!("{}0{}", r#"{"as_nested_tensors": ["#.repeat(deep), "]}".repeat(deep));
     for (archive, cause) in [
@@ -99,9 +101,11 @@ fn a_result_that_memory_cannot_hold_is_an_error() {
 fn a_kill_or_a_full_disk_leaves_the_old_file_whole_also_when_it_is_the_input() {
     let folder = Folder::with("convolutions");
     let read = || fs::read(folder.0.path().join("model.pt2")).unwrap();
-    let (old, count) = (read(), || fs::read_dir(&folder.0).unwrap().count());
+    let old = read();
+    let count = || fs::read_dir(&folder.0).unwrap().count();
     for command in ["lower", "decompose", "split --stages 2"] {
-        let (words, before) = (format!("{command} model.pt2 -o model.pt2"), count());
+        let words = format!("{command} model.pt2 -o model.pt2");
+        let before = count();
         let (status, message) = limited(&folder, "trap '' XFSZ; ulimit -f 1", &words);
         assert!(status == 1 && message.contains("model.pt2: ") && count() == before, "{message}");
         assert_eq!(limited(&folder, "ulimit -c 0; ulimit -f 1", &words).0, -1);

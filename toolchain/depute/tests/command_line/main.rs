@@ -66,7 +66,8 @@ fn show_gives_json() {
     );
     assert_eq!(shown["subgraphs"]["true_graph_0"]["nodes"][1]["kind"], "call_delegate");
     let nodes = shown["nodes"].as_array().unwrap();
-    let (getitem, output) = (&nodes[nodes.len() - 2], &nodes[nodes.len() - 1]);
+    let getitem = &nodes[nodes.len() - 2];
+    let output = &nodes[nodes.len() - 1];
     assert_eq!(getitem["val"], json!({"dtype": "float32", "shape": [3, 8], "requires_grad": false}));
     assert!(
         ["source_fn", "module", "stack_trace"].iter().all(|key| getitem.get(key) == Some(&Value::Null))

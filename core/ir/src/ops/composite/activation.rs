@@ -31,12 +31,14 @@ pub(super) fn register(table: &mut Table) {
         c.input() - c.input().clamp(-c.float("lambd"), c.float("lambd"))
     });
     table.rounding_once(&["aten.glu.default(Tensor self, int dim=-1) -> Tensor"], |c| {
-        let (x, axis) = (c.input(), c.int("dim"));
+        let x = c.input();
+        let axis = c.int("dim");
         let half = x.size(axis).floor_div(2);
         x.slice(axis, 0, &half) * x.slice(axis, &half, x.size(axis)).sigmoid()
     });
     table.composites(&["aten.prelu.default(Tensor self, Tensor weight) -> Tensor"], |c| {
-        let (x, slope) = (c.input(), c.tensor("weight"));
+        let x = c.input();
+        let slope = c.tensor("weight");
         x.gt(0).pick(x, x * if x.rank() < 2 { slope.view(&[]) } else { slope.along(1, x.rank()) })
     });
     table.composite("aten.rrelu.default(Tensor self, Scalar lower=0.125, Scalar upper=0.33333333333333331, bool training=False, Generator? generator=None) -> Tensor", |c| match c.flag("training") {
@@ -79,7 +81,8 @@ fn softmaxes(table: &mut Table) {
         |c| converted(c).apply("_log_softmax", args![c.arg("dim"), false]),
     );
     table.composite("aten._safe_softmax.default(Tensor self, int dim, ScalarType? dtype=None) -> Tensor", |c| {
-        let (x, axis) = (converted(c), c.int("dim"));
+        let x = converted(c);
+        let axis = c.int("dim");
         let has_finite = x.ne(f64::NEG_INFINITY).apply("any.dim", args![axis, true]);
         has_finite.pick(x.apply("_softmax", args![axis, false]), 0)
     });

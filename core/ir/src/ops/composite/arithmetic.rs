@@ -55,10 +55,8 @@ fn synonyms(table: &mut Table) {
     let comparisons = [("greater", "gt"), ("greater_equal", "ge"), ("less", "lt"), ("less_equal", "le")];
     for (name, op) in operators.into_iter().chain(words).chain(comparisons) {
         for overload in ["Tensor", "Scalar"] {
-            let (schema, op) = (
-                format!("aten.{name}.{overload}(Tensor self, {overload} other) -> Tensor"),
-                format!("{op}.{overload}"),
-            );
+            let schema = format!("aten.{name}.{overload}(Tensor self, {overload} other) -> Tensor");
+            let op = format!("{op}.{overload}");
             table.composite(&schema, move |c| c.input().apply(&op, args![c.arg("other")]));
         }
     }
@@ -111,7 +109,8 @@ fn combinations(table: &mut Table) {
     );
     table.composite("aten.frac.default(Tensor self) -> Tensor", |c| c.input() - c.input().apply("trunc", args![]));
     table.rounding_once(&["aten.round.decimals(Tensor self, *, int decimals) -> Tensor"], |c| {
-        let (decimals, round) = (c.int("decimals"), |x: Term<'_>| x.apply("round", args![]).id());
+        let decimals = c.int("decimals");
+        let round = |x: Term<'_>| x.apply("round", args![]).id();
         let scale = 10f64.powf((decimals as f64).abs());
         if decimals < 0 { c.term(round(c.input() / scale)) * scale } else { c.term(round(c.input() * scale)) / scale }
     });
@@ -119,7 +118,8 @@ fn combinations(table: &mut Table) {
     table.composite("aten.rad2deg.default(Tensor self) -> Tensor", |c| c.input() * (180.0 / PI));
     table.rounding_once(&["aten.hypot.default(Tensor self, Tensor other) -> Tensor"], |c| {
         let [a, b] = c.floats(["self", "other"]);
-        let (longer, shorter) = (a.abs().at_least(b.abs()), a.abs().at_most(b.abs()));
+        let longer = a.abs().at_least(b.abs());
+        let shorter = a.abs().at_most(b.abs());
         let length = longer.eq(0).pick(0, longer * ((shorter / longer).pow(2) + 1).sqrt());
         // An infinite side decides, even if the other is NaN.
         a.apply("isinf", args![]).or(b.apply("isinf", args![])).pick(f64::INFINITY, length)
@@ -205,7 +205,8 @@ fn special_functions(table: &mut Table) {
         |c| {
             let mut x = float_input(c);
             if c.has("eps") {
-                let (low, high) = (c.float("eps"), 1.0 - c.float("eps"));
+                let low = c.float("eps");
+                let high = 1.0 - c.float("eps");
                 x = x.lt(low).pick(low, x.gt(high).pick(high, x));
             }
             (x / x.complement()).log()
@@ -264,7 +265,8 @@ fn predicates(table: &mut Table) {
         c.scalar(1, DType::F32).apply("copysign.Tensor", args![c.input()]).lt(0)
     });
     table.composite("aten.isclose.default(Tensor self, Tensor other, float rtol=1.0000000000000001e-05, float atol=1e-08, bool equal_nan=False) -> Tensor", |c| {
-        let ([a, b], same) = (c.floats(["self", "other"]), c.input().eq(c.tensor("other")));
+        let [a, b] = c.floats(["self", "other"]);
+let same = c.input().eq(c.tensor("other"));
         let error = (a - b).abs();
         let close = same.or(is_finite(error).and(error.le((b * c.arg("rtol")).abs() + c.arg("atol"))));
         if c.flag("equal_nan") { close.or(a.isnan().and(b.isnan())) } else { close }

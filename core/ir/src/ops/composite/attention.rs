@@ -63,7 +63,8 @@ fn encoder_layer<'c>(c: Call<'c>) -> Term<'c> {
 
 /// Keys or values in the arithmetic dtype, with each head repeated for the queries that share it.
 fn for_each_query<'c>(c: Call<'c>, name: &str, grouped: bool) -> Term<'c> {
-    let (query, x) = (c.input(), c.tensor(name));
+    let query = c.input();
+    let x = c.tensor(name);
     let x = x.to(x.dtype().arithmetic());
     if grouped && x.size(-3) != query.size(-3) { interleave(x, -3, &query.size(-3).floor_div(x.size(-3))) } else { x }
 }

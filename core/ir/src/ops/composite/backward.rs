@@ -35,7 +35,8 @@ pub(super) fn register(table: &mut Table) {
         scatter_into_planes(c.input(), c.tensor("indices"), &c.tensor("self").shape(), 2, "scatter_add")
     });
     table.composite("aten.embedding_dense_backward.default(Tensor grad_output, Tensor indices, SymInt num_weights, SymInt padding_idx, bool scale_grad_by_freq) -> Tensor", |c| {
-        let (indices, count) = (c.tensor("indices").flat(), c.size("num_weights"));
+        let indices = c.tensor("indices").flat();
+let count = c.size("num_weights");
         let mut rows = c.input().view(&[indices.size(0), c.input().size(-1)]);
         if c.flag("scale_grad_by_freq") {
             rows = rows / indices.unsqueeze(1).eq(indices).sum(&[1], true);
@@ -53,7 +54,8 @@ fn in_input_dtype<'c>(c: Call<'c>, gradient: Term<'c>) -> Term<'c> {
 }
 
 fn layer_norm(c: Call<'_>) -> Vec<Term<'_>> {
-    let (gradient, axes) = (c.input(), trailing_axes(c));
+    let gradient = c.input();
+    let axes = trailing_axes(c);
     let normalized = (c.tensor("input") - c.tensor("mean")) * c.tensor("rstd");
     let leading: Vec<i64> = (0..gradient.rank().saturating_sub(axes.len()) as i64).collect();
     let scaled = c.optional("weight").map_or(gradient, |weight| gradient * weight);
@@ -80,7 +82,10 @@ fn through_norm<'c>(gradient: Term<'c>, normalized: Term<'c>, axes: &[i64]) -> T
 }
 
 fn convolution(c: Call<'_>) -> Vec<Term<'_>> {
-    let (gradient, x, weight, transposed) = (c.input(), c.tensor("input"), c.tensor("weight"), c.flag("transposed"));
+    let gradient = c.input();
+    let x = c.tensor("input");
+    let weight = c.tensor("weight");
+    let transposed = c.flag("transposed");
     let spatial: Vec<i64> = (2..x.rank() as i64).collect();
     let none = Arg::from(vec![0; spatial.len()]);
     let of_axis = |name: &str, axis: i64| {
@@ -105,7 +110,8 @@ fn convolution(c: Call<'_>) -> Vec<Term<'_>> {
     let to_input = fit(c.forward("convolution", changes)[0], x);
 
     // The weight's gradient is a convolution over the batch, with stride and dilation swapped.
-    let ((image, filter), groups) = (if transposed { (gradient, x) } else { (x, gradient) }, c.size("groups"));
+    let (image, filter) = if transposed { (gradient, x) } else { (x, gradient) };
+    let groups = c.size("groups");
     let image = image.unflatten(1, &[groups.clone(), image.size(1).floor_div(&groups)]).transpose(0, 2).flatten(1, 3);
     let swapped = args![
         filter.transpose(0, 1),

@@ -7,7 +7,8 @@ pub(super) fn register(table: &mut Table) {
     table.composite(
         "aten.diff.default(Tensor self, int n=1, int dim=-1, Tensor? prepend=None, Tensor? append=None) -> Tensor",
         |c| {
-            let (axis, order) = (c.int("dim"), c.count(&c.size("n"), "an order"));
+            let axis = c.int("dim");
+            let order = c.count(&c.size("n"), "an order");
             if order == 0 {
                 return c.input();
             }
@@ -63,7 +64,8 @@ fn neighbours(x: Term<'_>, axis: i64) -> (Term<'_>, Term<'_>) {
 }
 
 fn trapezoids(c: Call<'_>) -> Term<'_> {
-    let (y, axis) = (c.input(), c.axis("dim", c.input().rank()));
+    let y = c.input();
+    let axis = c.axis("dim", c.input().rank());
     let width = c.optional("x").map_or(c.arg("dx"), |x| {
         let x = if x.rank() == 1 { x.along(axis as usize, y.rank()) } else { x };
         let (left, right) = neighbours(x.with_rank(y.rank()), axis);
@@ -86,7 +88,8 @@ fn gradient(c: Call<'_>, axis: i64, spacing: Arg) -> Term<'_> {
     };
     let widths = widths.along(y.axis(axis), y.rank()).with_rank(y.rank());
     let slopes = (after - before) / widths;
-    let ((left_slope, right_slope), (left_width, right_width)) = (neighbours(slopes, axis), neighbours(widths, axis));
+    let (left_slope, right_slope) = neighbours(slopes, axis);
+    let (left_width, right_width) = neighbours(widths, axis);
     let curvature = (right_slope - left_slope) / (left_width + right_width);
     let edge = |start: i64, end: i64, sign: i64| match c.int("edge_order") {
         1 => slopes.slice(axis, start, end),

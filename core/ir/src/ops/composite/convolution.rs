@@ -24,7 +24,8 @@ pub(super) fn register(table: &mut Table) {
         taps.flatten(taps.rank().saturating_sub(2), usize::MAX).flatten(x.rank().saturating_sub(3), x.rank())
     });
     table.composite("aten.col2im.default(Tensor self, SymInt[2] output_size, int[2] kernel_size, int[2] dilation, int[2] padding, int[2] stride) -> Tensor", |c| {
-        let (x, leading) = (c.input(), c.input().rank().saturating_sub(2));
+        let x = c.input();
+let leading = c.input().rank().saturating_sub(2);
         let channels = x.size(-2).floor_div(pair(c, "kernel_size", 0) * pair(c, "kernel_size", 1));
         let padded = [0, 1].map(|axis| pair(c, "output_size", axis) + pair(c, "padding", axis) * 2);
         let zeros = c.full(&[&x.sizes(0, leading)[..], &[channels], &padded].concat(), 0, x.dtype());
@@ -57,7 +58,8 @@ fn tap_indices<'c>(c: Call<'c>, padded: Term<'c>) -> Vec<Option<Term<'c>>> {
 }
 
 fn convolve(c: Call<'_>, transposed: bool) -> Term<'_> {
-    let (weight, is_batched) = (c.tensor("weight"), c.input().rank() == c.tensor("weight").rank());
+    let weight = c.tensor("weight");
+    let is_batched = c.input().rank() == c.tensor("weight").rank();
     let mut x = if is_batched { c.input() } else { c.input().unsqueeze(0) };
     let axes = 0..weight.rank() as i64 - 2;
     let each =
@@ -76,7 +78,9 @@ fn convolve(c: Call<'_>, transposed: bool) -> Term<'_> {
             totals.iter().map(|total| total.floor_div(2)).collect()
         }
     };
-    let (stride, dilation, extra) = (each("stride"), each("dilation"), each("output_padding"));
+    let stride = each("stride");
+    let dilation = each("dilation");
+    let extra = each("output_padding");
     let y = x.apply(
         "convolution",
         args![weight, c.arg("bias"), stride, padding, dilation, transposed, extra, c.arg("groups")],

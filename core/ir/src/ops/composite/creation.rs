@@ -88,12 +88,14 @@ fn evenly_spaced(c: Call<'_>, whole_ends: bool) -> Term<'_> {
     let [start, end] =
         ["start", "end"].map(|name| c.tensor_as(name, if whole_ends { DType::I64 } else { DType::F64 }).to(DType::F64));
     let steps = c.size("steps");
-    let (index, step) = (c.arange(&steps).to(DType::F64), (end - start) / (&steps - 1).at_least(1));
+    let index = c.arange(&steps).to(DType::F64);
+    let step = (end - start) / (&steps - 1).at_least(1);
     index.lt(steps.floor_div(2).at_least(1)).pick(index * step + start, (index - (steps - 1)) * step + end)
 }
 
 fn cosine_window(c: Call<'_>, mean: f64) -> Term<'_> {
-    let (length, dtype) = (c.size("window_length"), c.dtype().unwrap_or(DType::F32));
+    let length = c.size("window_length");
+    let dtype = c.dtype().unwrap_or(DType::F32);
     if length == 1 {
         return c.full(&[length], 1, dtype);
     }

@@ -26,7 +26,8 @@ pub(super) fn register(table: &mut Table) {
         norm(difference, c.float("p"), &difference.all_axes(), false)
     });
     table.composite("aten.renorm.default(Tensor self, Scalar p, int dim, Scalar maxnorm) -> Tensor", |c| {
-        let (x, limit) = (c.input(), c.float("maxnorm"));
+        let x = c.input();
+        let limit = c.float("maxnorm");
         let norms = norm(x.to(x.dtype().arithmetic()), c.float("p"), &other_axes(x, c.int("dim")), true);
         x * norms.gt(limit).pick((norms + 1e-7).reciprocal() * limit, 1).to(x.dtype())
     });
@@ -39,7 +40,8 @@ pub(super) fn register(table: &mut Table) {
     table.composite(
         "aten.cosine_similarity.default(Tensor x1, Tensor x2, int dim=1, float eps=1e-08) -> Tensor",
         |c| {
-            let ([a, b], axis) = (c.floats(["x1", "x2"]), [c.int("dim")]);
+            let [a, b] = c.floats(["x1", "x2"]);
+            let axis = [c.int("dim")];
             let shape = c.broadcast(&a.shape(), &b.shape());
             let [a, b] = [a, b].map(|x| x.expand(&shape)).map(|x| x / norm(x, 2.0, &axis, true).at_least(c.arg("eps")));
             (a * b).sum(&axis, false)
@@ -58,7 +60,8 @@ pub(super) fn register(table: &mut Table) {
             "aten._pdist_forward.default(Tensor self, float p=2.) -> Tensor",
         ],
         |c| {
-            let (x, count) = (c.input(), c.input().size(0));
+            let x = c.input();
+            let count = c.input().size(0);
             let all = all_distances(c, x, x);
             let rows = (0..c.count(&count, "a number of rows").max(1))
                 .map(|row| all.slice(0, row, row + 1).slice(1, row + 1, &count).flat());

@@ -126,11 +126,15 @@ fn contract<'c>(a: Labelled<'c>, b: Labelled<'c>, needed: &dyn Fn(Label) -> bool
     let pick = |from: &Labelled<'c>, test: &dyn Fn(Label) -> bool| {
         from.labels.iter().copied().filter(|label| test(*label)).collect::<Vec<_>>()
     };
-    let (batch, summed) = (pick(&a, &|label| b.has(label) && needed(label)), pick(&a, &|label| !needed(label)));
-    let (rows, columns) = (pick(&a, &|label| !b.has(label)), pick(&b, &|label| !a.has(label)));
-    let (left, right) = (a.arranged(&[&batch, &rows, &summed]).0, b.arranged(&[&batch, &summed, &columns]).0);
+    let batch = pick(&a, &|label| b.has(label) && needed(label));
+    let summed = pick(&a, &|label| !needed(label));
+    let rows = pick(&a, &|label| !b.has(label));
+    let columns = pick(&b, &|label| !a.has(label));
+    let left = a.arranged(&[&batch, &rows, &summed]).0;
+    let right = b.arranged(&[&batch, &summed, &columns]).0;
     let dtype = left.dtype().promote(right.dtype());
-    let (left, right) = (left.to(dtype), right.to(dtype));
+    let left = left.to(dtype);
+    let right = right.to(dtype);
     let product = match (summed.is_empty(), batch.is_empty()) {
         (true, _) => left * right,
         (_, true) => left.squeeze(0).matmul(right.squeeze(0)),

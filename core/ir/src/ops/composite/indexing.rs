@@ -8,7 +8,8 @@ pub(super) fn register(table: &mut Table) {
 
 fn reads(table: &mut Table) {
     table.composite("aten.embedding.default(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False) -> Tensor", |c| {
-        let (weight, indices) = (c.input(), c.tensor("indices"));
+        let weight = c.input();
+let indices = c.tensor("indices");
         weight.index_select(0, indices.flat()).unflatten(0, &indices.shape())
     });
     table.composites_many(&["aten._embedding_bag.default(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool include_last_offset=False, int padding_idx=-1) -> (Tensor, Tensor, Tensor, Tensor)", "aten.embedding_bag.default(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool include_last_offset=False) -> (Tensor, Tensor, Tensor, Tensor)", "aten.embedding_bag.padding_idx(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq, int mode, bool sparse, Tensor? per_sample_weights, bool include_last_offset, int? padding_idx) -> (Tensor, Tensor, Tensor, Tensor)", "aten._embedding_bag_forward_only.default(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool include_last_offset=False, int padding_idx=-1) -> (Tensor, Tensor, Tensor, Tensor)"], |c| {
@@ -19,7 +20,8 @@ fn reads(table: &mut Table) {
         c.input().flat().apply("index.Tensor", args![[c.tensor("index")]])
     });
     table.composite("aten.take_along_dim.default(Tensor self, Tensor indices, int? dim=None) -> Tensor", |c| {
-        let (x, indices) = (c.input(), c.tensor("indices"));
+        let x = c.input();
+        let indices = c.tensor("indices");
         let (x, indices, axis) = if c.has("dim") { (x, indices, c.int("dim")) } else { (x.flat(), indices.flat(), 0) };
         let others = c.broadcast(&x.shape_with(axis, &[1.into()]), &indices.shape_with(axis, &[1.into()]));
         let spread = |y: Term<'_>| {
@@ -33,7 +35,8 @@ fn reads(table: &mut Table) {
         x.expand(&spread(x)).gather(axis, indices.expand(&spread(indices)))
     });
     table.composite("aten.masked_select.default(Tensor self, Tensor mask) -> Tensor", |c| {
-        let (x, mask) = (c.input(), c.tensor("mask"));
+        let x = c.input();
+        let mask = c.tensor("mask");
         let shape = c.broadcast(&x.shape(), &mask.shape());
         x.expand(&shape).flat().apply("index.Tensor", args![[mask.expand(&shape).flat()]])
     });
@@ -78,7 +81,8 @@ fn writes(table: &mut Table) {
         |c| put_along(c, c.tensor_as("value", c.input().dtype()), false),
     );
     table.composite("aten.index_reduce.default(Tensor self, int dim, Tensor index, Tensor source, str reduce, *, bool include_self=True) -> Tensor", |c| {
-        let (x, source) = (c.input().with_rank(1), c.tensor("source").with_rank(1));
+        let x = c.input().with_rank(1);
+let source = c.tensor("source").with_rank(1);
         let index = c.tensor("index").to(DType::I64).along(x.axis(c.int("dim")), x.rank()).expand(&source.shape());
         let changes = vec![("self", x.into()), ("index", index.into()), ("src", source.into())];
         c.forward("scatter_reduce.two", changes)[0].view(&c.input().shape())
@@ -86,7 +90,8 @@ fn writes(table: &mut Table) {
     table.composite(
         "aten.put.default(Tensor self, Tensor index, Tensor source, bool accumulate=False) -> Tensor",
         |c| {
-            let (index, source) = (c.tensor("index").flat(), c.tensor("source").flat());
+            let index = c.tensor("index").flat();
+            let source = c.tensor("source").flat();
             c.input().flat().apply("index_put", args![[index], source, c.flag("accumulate")]).view(&c.input().shape())
         },
     );
@@ -108,7 +113,8 @@ fn writes(table: &mut Table) {
         },
     );
     table.composite("aten.masked_scatter.default(Tensor self, Tensor mask, Tensor source) -> Tensor", |c| {
-        let (mask, source) = (c.tensor("mask"), c.tensor("source").flat());
+        let mask = c.tensor("mask");
+        let source = c.tensor("source").flat();
         let mask = mask.expand(&c.broadcast(&c.input().shape(), &mask.shape()));
         if source.numel() == 0 {
             c.call_many(
@@ -135,7 +141,9 @@ fn put_along<'c>(c: Call<'c>, values: Term<'c>, accumulate: bool) -> Term<'c> {
 
 /// Gives the bags alone: the op's other results serve the backward pass and depend on PyTorch's fast paths.
 fn embedding_bag(c: Call<'_>) -> Vec<Term<'_>> {
-    let (weight, indices, offsets) = (c.input(), c.tensor("indices"), c.tensor("offsets"));
+    let weight = c.input();
+    let indices = c.tensor("indices");
+    let offsets = c.tensor("offsets");
     let bags = offsets.size(0) - i64::from(c.flag("include_last_offset"));
     let bag_of = c.call("searchsorted.Tensor", args![offsets, c.arange(indices.size(0)), false, true]) - 1;
     // Padding goes to one more bag, which is dropped.

@@ -23,7 +23,8 @@ pub(super) fn register(table: &mut Table) {
     });
     table.composite("aten.block_diag.default(Tensor[] tensors) -> Tensor", block_diagonal);
     table.composite("aten._chunk_cat.default(Tensor[] tensors, int dim, int num_chunks) -> Tensor", |c| {
-        let (tensors, chunks) = (c.tensors("tensors"), c.size("num_chunks"));
+        let tensors = c.tensors("tensors");
+        let chunks = c.size("num_chunks");
         let axis = tensors.first().map_or(0, |first| first.axis(c.int("dim")));
         let parts = tensors.into_iter().map(|x| {
             let padded = super::padding::pad_axis(
@@ -88,7 +89,8 @@ pub(super) fn roll<'c>(x: Term<'c>, axis: i64, shift: &Dim) -> Term<'c> {
 
 fn block_diagonal(c: Call<'_>) -> Term<'_> {
     let blocks: Vec<Term<'_>> = c.tensors("tensors").into_iter().map(|block| block.with_rank(2)).collect();
-    let (width, mut left) = (blocks.iter().fold(Dim::from(0), |sum, block| sum + block.size(1)), Dim::from(0));
+    let width = blocks.iter().fold(Dim::from(0), |sum, block| sum + block.size(1));
+    let mut left = Dim::from(0);
     let rows = blocks.into_iter().map(|block| {
         left = &left + block.size(1);
         block.apply("constant_pad_nd", args![[&left - block.size(1), &width - &left]])
@@ -139,18 +141,25 @@ fn shuffles(table: &mut Table) {
             "aten.native_channel_shuffle.default(Tensor self, SymInt groups) -> Tensor",
         ],
         |c| {
-            let (x, groups) = (c.input(), c.size("groups"));
+            let x = c.input();
+            let groups = c.size("groups");
             x.unflatten(1, &[groups.clone(), x.size(1).floor_div(groups)]).transpose(1, 2).view(&x.shape())
         },
     );
     table.composite("aten.pixel_shuffle.default(Tensor self, int upscale_factor) -> Tensor", |c| {
-        let (x, r) = (c.input(), c.size("upscale_factor"));
-        let (channels, h, w) = (x.size(-3).floor_div(&r * &r), x.size(-2), x.size(-1));
+        let x = c.input();
+        let r = c.size("upscale_factor");
+        let channels = x.size(-3).floor_div(&r * &r);
+        let h = x.size(-2);
+        let w = x.size(-1);
         rearrange_images(x, [&channels, &r, &r, &h, &w], [0, 3, 1, 4, 2], [channels.clone(), &h * &r, &w * &r])
     });
     table.composite("aten.pixel_unshuffle.default(Tensor self, int downscale_factor) -> Tensor", |c| {
-        let (x, r) = (c.input(), c.size("downscale_factor"));
-        let (channels, h, w) = (x.size(-3), x.size(-2).floor_div(&r), x.size(-1).floor_div(&r));
+        let x = c.input();
+        let r = c.size("downscale_factor");
+        let channels = x.size(-3);
+        let h = x.size(-2).floor_div(&r);
+        let w = x.size(-1).floor_div(&r);
         rearrange_images(x, [&channels, &h, &r, &w, &r], [0, 2, 4, 1, 3], [&channels * &r * &r, h.clone(), w.clone()])
     });
 }

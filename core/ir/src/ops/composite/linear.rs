@@ -6,7 +6,8 @@ use crate::{Dim, args};
 
 pub(super) fn register(table: &mut Table) {
     table.composite("aten.linear.default(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor", |c| {
-        let (x, weight) = (c.input(), c.tensor("weight"));
+        let x = c.input();
+        let weight = c.tensor("weight");
         match c.optional("bias") {
             Some(bias) if weight.rank() == 2 && bias.rank() == 1 => {
                 as_rows(x, |rows| bias.apply("addmm", args![rows, weight.transpose(0, 1)]))
@@ -94,7 +95,8 @@ pub(super) fn register(table: &mut Table) {
             "aten.linalg_cross.default(Tensor self, Tensor other, *, int dim=-1) -> Tensor",
         ],
         |c| {
-            let (a, b) = (c.input(), c.tensor("other"));
+            let a = c.input();
+            let b = c.tensor("other");
             let axis = if c.has("dim") {
                 c.int("dim")
             } else {
@@ -189,7 +191,8 @@ fn tensordot<'c>(mut a: Term<'c>, mut b: Term<'c>, a_axes: &[i64], b_axes: &[i64
         let x = x.permute(&[&free[..], &summed].concat());
         (x.flatten(free.len(), usize::MAX).flatten(0, free.len()), x.sizes(0, free.len()))
     };
-    let ((a, a_free), (b, b_free)) = (arranged(a, a_axes), arranged(b, b_axes));
+    let (a, a_free) = arranged(a, a_axes);
+    let (b, b_free) = arranged(b, b_axes);
     // PyTorch takes one number by `dot`, which autocast treats differently.
     let is_one_number = a.size(0) == 1 && b.size(0) == 1;
     let product = match is_one_number {

@@ -45,14 +45,16 @@ fn regression(table: &mut Table) {
     table.rounding_once(
         &["aten.huber_loss.default(Tensor self, Tensor target, int reduction=1, float delta=1.) -> Tensor"],
         |c| {
-            let (size, delta) = (error(c).abs(), c.float("delta"));
+            let size = error(c).abs();
+            let delta = c.float("delta");
             reduced(c, size.lt(delta).pick(size * size * 0.5, (size - 0.5 * delta) * delta))
         },
     );
     table.composite(
         "aten.smooth_l1_loss.default(Tensor self, Tensor target, int reduction=1, float beta=1.) -> Tensor",
         |c| {
-            let (size, beta) = (error(c).abs(), c.float("beta"));
+            let size = error(c).abs();
+            let beta = c.float("beta");
             reduced(c, size.lt(beta).pick(size * size * 0.5 / beta, size - 0.5 * beta))
         },
     );
@@ -65,7 +67,8 @@ fn regression(table: &mut Table) {
     table.composite(
         "aten.kl_div.default(Tensor self, Tensor target, int reduction=1, *, bool log_target=False) -> Tensor",
         |c| {
-            let (x, y) = (c.input(), c.tensor("target"));
+            let x = c.input();
+            let y = c.tensor("target");
             reduced(c, if c.flag("log_target") { y.exp() * (y - x) } else { times_log(y, y, y.log()) - y * x })
         },
     );
@@ -75,19 +78,23 @@ fn classification(table: &mut Table) {
     table.composite(
         "aten.binary_cross_entropy.default(Tensor self, Tensor target, Tensor? weight=None, int reduction=1) -> Tensor",
         |c| {
-            let (x, y) = (c.input(), c.tensor("target"));
+            let x = c.input();
+            let y = c.tensor("target");
             weighted(c, (y - 1) * (-x).log1p().at_least(-100) - y * x.log().at_least(-100))
         },
     );
     table.composite("aten.binary_cross_entropy_with_logits.default(Tensor self, Tensor target, Tensor? weight=None, Tensor? pos_weight=None, int reduction=1) -> Tensor", |c| {
-        let (x, y) = (c.input(), c.tensor("target"));
+        let x = c.input();
+let y = c.tensor("target");
         let likelihood = c.optional("pos_weight").map_or(log_sigmoid(x), |weight| log_sigmoid(x) * ((weight - 1) * y + 1));
         weighted(c, y.complement() * x - likelihood)
     });
     table.composites(&["aten.nll_loss.default(Tensor self, Tensor target, Tensor? weight=None, int reduction=1, SymInt ignore_index=-100) -> Tensor", "aten.nll_loss_nd.default(Tensor self, Tensor target, Tensor? weight=None, int reduction=1, SymInt ignore_index=-100) -> Tensor", "aten.nll_loss2d.default(Tensor self, Tensor target, Tensor? weight=None, int reduction=1, SymInt ignore_index=-100) -> Tensor"], |c| likelihood_loss(c, c.input(), 0.0)[0]);
     table.composites_many(&["aten.nll_loss_forward.default(Tensor self, Tensor target, Tensor? weight, int reduction, SymInt ignore_index) -> (Tensor output, Tensor total_weight)", "aten.nll_loss2d_forward.default(Tensor self, Tensor target, Tensor? weight, int reduction, SymInt ignore_index) -> (Tensor output, Tensor total_weight)"], |c| likelihood_loss(c, c.input(), 0.0).into());
     table.composite("aten.cross_entropy_loss.default(Tensor self, Tensor target, Tensor? weight=None, int reduction=1, SymInt ignore_index=-100, float label_smoothing=0.) -> Tensor", |c| {
-        let (axis, target, smoothing) = (class_axis(c), c.tensor("target"), c.float("label_smoothing"));
+        let axis = class_axis(c);
+let target = c.tensor("target");
+let smoothing = c.float("label_smoothing");
         let logs = c.input().apply("_log_softmax", args![axis, false]);
         if !target.dtype().is_float() {
             return likelihood_loss(c, logs, smoothing)[0];
@@ -134,12 +141,14 @@ fn margins(table: &mut Table) {
     table.composite(
         "aten.hinge_embedding_loss.default(Tensor self, Tensor target, float margin=1., int reduction=1) -> Tensor",
         |c| {
-            let (x, y) = (c.input(), c.tensor("target"));
+            let x = c.input();
+            let y = c.tensor("target");
             reduced(c, y.ne(1).pick((-x + c.arg("margin")).relu(), 0) + y.ne(-1).pick(x, 0))
         },
     );
     table.composite("aten.cosine_embedding_loss.default(Tensor input1, Tensor input2, Tensor target, float margin=0., int reduction=1) -> Tensor", |c| {
-        let ([a, b], y) = (c.floats(["input1", "input2"]), c.tensor("target"));
+        let [a, b] = c.floats(["input1", "input2"]);
+let y = c.tensor("target");
         let cosine = (a * b).sum(&[-1], false) / (((a * a).sum(&[-1], false) + 1e-12) * ((b * b).sum(&[-1], false) + 1e-12)).sqrt();
         reduced(c, y.eq(1).pick(cosine.complement(), 0) + y.eq(-1).pick((cosine - c.arg("margin")).relu(), 0))
     });
@@ -150,7 +159,8 @@ fn margins(table: &mut Table) {
         reduced(c, (distance(c, anchor, positive, false) + c.arg("margin") - far).relu())
     });
     table.composite("aten.multi_margin_loss.default(Tensor self, Tensor target, Scalar p=1, Scalar margin=1, Tensor? weight=None, int reduction=1) -> Tensor", |c| {
-        let (x, target) = (c.input().with_rank(2), c.tensor("target").along(0, 2));
+        let x = c.input().with_rank(2);
+let target = c.tensor("target").along(0, 2);
         let excess = (x - x.gather(1, target) + c.arg("margin")).relu().pow(c.arg("p"));
         let excess = c.optional("weight").map_or(excess, |weight| excess * weight.flat().index_select(0, target.flat()).unsqueeze(1));
         reduced(c, c.arange(x.size(1)).eq(target).pick(0, excess).mean(&[1], false).view(&c.tensor("target").shape()))
@@ -158,7 +168,8 @@ fn margins(table: &mut Table) {
     table.composite(
         "aten.multilabel_margin_loss.default(Tensor self, Tensor target, int reduction=1) -> Tensor",
         |c| {
-            let (x, labels) = (c.input().with_rank(2), c.tensor("target").with_rank(2));
+            let x = c.input().with_rank(2);
+            let labels = c.tensor("target").with_rank(2);
             let counts = labels.lt(0).apply("cumsum", args![1]).eq(0);
             let is_label = counts.pick(labels, -1).unsqueeze(2).eq(c.arange(x.size(1))).apply("any.dim", args![1]);
             let excess = (x.unsqueeze(1) - x.gather(1, counts.pick(labels, 0)).unsqueeze(2) + 1).relu();

@@ -54,7 +54,8 @@ fn statistic<'c>(c: Call<'c>, value: Term<'c>) -> Term<'c> {
 }
 
 pub(super) fn trailing_axes(c: Call<'_>) -> Vec<i64> {
-    let (x, shape) = (c.tensor("input"), c.sizes("normalized_shape"));
+    let x = c.tensor("input");
+    let shape = c.sizes("normalized_shape");
     let fits = crate::val::shapes_may_equal(&x.sizes(x.rank().saturating_sub(shape.len()), usize::MAX), &shape);
     c.require(fits, "the normalized shape does not end the input's");
     for parameter in ["weight", "bias"].into_iter().filter_map(|name| c.optional(name)) {
@@ -112,7 +113,8 @@ fn batch_norm(c: Call<'_>, uses_batch: bool, first_axis: i64, updates: bool) -> 
     if updates {
         let variance = x.apply("var.correction", args![&axes[..], 1, true]);
         for (name, batch) in [("running_mean", mean), ("running_var", variance)] {
-            let (batch, momentum) = (batch.mean(&[0], false).flat(), c.float("momentum"));
+            let batch = batch.mean(&[0], false).flat();
+            let momentum = c.float("momentum");
             results.push((running(name) * (1.0 - momentum) + batch * momentum).to(c.tensor(name).dtype()));
         }
     }

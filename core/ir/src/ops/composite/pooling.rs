@@ -21,7 +21,8 @@ pub(super) fn register(table: &mut Table) {
         adaptive_average(c, "_adaptive_avg_pool3d", &[-3, -2, -1])
     });
     table.composites(&["aten.max_unpool2d.default(Tensor self, Tensor indices, SymInt[2] output_size) -> Tensor", "aten.max_unpool3d.default(Tensor self, Tensor indices, SymInt[3] output_size, int[3] stride, int[3] padding) -> Tensor"], |c| {
-        let (x, sizes) = (c.input(), c.sizes("output_size"));
+        let x = c.input();
+let sizes = c.sizes("output_size");
         let shape = [x.sizes(0, x.rank().saturating_sub(sizes.len())), sizes.clone()].concat();
         scatter_into_planes(x, c.tensor("indices"), &shape, sizes.len(), "scatter.src")
     });

@@ -63,7 +63,8 @@ fn lstm<'c>(from_input: Term<'c>, from_hidden: Term<'c>, states: &[Term<'c>]) ->
 }
 
 fn gru<'c>(from_input: Term<'c>, from_hidden: Term<'c>, states: &[Term<'c>]) -> Vec<Term<'c>> {
-    let ([reset_i, update_i, new_i], [reset_h, update_h, new_h]) = (gates(from_input), gates(from_hidden));
+    let [reset_i, update_i, new_i] = gates(from_input);
+    let [reset_h, update_h, new_h] = gates(from_hidden);
     let candidate = (new_i + (reset_i + reset_h).sigmoid() * new_h).tanh();
     vec![(state(states, 0, candidate) - candidate) * (update_i + update_h).sigmoid() + candidate]
 }
@@ -78,16 +79,19 @@ fn layers(c: Call<'_>, cell: Cell) -> Vec<Term<'_>> {
     if c.flag("train") && c.float("dropout") != 0.0 {
         return vec![c.unsupported("dropout in training mode, which is random,")];
     }
-    let (initial, parameters) = (c.tensors("hx"), c.tensors("params"));
+    let initial = c.tensors("hx");
+    let parameters = c.tensors("params");
     let directions = 1 + usize::from(c.flag("bidirectional"));
     let runs = c.count(&c.size("num_layers"), "a number of layers") as usize * directions;
-    let (each, least) = (parameters.len() / runs.max(1), if c.flag("has_biases") { 4 } else { 2 });
+    let each = parameters.len() / runs.max(1);
+    let least = if c.flag("has_biases") { 4 } else { 2 };
     if !c.require(runs > 0 && each >= least && each * runs == parameters.len(), "the parameters do not fit the layers")
     {
         return Vec::new();
     }
     let time = i64::from(c.flag("batch_first"));
-    let (mut x, mut finals) = (c.input(), vec![Vec::new(); initial.len()]);
+    let mut x = c.input();
+    let mut finals = vec![Vec::new(); initial.len()];
     for (layer, parameters) in parameters.chunks(each * directions).enumerate() {
         let mut outputs = Vec::new();
         for (direction, parameters) in parameters.chunks(each).enumerate() {
@@ -116,7 +120,8 @@ fn sweep<'c>(
             args![parameters[which], parameters.get(which + 2).filter(|_| parameters.len() >= 4).copied()],
         )
     };
-    let (from_inputs, length) = (linear(x, 0), c.count(&x.size(time), "a sequence length"));
+    let from_inputs = linear(x, 0);
+    let length = c.count(&x.size(time), "a sequence length");
     let mut outputs = Vec::new();
     for step in (0..length).map(|step| if backward { length - 1 - step } else { step }) {
         *states = cell(from_inputs.select(time, step), linear(state(states, 0, x), 1), states);

@@ -16,7 +16,8 @@ pub(super) fn register(table: &mut Table) {
             "aten.mean.dim(Tensor self, int[1]? dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
         ],
         |c| {
-            let (x, axes) = (converted(c), axes(c));
+            let x = converted(c);
+            let axes = axes(c);
             c.require(x.dtype().is_float(), "the mean takes floats");
             x.widened(|x| x.sum(&axes, keeps(c)) / x.count(&axes))
         },
@@ -78,7 +79,8 @@ pub(super) fn register(table: &mut Table) {
         },
     );
     table.composite("aten.sum_to_size.default(Tensor self, SymInt[] size) -> Tensor(a?)", |c| {
-        let (x, shape) = (c.input(), c.sizes("size"));
+        let x = c.input();
+        let shape = c.sizes("size");
         let added = x.rank().saturating_sub(shape.len());
         let shrinks =
             |axis: &i64| shape.get((*axis as usize).wrapping_sub(added)).is_none_or(|size| *size != x.size(*axis));

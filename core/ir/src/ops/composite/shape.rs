@@ -92,7 +92,8 @@ fn reshapes(table: &mut Table) {
         x.flatten(x.axis(c.int("start_dim")), x.axis(c.int("end_dim")) + 1)
     });
     table.composite("aten.unflatten.int(Tensor(a) self, int dim, SymInt[] sizes) -> Tensor(a)", |c| {
-        let (x, axis) = (c.input(), c.int("dim"));
+        let x = c.input();
+        let axis = c.int("dim");
         x.unflatten(axis, &c.check(infer_shape(&[x.size(axis)], c.sizes("sizes"))).unwrap_or_default())
     });
     table.composite("aten.unsqueeze.default(Tensor(a) self, int dim) -> Tensor(a)", |c| {
@@ -174,7 +175,8 @@ fn transposes(table: &mut Table) {
         |c| {
             let x = c.input();
             let positions = |name| c.ints(name).into_iter().map(|axis| x.axis(axis)).collect::<Vec<_>>();
-            let (sources, destinations) = (positions("source"), positions("destination"));
+            let sources = positions("source");
+            let destinations = positions("destination");
             let mut others = (0..x.rank()).filter(|axis| !sources.contains(axis));
             let moved = |axis| destinations.iter().position(|at| *at == axis).and_then(|at| sources.get(at).copied());
             x.permute(&(0..x.rank()).filter_map(|axis| moved(axis).or_else(|| others.next())).collect::<Vec<_>>())
@@ -188,14 +190,16 @@ fn transposes(table: &mut Table) {
 
 fn splits(table: &mut Table) {
     table.composite("aten.select.int(Tensor(a) self, int dim, SymInt index) -> Tensor(a)", |c| {
-        let (x, axis) = (c.input(), c.int("dim"));
+        let x = c.input();
+        let axis = c.int("dim");
         narrow(x, axis, &c.size("index"), &1.into()).squeeze(axis)
     });
     table.composite("aten.narrow.default(Tensor(a) self, int dim, SymInt start, SymInt length) -> Tensor(a)", |c| {
         narrow(c.input(), c.int("dim"), &c.size("start"), &c.size("length"))
     });
     table.composite_many("aten.unbind.int(Tensor(a -> *) self, int dim=0) -> Tensor(a)[]", |c| {
-        let (x, axis) = (c.input(), c.int("dim"));
+        let x = c.input();
+        let axis = c.int("dim");
         (0..c.count(&x.size(axis), "a number of results")).map(|index| x.select(axis, index)).collect()
     });
     table.composites_many(
@@ -214,7 +218,8 @@ fn splits(table: &mut Table) {
             "aten.unsafe_split.Tensor(Tensor self, SymInt split_size, int dim=0) -> Tensor(a)[]",
         ],
         |c| {
-            let (total, each) = (c.input().size(c.int("dim")), c.size("split_size"));
+            let total = c.input().size(c.int("dim"));
+            let each = c.size("split_size");
             let count = if total == 0 { 1 } else { c.count(&total.ceil_div(&each), "a number of results") };
             split_at(c, c.int("dim"), (1..count).map(|index| &each * index))
         },
@@ -225,8 +230,8 @@ fn splits(table: &mut Table) {
             "aten.unsafe_chunk.default(Tensor self, int chunks, int dim=0) -> Tensor(a)[]",
         ],
         |c| {
-            let (total, chunks) =
-                (c.input().size(c.int("dim")), c.count(&c.size("chunks"), "a number of results").max(1));
+            let total = c.input().size(c.int("dim"));
+            let chunks = c.count(&c.size("chunks"), "a number of results").max(1);
             let each = total.ceil_div(chunks);
             let count = total.ceil_div(&each).as_const().filter(|_| total != 0).unwrap_or(chunks);
             split_at(c, c.int("dim"), (1..count).map(|index| &each * index))
@@ -284,7 +289,9 @@ fn split_at<'c>(c: Call<'c>, axis: i64, cuts: impl Iterator<Item = Dim>) -> Vec<
 }
 
 fn split_sizes<'c>(c: Call<'c>, sizes: &[Dim]) -> Vec<Term<'c>> {
-    let (x, axis, mut start) = (c.input(), c.int("dim"), Dim::from(0));
+    let x = c.input();
+    let axis = c.int("dim");
+    let mut start = Dim::from(0);
     let mut next = |size: &Dim| {
         start = &start + size;
         x.slice(axis, &start - size, &start).unflatten(axis, std::slice::from_ref(size))
@@ -298,7 +305,8 @@ fn tensor_split(c: Call<'_>, axis: i64) -> Vec<Term<'_>> {
     if c.has("indices") {
         return split_at(c, axis, c.sizes("indices").into_iter());
     }
-    let (total, count) = (c.input().size(axis), c.count(&c.size("sections"), "a number of results").max(1));
+    let total = c.input().size(axis);
+    let count = c.count(&c.size("sections"), "a number of results").max(1);
     split_at(c, axis, (1..count).map(|index| total.floor_div(count) * index + total.modulo(count).at_most(index)))
 }
 
@@ -338,7 +346,8 @@ fn copies(table: &mut Table) {
         table.synonym(schema, view);
     }
     table.composite("aten.select_scatter.default(Tensor self, Tensor src, int dim, SymInt index) -> Tensor", |c| {
-        let (x, axis) = (c.input(), c.axis("dim", c.input().rank()));
+        let x = c.input();
+        let axis = c.axis("dim", c.input().rank());
         let start = from_end(&c.size("index"), &x.size(axis));
         let source = c.tensor("src").expand(&x.shape_with(axis, &[])).unsqueeze(axis);
         x.apply("slice_scatter", vec![source.into(), axis.into(), Arg::from(&start), (start + 1).into()])

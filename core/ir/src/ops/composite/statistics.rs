@@ -97,11 +97,13 @@ fn median<'c>(c: Call<'c>, x: Term<'c>, axis: i64) -> Vec<Term<'c>> {
 }
 
 fn quantile(c: Call<'_>, skips_nan: bool) -> Term<'_> {
-    let (x, axes) = (c.input(), axes(c));
+    let x = c.input();
+    let axes = axes(c);
     let fractions = c.tensor_as("q", x.dtype());
     let rows = if c.has("dim") && x.rank() > 0 { x.move_axis(c.int("dim"), -1) } else { x.flat() };
     let rows = sorted(rows, -1, false)[0];
-    let (valid, last) = (rows.eq(rows).sum(&[-1], true), rows.size(-1) - 1);
+    let valid = rows.eq(rows).sum(&[-1], true);
+    let last = rows.size(-1) - 1;
     let ranks = match skips_nan {
         true => (fractions.flat() * (valid - 1)).at_least(0),
         false => valid.le(&last).pick(&last, fractions.flat() * &last),

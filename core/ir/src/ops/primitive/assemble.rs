@@ -72,7 +72,8 @@ fn cat(args: &Args<'_>) -> Result<Kernel> {
     let axis = args.axis("dim", rank).unwrap_or(0);
     kernel(move |inputs, outputs| {
         let output = &mut outputs[0];
-        let (rows, width) = (output.shape[..axis].iter().product::<usize>(), output.dtype.size());
+        let rows = output.shape[..axis].iter().product::<usize>();
+        let width = output.dtype.size();
         let mut at = 0;
         for (row, part) in (0..rows).flat_map(|row| inputs.iter().map(move |part| (row, part))) {
             let count = part.numel() / rows;

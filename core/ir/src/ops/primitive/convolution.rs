@@ -26,7 +26,8 @@ impl Convolution {
         let weight = args.tensor("weight")?;
         ensure!(weight.rank() >= 3, "{weight} is no convolution kernel");
         let kernels = Sizes::new().shape(&weight.shape[2..]).map_err(|_| unsupported!("the kernel's size varies"))?;
-        let (count, groups) = (kernels.len(), args.size("groups")?.as_const());
+        let count = kernels.len();
+        let groups = args.size("groups")?.as_const();
         let groups = groups.ok_or_else(|| unsupported!("the number of groups varies"))?;
         ensure!(groups > 0, "there must be at least one group");
         Ok(Convolution {
@@ -39,8 +40,11 @@ impl Convolution {
 }
 
 fn shape(args: &Args<'_>) -> Result<Val> {
-    let (input, weight, convolution) = (args.tensor("input")?, args.tensor("weight")?, Convolution::of(args)?);
-    let (first, second) = (weight.shape[0].clone(), &weight.shape[1] * convolution.groups);
+    let input = args.tensor("input")?;
+    let weight = args.tensor("weight")?;
+    let convolution = Convolution::of(args)?;
+    let first = weight.shape[0].clone();
+    let second = &weight.shape[1] * convolution.groups;
     let divides = first.modulo(convolution.groups).may_equal(&0.into());
     let (taken, given) = if convolution.transposed { (first, second) } else { (second, first) };
     let fits =
@@ -61,7 +65,8 @@ fn shape(args: &Args<'_>) -> Result<Val> {
 }
 
 fn terms(args: &Args<'_>) -> Result<Dim> {
-    let (weight, convolution) = (args.tensor("weight")?, Convolution::of(args)?);
+    let weight = args.tensor("weight")?;
+    let convolution = Convolution::of(args)?;
     if !convolution.transposed {
         return Ok(Dim::product(&weight.shape[1..]));
     }
@@ -81,7 +86,9 @@ struct Run {
 fn runs_by_tap(windows: &[Window], counts: &[usize], sizes: &[usize]) -> Vec<Vec<Run>> {
     let mut by_tap = vec![vec![Run { first_window: 0, first_position: 0, length: 1 }]];
     for (axis, window) in windows.iter().enumerate() {
-        let (count, size, is_last) = (counts[axis], sizes[axis], axis + 1 == windows.len());
+        let count = counts[axis];
+        let size = sizes[axis];
+        let is_last = axis + 1 == windows.len();
         let extend = |outer: &[Run], tap: usize| {
             let inside: Vec<_> = (0..count).filter_map(|at| Some((at, window.tap(at, tap, size)?))).collect();
             let starts = &inside[..if is_last { inside.len().min(1) } else { inside.len() }];
@@ -103,10 +110,14 @@ fn convolve<S: Scalar>(args: &Args<'_>) -> Result<Kernel> {
     let input = args.shape("input")?;
     let output = shape(args)?.tensors()[0].static_shape().unwrap_or_default();
     let (counts, sizes) = if transposed { (&input, &output) } else { (&output, &input) };
-    let (taps, stride) = (runs_by_tap(&windows, &counts[2..], &sizes[2..]), windows[windows.len() - 1].stride);
+    let taps = runs_by_tap(&windows, &counts[2..], &sizes[2..]);
+    let stride = windows[windows.len() - 1].stride;
     let plane = |shape: &[usize]| Strided::contiguous(&shape[2..]).numel();
-    let (taken, given, in_plane) = (input[1] / groups, output[1] / groups, plane(&input));
-    let (mut sample, mut sums) = (vec![S::default(); input[1] * in_plane], vec![S::default(); plane(&output)]);
+    let taken = input[1] / groups;
+    let given = output[1] / groups;
+    let in_plane = plane(&input);
+    let mut sample = vec![S::default(); input[1] * in_plane];
+    let mut sums = vec![S::default(); plane(&output)];
     kernel(move |inputs, outputs| {
         for (batch, channel) in (0..output[0]).flat_map(|batch| (0..output[1]).map(move |channel| (batch, channel))) {
             if channel == 0 {

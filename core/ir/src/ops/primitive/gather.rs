@@ -38,7 +38,8 @@ fn index_type<'a>(args: &Args<'a>) -> Result<&'a TensorType> {
 }
 
 fn index_select_shape(args: &Args<'_>) -> Result<Val> {
-    let (source, index) = (args.tensor("self")?, index_type(args)?);
+    let source = args.tensor("self")?;
+    let index = index_type(args)?;
     ensure!(index.rank() <= 1 && (source.rank() > 0 || index.numel() == 1), "{index} cannot select from {source}");
     let mut shape = source.shape.to_vec();
     if let Some(size) = shape.get_mut(args.axis("dim", source.rank())?) {
@@ -50,7 +51,9 @@ fn index_select_shape(args: &Args<'_>) -> Result<Val> {
 fn index_select(args: &Args<'_>) -> Result<Kernel> {
     let Lanes { length, step, .. } = Lanes::of(args)?;
     kernel(move |inputs, outputs| {
-        let (source, index, run) = (inputs[0], inputs[1], step * inputs[0].dtype.size());
+        let source = inputs[0];
+        let index = inputs[1];
+        let run = step * inputs[0].dtype.size();
         for (at, target) in outputs[0].bytes.chunks_exact_mut(run).enumerate() {
             let row = at / index.numel() * length + checked_index(index.get(at % index.numel()), length, false)?;
             target.copy_from_slice(&source.bytes[row * run..][..run]);
@@ -62,7 +65,8 @@ fn index_select(args: &Args<'_>) -> Result<Kernel> {
 /// The part of the tensor `name` that the index's shape covers, staying put along `free_axis`.
 fn covered(args: &Args<'_>, name: &str, free_axis: Option<usize>) -> Result<Strided> {
     let at_least_one_dim = |shape: Vec<usize>| if shape.is_empty() { vec![1] } else { shape };
-    let (whole, index) = (at_least_one_dim(args.shape(name)?), at_least_one_dim(args.shape("index")?));
+    let whole = at_least_one_dim(args.shape(name)?);
+    let index = at_least_one_dim(args.shape("index")?);
     if index.contains(&0) {
         return Ok(Strided::contiguous(&[0]));
     }
@@ -134,7 +138,8 @@ impl Combine {
 }
 
 fn scatter<S: Scalar>(args: &Args<'_>, combine: Combine) -> Result<Kernel> {
-    let ((starts, Lanes { length, step, .. }), sources) = (indexed(args)?, covered(args, "src", None)?);
+    let (starts, Lanes { length, step, .. }) = indexed(args)?;
+    let sources = covered(args, "src", None)?;
     let own_count = i64::from(!args.has("include_self") || args.flag("include_self")?);
     let needs_counts = own_count == 0 || combine == Combine::Mean;
     let mut counts = vec![0; if needs_counts { args.shape("self")?.iter().product() } else { 0 }];
@@ -143,7 +148,8 @@ fn scatter<S: Scalar>(args: &Args<'_>, combine: Combine) -> Result<Kernel> {
         output.bytes.copy_from_slice(inputs[0].bytes);
         counts.fill(own_count);
         for (at, (start, from)) in starts.positions().zip(sources.positions()).enumerate() {
-            let (to, new) = (start + checked_index(inputs[1].get(at), length, false)? * step, inputs[2].get::<S>(from));
+            let to = start + checked_index(inputs[1].get(at), length, false)? * step;
+            let new = inputs[2].get::<S>(from);
             let is_first = counts.get(to) == Some(&0);
             output.set(to, if is_first { new } else { combine.apply(output.as_ref().get(to), new) });
             counts.get_mut(to).into_iter().for_each(|count| *count += 1);

@@ -14,7 +14,8 @@ pub(super) fn register(table: &mut Table) {
 }
 
 fn shape(args: &Args<'_>, count: usize) -> Result<Val> {
-    let (input, grid) = (args.tensor("input")?, args.tensor("grid")?);
+    let input = args.tensor("input")?;
+    let grid = args.tensor("grid")?;
     let fits = input.rank() == count + 2
         && grid.rank() == count + 2
         && grid.shape[count + 1] == count as i64
@@ -79,14 +80,18 @@ fn cubic(distance: f64) -> f64 {
 }
 
 fn sample(args: &Args<'_>) -> Result<Kernel> {
-    let (mode, padding) = (args.int("interpolation_mode")?, args.int("padding_mode")?);
+    let mode = args.int("interpolation_mode")?;
+    let padding = args.int("padding_mode")?;
     let sampler = Sampler { mode, padding, aligned: args.flag("align_corners")? };
     ensure!(mode != BICUBIC || args.tensor("input")?.rank() == 4, "bicubic sampling takes images only");
     let mut taps = Vec::with_capacity(16);
     kernel(move |inputs, outputs| {
-        let (input, grid) = (inputs[0], inputs[1]);
-        let (channels, sizes) = (input.shape[1], &input.shape[2..]);
-        let (plane, points) = (sizes.iter().product::<usize>(), outputs[0].shape[2..].iter().product::<usize>());
+        let input = inputs[0];
+        let grid = inputs[1];
+        let channels = input.shape[1];
+        let sizes = &input.shape[2..];
+        let plane = sizes.iter().product::<usize>();
+        let points = outputs[0].shape[2..].iter().product::<usize>();
         for point in 0..grid.numel() / sizes.len() {
             // The grid lists x first, which is the last dim.
             let [x, y, z] = [0, 1, 2].map(|axis| match sizes.iter().rev().nth(axis) {
@@ -99,7 +104,8 @@ fn sample(args: &Args<'_>) -> Result<Kernel> {
                 let row = (deep.0 * y.1 + tall.0) * x.1;
                 taps.extend(x.0.iter().flatten().map(|wide| (row + wide.0, deep.1 * tall.1 * wide.1)));
             }
-            let (first_channel, within) = (point / points * channels, point % points);
+            let first_channel = point / points * channels;
+            let within = point % points;
             for channel in first_channel..first_channel + channels {
                 let terms = taps.iter().map(|(at, weight)| weight * input.get::<f64>(channel * plane + at));
                 outputs[0].set(channel * points + within, terms.fold(0.0, |sum, term| sum + term));

@@ -54,13 +54,17 @@ impl Indexing {
     /// Reads a call of `aten.index` or `aten.index_put`.
     pub fn of(args: &Args<'_>) -> Result<Indexing> {
         let source = args.tensor("self")?;
-        let (mut indices, mut shape, mut has_mask, mut axis) = (Vec::new(), Vec::new(), false, 0);
+        let mut indices = Vec::new();
+        let mut shape = Vec::new();
+        let mut has_mask = false;
+        let mut axis = 0;
         for item in args.list("indices") {
             let index = item.as_operand().map(|id| args.type_of(id)).transpose()?;
             let axes = axis..axis + index.filter(|index| is_mask(index.dtype)).map_or(1, TensorType::rank);
             ensure!(axes.end <= source.rank(), "there are too many indices for {source}");
             axis = axes.end;
-            let (Some(id), Some(index)) = (item.as_operand(), index) else { continue };
+            let Some(id) = item.as_operand() else { continue };
+            let Some(index) = index else { continue };
             if is_mask(index.dtype) {
                 ensure!(
                     shapes_may_equal(&index.shape, &source.shape[axes.clone()]),
@@ -82,7 +86,8 @@ impl Indexing {
 }
 
 fn index_shape(args: &Args<'_>, fresh: &mut FreshSizes) -> Result<Val> {
-    let (source, pattern) = (args.tensor("self")?, Indexing::of(args)?);
+    let source = args.tensor("self")?;
+    let pattern = Indexing::of(args)?;
     let selected = if pattern.has_mask { broadcast(&pattern.shape, &[fresh.take(0)])? } else { pattern.shape };
     let sizes = |axes: &[usize]| axes.iter().map(|&axis| source.shape[axis].clone()).collect::<Vec<_>>();
     Ok(TensorType::new(source.dtype, [sizes(&pattern.before), selected, sizes(&pattern.after)].concat()).into())
@@ -111,8 +116,10 @@ struct Selection {
 
 impl Selection {
     fn new(args: &Args<'_>) -> Result<Selection> {
-        let (pattern, source) = (Indexing::of(args)?, Strided::contiguous(&args.shape("self")?));
-        let (before, after) = (source.permuted(&pattern.before), source.permuted(&pattern.after));
+        let pattern = Indexing::of(args)?;
+        let source = Strided::contiguous(&args.shape("self")?);
+        let before = source.permuted(&pattern.before);
+        let after = source.permuted(&pattern.after);
         let (starts, run) = after.runs(1);
         let runs = (starts.collect(), run);
         let integer_shape = crate::Sizes::new().shape(&pattern.shape)?;
@@ -140,7 +147,8 @@ impl Selection {
         self.offsets.clear();
         self.offsets.resize(self.walk.numel(), 0);
         for (id, axes) in &self.pattern.indices {
-            let (index, stride) = (inputs[id.index()], self.source.strides[..axes.end].last().copied().unwrap_or(0));
+            let index = inputs[id.index()];
+            let stride = self.source.strides[..axes.end].last().copied().unwrap_or(0);
             if is_mask(index.dtype) {
                 self.mask_offsets.clear();
                 self.mask_offsets.reserve(index.numel());
@@ -204,11 +212,13 @@ fn written(args: &Args<'_>) -> Result<crate::ops::Written> {
 
 /// It checks every index before it writes.
 fn index_put<S: Scalar>(args: &Args<'_>) -> Result<Kernel> {
-    let (mut selection, accumulates) = (Selection::new(args)?, args.flag("accumulate")?);
+    let mut selection = Selection::new(args)?;
+    let accumulates = args.flag("accumulate")?;
     let mut spread = Strided::contiguous(&[]);
     kernel(move |inputs, outputs| {
         selection.resolve(inputs)?;
-        let (values, output) = (inputs[inputs.len() - 1], &mut outputs[0]);
+        let values = inputs[inputs.len() - 1];
+        let output = &mut outputs[0];
         spread.shape.clear();
         spread.shape.extend([&selection.before, &selection.walk, &selection.after].iter().flat_map(|part| &part.shape));
         broadcast_strides(&mut spread, values.shape)?;

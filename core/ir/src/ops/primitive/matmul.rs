@@ -25,7 +25,8 @@ fn terms(args: &Args<'_>) -> Result<Dim> {
 }
 
 fn shape(args: &Args<'_>, rank: usize) -> Result<Val> {
-    let (a, b) = (args.tensor("self")?, args.tensor("mat2")?);
+    let a = args.tensor("self")?;
+    let b = args.tensor("mat2")?;
     let fits = a.rank() == rank
         && b.rank() == rank
         && a.dtype == b.dtype
@@ -37,7 +38,8 @@ fn shape(args: &Args<'_>, rank: usize) -> Result<Val> {
 
 /// Rows, terms and columns of each product.
 fn extents(args: &Args<'_>) -> Result<(usize, usize, usize)> {
-    let (a, b) = (args.shape("self")?, args.shape("mat2")?);
+    let a = args.shape("self")?;
+    let b = args.shape("mat2")?;
     Ok((a[a.len() - 2], a[a.len() - 1], b[b.len() - 1]))
 }
 
@@ -48,7 +50,8 @@ fn any_precision<S: Scalar>(args: &Args<'_>) -> Result<Kernel> {
         for row in 0..outputs[0].numel() / n {
             sums.fill(S::default());
             for term in 0..k {
-                let (factor, start) = (inputs[0].get::<S>(row * k + term), (row / m * k + term) * n);
+                let factor = inputs[0].get::<S>(row * k + term);
+                let start = (row / m * k + term) * n;
                 sums.iter_mut().zip(start..).for_each(|(sum, at)| *sum = sum.plus(factor.times(inputs[1].get(at))));
             }
             sums.iter().zip(row * n..).for_each(|(sum, at)| outputs[0].set(at, *sum));
@@ -62,7 +65,8 @@ fn single_precision(args: &Args<'_>) -> Result<Kernel> {
     let (m, k, n) = extents(args)?;
     let mut sums = vec![0.0; n];
     kernel(move |inputs, outputs| {
-        let (a, b) = (inputs[0].as_slice::<f32>(), inputs[1].as_slice::<f32>());
+        let a = inputs[0].as_slice::<f32>();
+        let b = inputs[1].as_slice::<f32>();
         for (row, target) in outputs[0].as_mut_slice::<f32>().chunks_exact_mut(n).enumerate() {
             sums.fill(0.0);
             for (factor, b_row) in a[row * k..][..k].iter().zip(b[row / m * k * n..].chunks_exact(n)) {

@@ -29,7 +29,8 @@ fn compare<S: Scalar>(a: S, b: S) -> Ordering {
 
 fn sort_shape(args: &Args<'_>) -> Result<Val> {
     let source = args.tensor("self")?;
-    let (axis, mut shape) = (args.axis("dim", source.rank())?, source.shape.to_vec());
+    let axis = args.axis("dim", source.rank())?;
+    let mut shape = source.shape.to_vec();
     if let Some(size) = shape.get_mut(axis).filter(|_| args.has("k")) {
         let count = args.size("k")?;
         ensure!(!(&*size + 1).surely_at_most(&count), "there are no {count} largest among {size}");
@@ -40,7 +41,8 @@ fn sort_shape(args: &Args<'_>) -> Result<Val> {
 
 /// Always stable. With a `k`, only that many come out.
 fn sort<S: Scalar>(args: &Args<'_>, descending: &str) -> Result<Kernel> {
-    let (lanes, descending) = (Lanes::of(args)?, args.flag(descending)?);
+    let lanes = Lanes::of(args)?;
+    let descending = args.flag(descending)?;
     let kept = if args.has("k") && args.tensor("self")?.rank() > 0 { args.int("k")? as usize } else { lanes.length };
     let order = move |a: &(S, i64), b: &(S, i64)| {
         if descending { compare(b.0, a.0) } else { compare(a.0, b.0) }.then(a.1.cmp(&b.1))
@@ -65,7 +67,8 @@ fn sort<S: Scalar>(args: &Args<'_>, descending: &str) -> Result<Kernel> {
 }
 
 fn search_shape(args: &Args<'_>) -> Result<Val> {
-    let (sorted, values) = (args.tensor("sorted_sequence")?, args.tensor("self")?);
+    let sorted = args.tensor("sorted_sequence")?;
+    let values = args.tensor("self")?;
     if args.has("sorter") {
         return Err(unsupported!("`sorter` is not supported"));
     }
@@ -78,11 +81,13 @@ fn search_shape(args: &Args<'_>) -> Result<Val> {
 fn search<S: Scalar>(args: &Args<'_>) -> Result<Kernel> {
     let takes_right = args.flag("right")? || args.string("side") == Some("right");
     kernel(move |inputs, outputs| {
-        let (sorted, values) = (inputs[0], inputs[1]);
+        let sorted = inputs[0];
+        let values = inputs[1];
         let length = sorted.shape[sorted.shape.len() - 1];
         let per_row = if sorted.shape.len() == 1 { values.numel() } else { values.shape[values.shape.len() - 1] };
         for at in 0..values.numel() {
-            let (mut low, mut high) = (0, length);
+            let mut low = 0;
+            let mut high = length;
             while low < high {
                 let middle = low.midpoint(high);
                 let order = compare(sorted.get::<S>(at / per_row * length + middle), values.get(at));

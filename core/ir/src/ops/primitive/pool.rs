@@ -62,7 +62,8 @@ fn pooled(args: &Args<'_>, count: usize) -> Result<TensorType> {
         source.shape.split_at(leading.ok_or_else(|| invalid!("{source} cannot be pooled over {count} dims"))?);
     let last_of = |shape: &[Dim]| shape[shape.len().saturating_sub(count)..].to_vec();
     let counts = if args.has("kernel_size") {
-        let (windows, ceil) = (Window::of_pool(args, count)?, args.flag("ceil_mode")?);
+        let windows = Window::of_pool(args, count)?;
+        let ceil = args.flag("ceil_mode")?;
         windows.iter().zip(sizes).map(|(window, size)| window.count(size, ceil)).collect::<Result<_>>()?
     } else if args.has("grad_output") {
         last_of(&args.tensor("grad_output")?.shape)
@@ -88,14 +89,16 @@ struct Patches {
 
 impl Patches {
     fn new(args: &Args<'_>, count: usize) -> Result<Patches> {
-        let (input, output) = (args.shape("self")?, Sizes::new().shape(&pooled(args, count)?.shape)?);
+        let input = args.shape("self")?;
+        let output = Sizes::new().shape(&pooled(args, count)?.shape)?;
         let windows = args.has("kernel_size").then(|| Window::of_pool(args, count)).transpose()?;
         let counts_padding = args.flag("count_include_pad")?;
         let divisor = args.has("divisor_override").then(|| args.float("divisor_override")).transpose()?;
         let mut patches =
             Patches { spans: [0; 3].map(|_| vec![Span { positions: vec![0], divisor: 1 }]), sizes: [1; 3], divisor };
         for axis in 0..count {
-            let (size, total) = (input[input.len() - count + axis], output[output.len() - count + axis]);
+            let size = input[input.len() - count + axis];
+            let total = output[output.len() - count + axis];
             let span = |at: usize| {
                 let window = windows.as_ref().map(|windows| windows[axis]);
                 let positions: Vec<usize> = match window {
@@ -118,7 +121,8 @@ impl Patches {
     /// Calls `visit` for each output in order, with its position and what it covers.
     #[inline(always)]
     fn for_each(&self, input_count: usize, mut visit: impl FnMut(usize, Patch<'_>)) {
-        let ([deep, tall, wide], mut at) = (&self.spans, 0);
+        let [deep, tall, wide] = &self.spans;
+        let mut at = 0;
         for start in (0..input_count).step_by(self.plane()) {
             for (deep, tall) in deep.iter().flat_map(|deep| tall.iter().map(move |tall| (deep, tall))) {
                 for wide in wide {
@@ -141,7 +145,8 @@ impl Patch<'_> {
     /// Calls `visit` on each of its positions in the plane.
     #[inline(always)]
     fn for_each(&self, mut visit: impl FnMut(usize)) {
-        let ([deep, tall, wide], [_, height, width]) = (self.spans, self.of.sizes);
+        let [deep, tall, wide] = self.spans;
+        let [_, height, width] = self.of.sizes;
         for z in &deep.positions {
             for y in &tall.positions {
                 wide.positions.iter().for_each(|x| visit((z * height + y) * width + x));

@@ -76,7 +76,8 @@ fn total_dtype(args: &Args<'_>) -> Result<DType> {
 
 fn reduced(args: &Args<'_>, dtype: DType) -> Result<Val> {
     let source = args.tensor("self")?;
-    let (axes, keeps) = (args.reduced_axes("dim", source.rank())?, args.flag("keepdim")?);
+    let axes = args.reduced_axes("dim", source.rank())?;
+    let keeps = args.flag("keepdim")?;
     let size = |(axis, size): (usize, &Dim)| {
         if axes.contains(&axis) { keeps.then(|| Dim::from(1)) } else { Some(size.clone()) }
     };

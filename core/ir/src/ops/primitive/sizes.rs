@@ -24,7 +24,8 @@ pub(super) fn register(table: &mut Table) {
         match args.get("self").as_operand() {
             Some(_) => assert_tensor(args),
             None => {
-                let (holds, message) = (args.flag("self")?, message(args));
+                let holds = args.flag("self")?;
+                let message = message(args);
                 kernel(move |_, _| {
                     ensure!(holds, "{message}");
                     Ok(())

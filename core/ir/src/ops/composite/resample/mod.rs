@@ -127,7 +127,8 @@ fn cubic(distance: Term<'_>, a: f64) -> Term<'_> {
 }
 
 fn affine_grid(c: Call<'_>) -> Term<'_> {
-    let (theta, sizes) = (c.input(), c.sizes("size").into_iter().skip(2).collect::<Vec<_>>());
+    let theta = c.input();
+    let sizes = c.sizes("size").into_iter().skip(2).collect::<Vec<_>>();
     let coordinates = sizes.iter().enumerate().rev().map(|(axis, size)| {
         let span = if c.flag("align_corners") { (size - 1).at_least(1) } else { size.clone() };
         ((c.arange(size) * 2 - (size - 1)).to(theta.dtype()) / span).along(axis, sizes.len()).expand(&sizes)
