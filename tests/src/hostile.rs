@@ -158,7 +158,8 @@ fn work(graph: &Graph) -> u64 {
         } else {
             inspect(node)
         }
-        let inner = node.as_delegate().and_then(|delegate| depute::runtime::artifact::extract(&delegate.compiled).ok());
+        let inner =
+            node.as_delegate().and_then(|delegate| depute::runtime::artifact::embedded::read(&delegate.compiled).ok());
         add(inner.map_or(0, |inner| work(inner.graph())));
     });
     total

@@ -74,5 +74,5 @@ fn format_version_1_still_runs() {
 fn a_weight_in_two_delegates_is_stored_once() {
     let program = reloaded(&lower(&case("module-called-twice").program(), &["cpu:except_op=aten.sin"]));
     let [first, second] = program.graph().delegates()[..] else { panic!("expected two delegates") };
-    assert_eq!(first.compiled.constants[0].identity(), second.compiled.constants[0].identity());
+    assert_eq!(first.compiled.constants[0].key(), second.compiled.constants[0].key());
 }

@@ -55,7 +55,7 @@ fn with_source(source: &str) -> Delegate {
         "source",
         Tensor::new(DType::U8, Strided::contiguous(&[source.len()]), Storage::new(source.to_owned())).unwrap(),
     );
-    delegate.compiled = artifact::embed(&Program::new(plan.finish(Vec::new())).unwrap()).unwrap();
+    delegate.compiled = artifact::embedded::write(&Program::new(plan.finish(Vec::new())).unwrap()).unwrap();
     delegate
 }
 
@@ -331,9 +331,9 @@ fn sizes_that_were_assumed_equal_are_checked() {
 fn sabotaged(program: &Program, from: &str, to: &str) -> Program {
     let mut delegate = Delegate::clone(program.graph().delegates()[0]);
     let source = CudaBackend::source(&delegate).unwrap();
-    let plan = artifact::extract(&delegate.compiled).unwrap();
+    let plan = artifact::embedded::read(&delegate.compiled).unwrap();
     assert!(source.contains(from));
-    let text = artifact::extract(&with_source(&source.replace(from, to)).compiled).unwrap();
+    let text = artifact::embedded::read(&with_source(&source.replace(from, to)).compiled).unwrap();
     let plan = depute::ir::rewrite(plan.graph(), |rewriter, node| {
         let is_source = node.id().index() + 1 == plan.graph().node_count();
         let constant = text.graph().nodes().next().unwrap().as_constant().unwrap().clone();
@@ -344,7 +344,7 @@ fn sabotaged(program: &Program, from: &str, to: &str) -> Program {
         }
         Ok::<_, depute::ir::Error>(())
     });
-    delegate.compiled = artifact::embed(&Program::new(plan.unwrap()).unwrap()).unwrap();
+    delegate.compiled = artifact::embedded::write(&Program::new(plan.unwrap()).unwrap()).unwrap();
     let mut builder = Builder::new();
     let inputs = program.graph().inputs().map(|input| builder.input(&input.name, input.val.clone())).collect();
     let call = builder.call_delegate(Arc::new(delegate), inputs);

@@ -35,7 +35,7 @@ pub const BAD_INDEX: i64 = 1;
 pub const DIVISION_BY_ZERO: i64 = 2;
 
 pub fn read(delegate: &Delegate) -> Result<Program> {
-    let plan = artifact::extract(&delegate.compiled)?;
+    let plan = artifact::embedded::read(&delegate.compiled)?;
     let fits = plan.graph().inputs().count() == delegate.inputs.len()
         && plan.graph().outputs().len() == delegate.outputs.len();
     if fits { Ok(plan) } else { Err(malformed("its signature")) }

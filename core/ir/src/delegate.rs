@@ -15,12 +15,14 @@ pub struct Compiled {
     pub constants: Vec<Storage>,
     /// The outputs that are made by updating an input.
     pub overwrites: Vec<Overwrite>,
+    /// The version of the blob's encoding, which the backend counts from 0. A loader says which it reads.
+    pub version: u32,
 }
 
 impl Compiled {
     /// A blob with its constants.
     pub fn new(blob: Vec<u8>, constants: Vec<Storage>) -> Self {
-        Compiled { blob, constants, overwrites: Vec::new() }
+        Compiled { blob, constants, overwrites: Vec::new(), version: 0 }
     }
 }
 

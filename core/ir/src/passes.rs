@@ -20,7 +20,7 @@ pub fn to_core_aten(program: &Program) -> Result<Program> {
 
 fn decompose_with(graph: &Graph, keep_whole: &KeepWhole) -> Result<Graph> {
     let expanded = rewrite(graph, |rewriter, node| match node.args() {
-        Some(args) if args.op().is_composite() && !keep_whole(&args) => rewriter.expand(node, keep_whole),
+        Some(args) if args.op().is_composite() && !keep_whole(&args) => rewriter.expand_call(node, keep_whole),
         _ => rewriter.keep_with_bodies(node, |body| decompose_with(body, keep_whole).map(Arc::new)).map(drop),
     })?;
     Ok(remove_dead_calls(expanded))

@@ -104,7 +104,14 @@ impl Rewriter {
     }
 
     /// Replaces a composite op by its expansion, and so on for each part that `keep_whole` refuses.
+    #[deprecated = "use `passes::decompose`"]
     pub fn expand(&mut self, node: NodeView<'_>, keep_whole: &KeepWhole) -> Result<()> {
+        self.expand_call(node, keep_whole)
+    }
+
+    /// Replaces a composite op by its expansion, and so on for each part that `keep_whole` refuses.
+    #[doc(hidden)]
+    pub fn expand_call(&mut self, node: NodeView<'_>, keep_whole: &KeepWhole) -> Result<()> {
         let call = node.node().as_call().ok_or_else(|| invalid!("only a call can be expanded").at(node))?;
         let args = call.args.iter().map(|arg| self.arg(arg)).collect::<Result<Vec<_>>>()?;
         let first_new = self.builder.node_count();

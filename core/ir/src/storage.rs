@@ -223,7 +223,14 @@ impl Storage {
     }
 
     /// Equal for live storages that are the same bytes. It holds addresses, so it must not reach any output.
+    #[deprecated = "use `Tensor::identity`, or compare the bytes"]
     pub fn identity(&self) -> String {
+        self.key()
+    }
+
+    /// Equal for live storages that are the same bytes. It holds addresses, so it must not reach any output.
+    #[doc(hidden)]
+    pub fn key(&self) -> String {
         match &self.0 {
             Source::Shared(owner, range) => format!("{:p}{range:?}", owner.address()),
             Source::Deferred(deferred) => deferred.0.identity(),

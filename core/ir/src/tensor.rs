@@ -118,11 +118,11 @@ impl Tensor {
     /// Equal for live tensors that span the same bytes, such as a matrix and its transpose. It must not reach any output.
     #[doc(hidden)]
     pub fn stretch(&self) -> String {
-        format!("{} {}..{}", self.storage.identity(), self.layout.offset, self.layout.end())
+        format!("{} {}..{}", self.storage.key(), self.layout.offset, self.layout.end())
     }
 
     /// Equal for live tensors that are the same view of the same bytes. It must not reach any output.
     pub fn identity(&self) -> String {
-        format!("{} {} {:?}", self.storage.identity(), self.dtype, self.layout)
+        format!("{} {} {:?}", self.storage.key(), self.dtype, self.layout)
     }
 }

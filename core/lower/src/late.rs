@@ -78,7 +78,7 @@ fn expand_declined(
             let is_part = declined.contains(&node.id()) || roots.contains_key(&node.name);
             if declined.contains(&node.id()) {
                 expanded.push(view.path_of(node));
-                rewriter.expand(node, &one_level)?;
+                rewriter.expand_call(node, &one_level)?;
             } else {
                 rewriter.keep(node)?;
             }

@@ -44,12 +44,12 @@ impl SharedWeights {
         }
         let delegates = graph.delegates();
         let kept = delegates.iter().flat_map(|delegate| &delegate.compiled.constants);
-        SharedWeights { readers, kept: kept.map(|storage| storage.identity()).collect() }
+        SharedWeights { readers, kept: kept.map(|storage| storage.key()).collect() }
     }
 
     pub fn sharing_of(&self, tensor: &Tensor) -> Sharing {
         let Some(Readers { regions, ways }) = self.readers.get(&tensor.stretch()) else { return Sharing::None };
-        if ways.contains(&None) || self.kept.contains(&tensor.storage().identity()) {
+        if ways.contains(&None) || self.kept.contains(&tensor.storage().key()) {
             Sharing::Mixed
         } else if regions.len() == 1 {
             Sharing::None

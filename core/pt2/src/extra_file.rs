@@ -55,6 +55,6 @@ impl Recipe for ExtraFile {
     }
 
     fn identity(&self) -> String {
-        format!("{} entry {}", self.file.identity(), self.index)
+        format!("{} entry {}", self.file.key(), self.index)
     }
 }

@@ -18,6 +18,11 @@ pub trait Loader: Send + Sync {
     /// Called once for each delegate, when the program is loaded.
     fn load(&self, delegate: &Delegate) -> Result<Box<dyn Executable>, BackendError>;
 
+    /// The latest [version](depute_ir::Compiled::version) of a blob that it reads. It is never given a later one.
+    fn latest_blob_version(&self) -> u32 {
+        0
+    }
+
     /// What it would run on here, in a line, or why it cannot run here.
     fn probe(&self) -> Result<String, BackendError> {
         Ok(String::new())
@@ -42,7 +47,7 @@ pub trait Prepared: Send {
         0
     }
 
-    /// Fills `outputs`. The runtime owns all the tensors, and has checked their dtypes and shapes.
+    /// Fills `outputs`. The runtime owns all the tensors, and has checked their dtypes, shapes and alignment.
     ///
     /// An input that the delegate [overwrites](depute_ir::Overwrite) has no bytes: its value is in the output.
     fn run(

@@ -52,4 +52,7 @@ pub enum Error {
     /// Writing failed.
     #[error(transparent)]
     Io(#[from] std::io::Error),
+    /// The artifact has a known format version, but holds something that a later release added to it.
+    #[error("the artifact holds {0}, from a later release; upgrade depute")]
+    NeedsUpgrade(String),
 }

@@ -8,7 +8,7 @@ use depute_ir::{Delegate, Graph, NodeId, NodeKind, NodeView, Op, Overwrite, Symb
 use hashbrown::HashMap;
 
 use crate::module::CustomKernel;
-use crate::{Device, Error, Executable, Lifetime, Result, Runtime, Slots};
+use crate::{BackendError, Device, Error, Executable, Lifetime, Loader, Result, Runtime, Slots};
 
 /// A position in [`Plan::values`].
 pub(crate) type ValueId = usize;
@@ -304,7 +304,7 @@ fn action(node: NodeView<'_>, runtime: &Runtime, devices: &mut Vec<Arc<dyn Devic
     if let Some(delegate) = node.as_delegate() {
         let missing = || Error::MissingBackend { delegate: delegate.name.clone(), backend: delegate.backend.clone() };
         let loader = runtime.loader(&delegate.backend).ok_or_else(missing)?;
-        let loaded = depute_ir::guarded(|| loader.load(delegate));
+        let loaded = depute_ir::guarded(|| load(loader, delegate));
         return Ok(Some(Action::Delegate(delegate.clone(), loaded.map_err(|cause| failure(delegate, cause))?)));
     }
     let Some(op) = node.op() else { return Ok(None) };
@@ -316,6 +316,15 @@ fn action(node: NodeView<'_>, runtime: &Runtime, devices: &mut Vec<Arc<dyn Devic
     Ok(Some(custom.map_or(Action::Reference, |kernel| Action::Custom(kernel.clone()))))
 }
 
-pub(crate) fn failure(delegate: &Delegate, cause: crate::BackendError) -> Error {
+fn load(loader: &dyn Loader, delegate: &Delegate) -> Result<Box<dyn Executable>, BackendError> {
+    let found = delegate.compiled.version;
+    let known = loader.latest_blob_version();
+    if found > known {
+        return Err(format!("its blob has version {found}, and this backend reads up to {known}; upgrade it").into());
+    }
+    loader.load(delegate)
+}
+
+pub(crate) fn failure(delegate: &Delegate, cause: BackendError) -> Error {
     Error::Plugin { what: format!("{} ({})", delegate.name, delegate.backend), cause }
 }

@@ -51,7 +51,7 @@ impl Session {
         let resources = Resources {
             sizes: Sizes::new(),
             scratch: Buffer::default(),
-            workers: Workers::new(threads),
+            workers: Workers::start(threads),
             profile: None,
             ports: module.devices.iter().map(|device| Port::open(&**device)).collect::<Result<_>>()?,
             interrupt: Interrupt::never(),

@@ -21,7 +21,7 @@ type Job<'a> = &'a (dyn Fn(usize, usize) + Sync);
 /// A session's threads, the calling one included.
 pub struct Workers {
     count: usize,
-    /// Not `Sync`, so only one thread starts jobs, and a job cannot start another.
+    /// Not `Sync`, so only one thread starts jobs. It is borrowed for as long as one runs.
     pool: RefCell<Pool>,
 }
 
@@ -32,6 +32,7 @@ struct Pool {
     threads: Vec<JoinHandle<()>>,
 }
 
+#[derive(Default)]
 struct Shared {
     job: AtomicPtr<()>,
     shares: Vec<Share>,
@@ -103,7 +104,12 @@ fn pause(spins: &mut u32) -> bool {
 
 impl Workers {
     /// A pool of `count` threads. If the system refuses some of them, the others do their share.
+    #[deprecated = "use the session's threads, which are `Context::workers`"]
     pub fn new(count: usize) -> Workers {
+        Workers::start(count)
+    }
+
+    pub(crate) fn start(count: usize) -> Workers {
         let count = count.max(1);
         Workers { count, pool: RefCell::new(Pool::start(count)) }
     }
@@ -114,11 +120,16 @@ impl Workers {
     }
 
     /// Calls `job(task, worker)` for each task below `tasks`. No two calls with the same `worker` overlap in time.
+    ///
+    /// A task that starts a job of its own does all of it in place, as worker 0.
     pub fn for_each(&self, tasks: usize, job: Job<'_>) {
-        if !self.pool.borrow().process.is_current() {
-            self.pool.replace(Pool::start(self.count)).stop();
+        let Ok(mut pool) = self.pool.try_borrow_mut() else {
+            return (0..tasks).for_each(|task| job(task, 0));
+        };
+        if !pool.process.is_current() {
+            std::mem::replace(&mut *pool, Pool::start(self.count)).stop();
         }
-        self.pool.borrow().for_each(tasks, job);
+        pool.for_each(tasks, job);
     }
 }
 
@@ -132,8 +143,7 @@ impl Pool {
     fn start(count: usize) -> Pool {
         let process = Process::current();
         let shares = (0..count).map(|_| Share::default()).collect();
-        let (job, finished, panicked, stopping) = Default::default();
-        let shared = Arc::new(Shared { job, shares, finished, panicked, stopping });
+        let shared = Arc::new(Shared { shares, ..Shared::default() });
         let spawn = |worker: usize| {
             let shared = shared.clone();
             thread::Builder::new().name(format!("depute-{worker}")).spawn(move || shared.serve(worker)).ok()
@@ -141,7 +151,7 @@ impl Pool {
         Pool { process, threads: (1..count).map_while(spawn).collect(), shared }
     }
 
-    fn for_each(&self, tasks: usize, job: Job<'_>) {
+    fn for_each(&mut self, tasks: usize, job: Job<'_>) {
         if self.threads.is_empty() || tasks <= 1 || u32::try_from(tasks).is_err() {
             return (0..tasks).for_each(|task| job(task, 0));
         }
@@ -181,7 +191,7 @@ mod tests {
 
     #[test]
     fn every_task_runs_once_and_a_worker_runs_one_at_a_time() {
-        let workers = Workers::new(3);
+        let workers = Workers::start(3);
         let busy: Vec<AtomicBool> = (0..3).map(|_| AtomicBool::new(false)).collect();
         for tasks in (0..2000).map(|round| round % 23) {
             let runs: Vec<AtomicUsize> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
@@ -195,8 +205,33 @@ mod tests {
     }
 
     #[test]
+    fn a_task_may_start_a_job_of_its_own() {
+        thread_local! {
+            static WORKERS: Workers = Workers::start(2);
+        }
+        let outer = AtomicUsize::new(0);
+        let inner = AtomicUsize::new(0);
+        let has_nested = AtomicBool::new(false);
+        WORKERS.with(|workers| {
+            workers.for_each(8, &|_, worker| {
+                if worker == 0 && !has_nested.load(Acquire) {
+                    WORKERS.with(|same| same.for_each(100, &|_, _| _ = inner.fetch_add(1, Relaxed)));
+                    has_nested.store(true, Release);
+                }
+                // The other thread holds back, so that tasks of the outer job are left when the inner one starts.
+                while !has_nested.load(Acquire) {
+                    thread::yield_now();
+                }
+                outer.fetch_add(1, Relaxed);
+            });
+        });
+        assert_eq!(outer.into_inner(), 8);
+        assert_eq!(inner.into_inner(), 100);
+    }
+
+    #[test]
     fn a_panic_reaches_the_caller_and_leaves_the_pool_usable() {
-        let workers = Workers::new(2);
+        let workers = Workers::start(2);
         assert!(catch_unwind(AssertUnwindSafe(|| workers.for_each(8, &|task, _| assert_ne!(task, 7)))).is_err());
         let total = AtomicUsize::new(0);
         workers.for_each(8, &|task, _| _ = total.fetch_add(task, Relaxed));

@@ -99,7 +99,7 @@ impl Backend for Simulator {
                 rewriter.replace(node.id(), wrong);
             }
         }
-        Ok(artifact::embed(&Program::new(rewriter.finish(region.graph())?)?)?)
+        Ok(artifact::embedded::write(&Program::new(rewriter.finish(region.graph())?)?)?)
     }
 }
 
@@ -109,7 +109,7 @@ impl Loader for Simulator {
     }
 
     fn load(&self, delegate: &Delegate) -> Result<Box<dyn Executable>, BackendError> {
-        let module = Runtime::new().load(&artifact::extract(&delegate.compiled)?)?;
+        let module = Runtime::new().load(&artifact::embedded::read(&delegate.compiled)?)?;
         Ok(Box::new(Loaded { board: self.board.clone(), module, symbols: delegate.symbols.clone() }))
     }
 }

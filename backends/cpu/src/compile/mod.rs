@@ -24,7 +24,7 @@ pub fn region(region: &Program, arithmetic: Arithmetic) -> Result<Compiled, Plug
     let graph = attach_epilogues(&fuse_loops(&graph)?, &[&MATMUL, &CONVOLUTION, &DEPTHWISE])?;
     let program = Program::new(passes::remove_dead_nodes(graph))?;
     log::debug!("compiled for the CPU:\n{program}");
-    let mut compiled = artifact::embed(&program)?;
+    let mut compiled = artifact::embedded::write(&program)?;
     compiled.overwrites = overwrites(program.graph());
     Ok(compiled)
 }

@@ -42,7 +42,7 @@ impl WeightUses {
         let mut outside: HashMap<String, Sharing> = HashMap::new();
         for node in region.nodes() {
             if let NodeKind::Constant(weight) = &node.kind {
-                let known = outside.entry(weight.tensor.storage().identity()).or_default();
+                let known = outside.entry(weight.tensor.storage().key()).or_default();
                 *known = weight.sharing.max(*known);
             }
         }
@@ -76,7 +76,7 @@ impl WeightUses {
     }
 
     pub fn freedom(&self, weight: &Tensor) -> Freedom {
-        let outside = match self.outside.get(&weight.storage().identity()) {
+        let outside = match self.outside.get(&weight.storage().key()) {
             None | Some(Sharing::None) => Freedom::PackAndScale,
             Some(Sharing::Alike) => Freedom::Pack,
             Some(_) => Freedom::None,

@@ -51,7 +51,7 @@ fn require(holds: bool, what: &str) -> Result<()> {
 
 impl Source {
     pub fn load(delegate: &Delegate, instructions: InstructionSet) -> Result<Source, BackendError> {
-        let program = artifact::extract(&delegate.compiled)?;
+        let program = artifact::embedded::read(&delegate.compiled)?;
         let graph = program.graph();
         let overwrites = delegate.compiled.overwrites.clone();
         require(

@@ -40,7 +40,7 @@ pub fn region(region: &Program, allows_tf32: bool) -> crate::Result<Compiled> {
     }
     let plan = planner.finish()?;
     log::debug!("compiled for CUDA:\n{plan}\n{}", crate::plan::source(&plan)?);
-    let mut compiled = artifact::embed(&plan)?;
+    let mut compiled = artifact::embedded::write(&plan)?;
     compiled.overwrites = overwrites;
     Ok(compiled)
 }

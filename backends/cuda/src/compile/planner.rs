@@ -114,7 +114,7 @@ impl<'a> Planner<'a> {
         let dtype = constant.dtype();
         let whole = constant.with_layout(Strided::contiguous(&[storage.size() / dtype.size()]))?;
         let buffer =
-            *self.constants.entry((storage.identity(), dtype)).or_insert_with(|| self.plan.constant(&node.name, whole));
+            *self.constants.entry((storage.key(), dtype)).or_insert_with(|| self.plan.constant(&node.name, whole));
         Ok(Value { buffer, dtype, layout: constant.layout().symbolic() })
     }
 

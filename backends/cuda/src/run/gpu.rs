@@ -91,7 +91,7 @@ impl Gpu {
 
     /// A weight that several delegates or modules use is on the device once.
     pub fn weight(&self, storage: &Storage, stream: &Stream) -> Result<Arc<Weight>> {
-        shared(&self.weights, storage.identity(), || {
+        shared(&self.weights, storage.key(), || {
             let memory = Memory::new(&self.driver, storage.size())?;
             let bytes = storage.bytes()?;
             if !bytes.is_empty() {

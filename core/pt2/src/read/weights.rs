@@ -79,7 +79,7 @@ pub(super) fn check_state_is_apart(graph: &Graph) -> Result<()> {
         if let NodeKind::Constant(weight) | NodeKind::State(weight) = &node.node().kind
             && !weight.tensor.storage().is_absent()
         {
-            by_storage.entry(weight.tensor.storage().identity()).or_default().push((node, weight));
+            by_storage.entry(weight.tensor.storage().key()).or_default().push((node, weight));
         }
     }
     let bytes =

@@ -179,7 +179,7 @@ impl Payloads {
         } else {
             ("constants", "tensor", &mut self.constants)
         };
-        let name = self.names.entry((in_state_dict, storage.identity())).or_insert_with(|| {
+        let name = self.names.entry((in_state_dict, storage.key())).or_insert_with(|| {
             let name = format!("{stem}_{}", self.files.len());
             self.files.push((format!("data/{folder}/{name}"), storage.clone()));
             name

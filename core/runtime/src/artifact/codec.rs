@@ -1,7 +1,6 @@
 //! The only use of bincode.
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
@@ -13,8 +12,9 @@ pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
         .map_err(|error| std::io::Error::other(error.to_string()).into())
 }
 
-pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    match bincode::serde::decode_from_slice(bytes, bincode::config::standard().with_limit::<MOST_BYTES>()) {
+pub(super) fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T> {
+    let config = bincode::config::standard().with_limit::<MOST_BYTES>();
+    match bincode::serde::borrow_decode_from_slice(bytes, config) {
         Ok((value, read)) if read == bytes.len() => Ok(value),
         Ok(_) => Err(Error::Damaged("there are extra bytes after the program".into())),
         Err(error) => Err(Error::Damaged(format!("the program cannot be decoded: {error}"))),

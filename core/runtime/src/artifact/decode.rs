@@ -6,17 +6,25 @@ use depute_ir::{
 };
 use hashbrown::HashMap;
 
+use super::description::Description;
 use super::{damaged, wire};
-use crate::Result;
+use crate::{Error, Result};
 
 /// Lists and bodies nest no deeper than this, so that decoding cannot overflow the stack.
 const DEEPEST: usize = 64;
 
-pub(super) fn program(wire: wire::Program, segments: &[Storage]) -> Result<Program> {
-    let strings = wire.strings.into_iter().map(Arc::from).collect();
-    let (symbols, origins, dims) = Default::default();
-    let mut decoder =
-        Decoder { strings, symbols, origins, dims, segments, graphs: wire.graphs.into_iter().map(Some).collect() };
+pub(super) fn program(description: Description, segments: &[Storage]) -> Result<Program> {
+    let Description { program: wire, signatures, blob_versions, .. } = description;
+    let mut decoder = Decoder {
+        strings: wire.strings.into_iter().map(Arc::from).collect(),
+        symbols: Vec::new(),
+        origins: Vec::new(),
+        dims: HashMap::new(),
+        parameters: signatures.into_iter().map(|signature| (signature.op, signature.parameters)).collect(),
+        blob_versions: blob_versions.into_iter().map(|blob| (blob.delegate, blob.version)).collect(),
+        segments,
+        graphs: wire.graphs.into_iter().map(Some).collect(),
+    };
     decoder.symbols = all(wire.symbols, |(name, min, max)| Ok(Symbol::new(&*decoder.text(name)?, min, max)))?;
     let frame = |(path, class, call)| Ok(ModuleCall::new(decoder.text(path)?, decoder.text(class)?, call));
     let stacks: Vec<Arc<[ModuleCall]>> = all(wire.module_stacks, |frames| Ok(all(frames, frame)?.into()))?;
@@ -36,6 +44,10 @@ struct Decoder<'a> {
     symbols: Vec<Symbol>,
     origins: Vec<Arc<Origin>>,
     dims: HashMap<wire::Text, Dim>,
+    /// By op, as they were when the artifact was written.
+    parameters: HashMap<String, Vec<String>>,
+    /// By the delegate's name.
+    blob_versions: HashMap<wire::Text, u32>,
     segments: &'a [Storage],
     /// Each is taken when it is used, so none can contain itself.
     graphs: Vec<Option<wire::Graph>>,
@@ -141,12 +153,10 @@ impl Decoder<'_> {
                 while flat.len() > 0 {
                     args.push(self.arg(&mut flat, depth)?);
                 }
-                return Ok(builder.call_as(
-                    &self.op(op)?,
-                    args,
-                    val,
-                    all(defines, |symbol| entry(&self.symbols, symbol))?,
-                ));
+                let op = self.op(op)?;
+                let args = self.in_todays_order(&op, args)?;
+                let defines = all(defines, |symbol| entry(&self.symbols, symbol))?;
+                return Ok(builder.call_as(&op, args, val, defines));
             }
             wire::Kind::Weight(weight) => builder.weight(name, self.weight(weight, &val)?),
             wire::Kind::GetItem { tuple, index } => builder.get_item(id(tuple), index as usize)?,
@@ -162,9 +172,7 @@ impl Decoder<'_> {
         match op {
             wire::Op::Known(name) => {
                 let name = self.text(name)?;
-                Op::find(&name)
-                    .cloned()
-                    .ok_or_else(|| crate::Error::UnknownOps(vec![format!("{name}, from a later release")]))
+                Op::find(&name).cloned().ok_or_else(|| Error::UnknownOps(vec![format!("{name}, from a later release")]))
             }
             wire::Op::Opaque { name, parameters, why } => {
                 let parameters = all(parameters, |name| self.text(name))?;
@@ -172,6 +180,19 @@ impl Decoder<'_> {
                 Ok(Op::opaque(&self.text(name)?, parameters.iter().map(|name| &**name), why))
             }
         }
+    }
+
+    /// Matches stored arguments to parameters by name. One that the op has gained since takes its default.
+    fn in_todays_order(&self, op: &Op, stored: Vec<Arg>) -> Result<Vec<Arg>> {
+        if op.is_opaque() {
+            return Ok(stored);
+        }
+        let names = self.parameters.get(op.name()).filter(|names| names.len() == stored.len());
+        let names = names.ok_or_else(|| damaged("a call does not fit its op's signature"))?;
+        if let Some(unknown) = names.iter().find(|name| op.schema().position(name).is_none()) {
+            return Err(Error::NeedsUpgrade(format!("the parameter `{unknown}` of {}", op.name())));
+        }
+        Ok(op.schema().bind(names.iter().map(String::as_str).zip(stored).collect())?)
     }
 
     fn weight(&self, weight: wire::Weight, val: &Val) -> Result<Weight> {
@@ -196,6 +217,7 @@ impl Decoder<'_> {
             Delegate::new(self.string(wire.name)?, self.string(wire.backend)?, inputs, val.tensors().to_vec());
         delegate.symbols = all(wire.symbols, |symbol| entry(&self.symbols, symbol))?;
         delegate.compiled = Compiled::new(wire.blob, all(wire.constants, |segment| entry(self.segments, segment))?);
+        delegate.compiled.version = self.blob_versions.get(&wire.name).copied().unwrap_or(0);
         delegate.compiled.overwrites =
             all(wire.overwrites, |(input, output)| Ok(Overwrite { input: input as usize, output: output as usize }))?;
         delegate.ops = all(wire.ops, |(name, target, origin)| {
@@ -207,25 +229,58 @@ impl Decoder<'_> {
     }
 
     fn arg(&mut self, flat: &mut std::vec::IntoIter<wire::Arg>, depth: usize) -> Result<Arg> {
-        Ok(
-            match flat
-                .next()
-                .filter(|_| depth < DEEPEST)
-                .ok_or_else(|| damaged("an argument is cut short or nested too deeply"))?
-            {
-                wire::Arg::None => Arg::None,
-                wire::Arg::Bool(value) => Arg::Bool(value),
-                wire::Arg::Int(dim) => Arg::Int(self.dim(dim)?),
-                wire::Arg::Float(value) => Arg::Float(value),
-                wire::Arg::Str(text) => Arg::Str(self.text(text)?),
-                wire::Arg::DType(name) => Arg::DType(self.dtype(name)?),
-                wire::Arg::Value(position) => Arg::Value(id(position)),
-                wire::Arg::Number(position) => Arg::Number(id(position)),
-                wire::Arg::List(count) => {
-                    Arg::List((0..count).map(|_| self.arg(flat, depth + 1)).collect::<Result<_>>()?)
-                }
-                wire::Arg::Graph(position) => self.graph(position, depth + 1)?.into(),
-            },
-        )
+        let next = flat.next().filter(|_| depth < DEEPEST);
+        let next = next.ok_or_else(|| damaged("an argument is cut short or nested too deeply"))?;
+        Ok(match next {
+            wire::Arg::None => Arg::None,
+            wire::Arg::Bool(value) => Arg::Bool(value),
+            wire::Arg::Int(dim) => Arg::Int(self.dim(dim)?),
+            wire::Arg::Float(value) => Arg::Float(value),
+            wire::Arg::Str(text) => Arg::Str(self.text(text)?),
+            wire::Arg::DType(name) => Arg::DType(self.dtype(name)?),
+            wire::Arg::Value(position) => Arg::Value(id(position)),
+            wire::Arg::Number(position) => Arg::Number(id(position)),
+            wire::Arg::List(count) => Arg::List((0..count).map(|_| self.arg(flat, depth + 1)).collect::<Result<_>>()?),
+            wire::Arg::Graph(position) => self.graph(position, depth + 1)?.into(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::artifact::encode;
+
+    /// The call `aten.sub(%x, 5, alpha=3)`, as a release with other parameters would have stored it.
+    fn stored_with(change: impl FnOnce(&mut Vec<String>, &mut Vec<wire::Arg>)) -> Result<String> {
+        let text = "%x = input : f32[2]  %y = aten.sub.Tensor(%x, 5, 3)  return (%y)";
+        let (mut description, _) = encode::program(&text.parse().unwrap()).unwrap();
+        let wire::Kind::Call { args, .. } = &mut description.program.graphs[0].nodes[1].kind else { panic!() };
+        change(&mut description.signatures[0].parameters, args);
+        Ok(program(description, &[])?.to_string())
+    }
+
+    #[test]
+    fn a_parameter_that_an_op_has_gained_takes_its_default() {
+        let read = stored_with(|names, args| {
+            names.pop();
+            args.pop();
+        });
+        assert!(read.unwrap().contains("aten.sub.Tensor(%x, 5, 1)"));
+    }
+
+    #[test]
+    fn arguments_follow_their_names() {
+        let read = stored_with(|names, _| names.swap(1, 2));
+        assert!(read.unwrap().contains("aten.sub.Tensor(%x, 3, 5)"));
+    }
+
+    #[test]
+    fn a_parameter_from_a_later_release_asks_for_an_upgrade() {
+        let read = stored_with(|names, args| {
+            names.push("saturates".into());
+            args.push(wire::Arg::Bool(true));
+        });
+        assert!(matches!(read, Err(Error::NeedsUpgrade(what)) if what.contains("`saturates` of aten.sub.Tensor")));
     }
 }

@@ -4,13 +4,14 @@ use depute_ir::{
     Arg, Delegate, Dim, Graph, ModuleCall, NodeId, NodeKind, NodeView, Op, Origin, Program, Slot, Storage, Symbol,
     TensorType, Val, Weight, WeightKind,
 };
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
+use super::description::Description;
 use super::wire;
 use crate::Result;
 
 /// The program, and the segments that it refers to by position. Storage that is used twice is one segment.
-pub(super) fn program(program: &Program) -> Result<(wire::Program, Vec<Storage>)> {
+pub(super) fn program(program: &Program) -> Result<(Description, Vec<Storage>)> {
     let mut encoder = Encoder { symbols: program.symbols(), ..Encoder::default() };
     let interface = program.interface();
     interface.guards.iter().for_each(|guard| guard.condition.for_each_symbol(&mut |symbol| _ = encoder.symbol(symbol)));
@@ -33,12 +34,17 @@ pub(super) fn program(program: &Program) -> Result<(wire::Program, Vec<Storage>)
         let name = encoder.text(symbol.name());
         encoder.wire.symbols.push((name, *symbol.range().start(), *symbol.range().end()));
     }
-    Ok((encoder.wire, encoder.segments))
+    let Encoder { wire, signatures, blob_versions, segments, .. } = encoder;
+    Ok((Description { program: wire, signatures, blob_versions, segment_sizes: Vec::new() }, segments))
 }
 
 #[derive(Default)]
 struct Encoder {
     wire: wire::Program,
+    signatures: Vec<wire::Signature>,
+    /// The ops that are in `signatures`.
+    known_ops: HashSet<wire::Text>,
+    blob_versions: Vec<wire::BlobVersion>,
     segments: Vec<Storage>,
     symbols: Vec<Symbol>,
     texts: HashMap<String, u32>,
@@ -70,7 +76,7 @@ impl Encoder {
     }
 
     fn segment(&mut self, storage: &Storage) -> u32 {
-        *self.segment_positions.entry(storage.identity()).or_insert_with(|| push(&mut self.segments, storage.clone()))
+        *self.segment_positions.entry(storage.key()).or_insert_with(|| push(&mut self.segments, storage.clone()))
     }
 
     fn dim(&mut self, dim: &Dim) -> wire::Dim {
@@ -145,6 +151,10 @@ impl Encoder {
     fn op(&mut self, op: &Op) -> wire::Op {
         let name = self.text(op.name());
         if !op.is_opaque() {
+            if self.known_ops.insert(name) {
+                let parameters = op.schema().parameters().iter().map(|parameter| parameter.name().to_owned());
+                self.signatures.push(wire::Signature { op: op.name().to_owned(), parameters: parameters.collect() });
+            }
             return wire::Op::Known(name);
         }
         let parameters = op.schema().parameters().iter().map(|parameter| self.text(parameter.name())).collect();
@@ -171,8 +181,12 @@ impl Encoder {
 
     fn delegate(&mut self, delegate: &Delegate) -> wire::Delegate {
         let compiled = &delegate.compiled;
+        let name = self.text(&delegate.name);
+        if compiled.version != 0 {
+            self.blob_versions.push(wire::BlobVersion { delegate: name, version: compiled.version });
+        }
         wire::Delegate {
-            name: self.text(&delegate.name),
+            name,
             backend: self.text(&delegate.backend),
             inputs: delegate.inputs.iter().map(|tensor| self.tensor_type(tensor)).collect(),
             symbols: delegate.symbols.iter().map(|symbol| self.symbol(symbol)).collect(),

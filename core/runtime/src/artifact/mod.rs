@@ -2,7 +2,12 @@
 
 mod codec;
 mod decode;
+mod description;
+#[doc(hidden)]
+pub mod embedded;
 mod encode;
+mod format_1;
+mod sections;
 mod wire;
 
 use std::io::{self, Write};
@@ -11,9 +16,10 @@ use depute_ir::{Compiled, MappedFiles, Program, Storage};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::{Error, Result};
+use description::Description;
 
 /// The format version that this release writes. It reads this one and every earlier one.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 
 const MAGIC: &[u8; 8] = b"\x89DEPUTE\n";
 const HEADER_BYTES: usize = 32;
@@ -35,9 +41,9 @@ pub struct Artifact {
 impl Artifact {
     /// Encodes a program. The same program always gives the same bytes.
     pub fn new(program: &Program) -> Result<Artifact> {
-        let (wire, segments) = program.mapped_files().reading(|| encode::program(program))?;
-        let description =
-            codec::encode(&(wire, segments.iter().map(|segment| segment.size() as u64).collect::<Vec<_>>()))?;
+        let (mut description, segments) = program.mapped_files().reading(|| encode::program(program))?;
+        description.segment_sizes = segments.iter().map(|segment| segment.size() as u64).collect();
+        let description = description.to_bytes()?;
         let numbers = [u64::from(FORMAT_VERSION), description.len() as u64, xxh3_64(&description)];
         let front = [&MAGIC[..], numbers.map(u64::to_le_bytes).as_flattened(), &description].concat();
         Ok(Artifact { front, segments, files: program.mapped_files().clone() })
@@ -99,24 +105,42 @@ fn damaged(cause: &str) -> Error {
     Error::Damaged(cause.to_owned())
 }
 
-/// The checked bytes that describe the program.
-fn description(bytes: &[u8]) -> Result<&[u8]> {
-    if !is_artifact(bytes) {
-        return Err(damaged("it does not start as an artifact does"));
+/// The start of a file, which matches its checksum.
+struct Front<'a> {
+    version: u32,
+    description: &'a [u8],
+}
+
+impl Front<'_> {
+    fn of(bytes: &[u8]) -> Result<Front<'_>> {
+        if !is_artifact(bytes) {
+            return Err(damaged("it does not start as an artifact does"));
+        }
+        let truncated = || damaged("it is truncated");
+        let (header, rest) = bytes.split_first_chunk::<HEADER_BYTES>().ok_or_else(truncated)?;
+        let field = |position: usize| u64::from_le_bytes(header.as_chunks().0[position]);
+        let version = match u32::try_from(field(1)) {
+            Ok(version @ 1..=FORMAT_VERSION) => version,
+            Ok(found @ 1..) => return Err(Error::TooNew { found, known: FORMAT_VERSION }),
+            _ => return Err(damaged("its format version is not one that exists")),
+        };
+        let length = usize::try_from(field(2)).map_err(|_| truncated())?;
+        let description = rest.get(..length).ok_or_else(truncated)?;
+        if xxh3_64(description) != field(3) {
+            return Err(damaged("the program does not match its checksum"));
+        }
+        Ok(Front { version, description })
     }
-    let (header, rest) = bytes.split_first_chunk::<HEADER_BYTES>().ok_or_else(|| damaged("it is truncated"))?;
-    let [version, length, checksum] = [1, 2, 3].map(|field| u64::from_le_bytes(header.as_chunks().0[field]));
-    match u32::try_from(version) {
-        Ok(FORMAT_VERSION) => {}
-        Ok(found @ FORMAT_VERSION..) => return Err(Error::TooNew { found, known: FORMAT_VERSION }),
-        _ => return Err(damaged("its format version is not one that exists")),
+
+    fn size(&self) -> usize {
+        HEADER_BYTES + self.description.len()
     }
-    let description =
-        usize::try_from(length).ok().and_then(|length| rest.get(..length)).ok_or_else(|| damaged("it is truncated"))?;
-    if xxh3_64(description) == checksum {
-        Ok(description)
-    } else {
-        Err(damaged("the program does not match its checksum"))
+
+    fn decode(&self) -> Result<Description> {
+        match self.version {
+            1 => format_1::read_file(self.description),
+            _ => Description::from_bytes(self.description),
+        }
     }
 }
 
@@ -126,17 +150,17 @@ pub fn read(file: &Storage) -> Result<Program> {
 }
 
 fn decode_file(file: &Storage) -> Result<Program> {
-    let description = description(file.bytes()?)?;
-    let (wire, sizes): (wire::Program, Vec<u64>) = codec::decode(description)?;
-    let mut end = HEADER_BYTES + description.len();
+    let front = Front::of(file.bytes()?)?;
+    let description = front.decode()?;
+    let mut end = front.size();
     let mut segments = Vec::new();
-    for size in sizes {
+    for &size in &description.segment_sizes {
         let start = end.next_multiple_of(ALIGNMENT);
         end = start.saturating_add(usize::try_from(size).unwrap_or(usize::MAX));
         segments.push(file.slice(start..end).ok_or_else(|| damaged("it is truncated"))?);
     }
     match (end + CHECKSUM_BYTES).cmp(&file.size()) {
-        std::cmp::Ordering::Equal => decode::program(wire, &segments),
+        std::cmp::Ordering::Equal => decode::program(description, &segments),
         std::cmp::Ordering::Greater => Err(damaged("it is truncated")),
         std::cmp::Ordering::Less => Err(damaged("there are extra bytes at its end")),
     }
@@ -148,19 +172,20 @@ pub fn check_weights(file: &Storage) -> Result<()> {
 }
 
 fn check_segments(bytes: &[u8]) -> Result<()> {
-    match bytes[HEADER_BYTES + description(bytes)?.len()..].split_last_chunk() {
+    match bytes[Front::of(bytes)?.size()..].split_last_chunk() {
         Some((data, checksum)) if xxh3_64(data) == u64::from_le_bytes(*checksum) => Ok(()),
         _ => Err(damaged("the weights do not match their checksum")),
     }
 }
 
 /// Encodes a program as a delegate's blob and constants, for a backend whose compiled form is itself a program.
+#[deprecated = "give your blob an encoding of its own, and number it with `Compiled::version`"]
 pub fn embed(program: &Program) -> Result<Compiled> {
-    let (wire, constants) = encode::program(program)?;
-    Ok(Compiled::new(codec::encode(&wire)?, constants))
+    embedded::write(program)
 }
 
-/// The program that [`embed`] encoded.
+/// The program that [`embed`] encoded, in this release or an earlier one.
+#[deprecated = "give your blob an encoding of its own, and number it with `Compiled::version`"]
 pub fn extract(compiled: &Compiled) -> Result<Program> {
-    decode::program(codec::decode(&compiled.blob)?, &compiled.constants)
+    embedded::read(compiled)
 }

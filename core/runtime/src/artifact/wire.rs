@@ -1,4 +1,5 @@
-//! Format version 1. These types are frozen: changing one means a new version, and a migration from this one.
+//! The types in an artifact's sections. They are frozen, except that an enum may gain variants at its end. Anything
+//! else that is new goes in a section of its own.
 //!
 //! They are flat, because the decoder has no limit on depth. A `u32` is a position in one of the program's tables.
 
@@ -157,4 +158,17 @@ pub enum Dim {
     Const(i64),
     /// As the text form writes it.
     Expression(Text),
+}
+
+/// The names of an op's parameters when the artifact was written, in the order of its calls' arguments.
+#[derive(Serialize, Deserialize)]
+pub struct Signature {
+    pub op: String,
+    pub parameters: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct BlobVersion {
+    pub delegate: Text,
+    pub version: u32,
 }

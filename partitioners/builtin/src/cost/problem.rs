@@ -83,7 +83,7 @@ impl Problem {
             let bytes = bytes(node);
             if let Some(constant) = node.as_constant() {
                 let identity =
-                    if constant.storage().is_absent() { node.name.to_string() } else { constant.storage().identity() };
+                    if constant.storage().is_absent() { node.name.to_string() } else { constant.storage().key() };
                 let position = *positions.entry(identity).or_insert(held.len());
                 held.resize_with(held.len().max(position + 1), || Held {
                     users: Vec::new(),
