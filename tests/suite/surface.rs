@@ -7,7 +7,7 @@ use quote::{ToTokens, quote};
 use syn::{Attribute, ImplItem, Item, TraitItem, UseTree, Visibility};
 
 /// Each crate, and those of ours that it may use. `docs/architecture.md` says why.
-const CRATES: [(&str, &[&str]); 9] = [
+const CRATES: [(&str, &[&str]); 13] = [
     ("core/ir", &[]),
     ("core/pt2", &["ir"]),
     ("core/lower", &["ir"]),
@@ -17,6 +17,10 @@ const CRATES: [(&str, &[&str]); 9] = [
     ("backends/fusion", &["ir"]),
     ("backends/cpu", &["fusion", "ir", "lower", "runtime"]),
     ("backends/cuda", &["fusion", "ir", "lower", "runtime"]),
+    ("toolchain/depute", &["cpu", "cuda", "ir", "lower", "partitioners", "pt2", "runtime", "sharding"]),
+    ("tests/conformance", &["depute"]),
+    ("backends/example", &["depute"]),
+    ("toolchain/python", &["depute"]),
 ];
 
 fn in_repository(path: &str) -> PathBuf {
@@ -27,8 +31,22 @@ fn in_repository(path: &str) -> PathBuf {
 fn crates_depend_only_on_those_below_them() {
     for (folder, allowed) in CRATES {
         let manifest = std::fs::read_to_string(in_repository(folder).join("Cargo.toml")).unwrap();
-        let ours = manifest.lines().filter_map(|line| line.strip_prefix("depute")?.split(['.', ' ']).next());
-        assert_eq!(ours.map(|name| name.trim_start_matches('-')).collect::<Vec<_>>(), allowed, "{folder}");
+        let (_, rest) = manifest.split_once("[dependencies]\n").unwrap();
+        let names =
+            rest.lines().take_while(|line| !line.starts_with('[')).filter_map(|line| line.split(['.', ' ']).next());
+        let ours = names.filter(|name| name.starts_with("depute")).map(|name| name.trim_start_matches("depute-"));
+        assert_eq!(ours.collect::<Vec<_>>(), allowed, "{folder}");
+    }
+}
+
+#[test]
+fn every_crate_is_in_the_table() {
+    for group in ["core", "partitioners", "backends", "toolchain"] {
+        for entry in std::fs::read_dir(in_repository(group)).unwrap().map(Result::unwrap) {
+            let folder = format!("{group}/{}", entry.file_name().display());
+            let is_crate = entry.path().join("Cargo.toml").exists();
+            assert!(!is_crate || CRATES.iter().any(|(listed, _)| *listed == folder), "{folder}");
+        }
     }
 }
 
@@ -60,28 +78,48 @@ fn names(tree: &UseTree) -> Vec<String> {
 
 #[derive(Default)]
 struct Surface {
+    /// The crate's path, and the names that it exports with `pub use`. Some are modules.
+    root: String,
+    reexported: Vec<String>,
     /// The modules in which users find each name.
     exported: BTreeMap<String, BTreeSet<String>>,
     /// The lines about each name that is public in its own file.
     described: BTreeSet<(String, String)>,
 }
 
+fn items(file: &Path) -> Vec<Item> {
+    syn::parse_file(&std::fs::read_to_string(file).unwrap()).unwrap().items
+}
+
 impl Surface {
+    fn of(folder: &str) -> Surface {
+        let file = in_repository(folder).join("src/lib.rs");
+        let mut surface = Surface { root: folder.to_owned(), ..Surface::default() };
+        for item in items(&file) {
+            if let Item::Use(import) = item
+                && is_shown(&import.vis, &import.attrs)
+            {
+                surface.reexported.extend(names(&import.tree));
+            }
+        }
+        surface.read(&file, Some(folder));
+        surface
+    }
+
     /// `module` is `None` below a private one.
     fn read(&mut self, file: &Path, module: Option<&str>) {
-        for item in syn::parse_file(&std::fs::read_to_string(file).unwrap()).unwrap().items {
+        for item in items(file) {
             let mut exported = Vec::new();
             match &item {
                 // The format's own types share names with the IR's.
                 Item::Mod(inner) if inner.content.is_none() && inner.ident != "wire" => {
                     let flat = file.with_file_name(format!("{}.rs", inner.ident));
-                    let path = module
-                        .filter(|_| is_shown(&inner.vis, &inner.attrs))
-                        .map(|outer| format!("{outer}::{}", inner.ident));
-                    self.read(
-                        &if flat.exists() { flat } else { flat.with_extension("").join("mod.rs") },
-                        path.as_deref(),
-                    );
+                    let nested = flat.with_extension("").join("mod.rs");
+                    let is_reexported = self.reexported.contains(&inner.ident.to_string());
+                    let outer = module.or(is_reexported.then_some(&self.root));
+                    let outer = outer.filter(|_| is_shown(&inner.vis, &inner.attrs));
+                    let path = outer.map(|outer| format!("{outer}::{}", inner.ident));
+                    self.read(if flat.exists() { &flat } else { &nested }, path.as_deref());
                 }
                 Item::Use(import) if is_shown(&import.vis, &import.attrs) => exported = names(&import.tree),
                 Item::Impl(block) => self.implementation(block),
@@ -152,13 +190,9 @@ fn definition(item: &Item) -> Option<(String, Vec<String>)> {
 fn the_rust_surface_is_as_promised() {
     let folders = CRATES.map(|(folder, _)| folder);
     let mut listing = String::new();
-    for folder in folders
-        .into_iter()
-        .filter(|folder| *folder != "backends/fusion")
-        .chain(["toolchain/depute", "tests/conformance"])
-    {
-        let mut surface = Surface::default();
-        surface.read(&in_repository(folder).join("src/lib.rs"), Some(folder));
+    let has_no_api = ["backends/fusion", "backends/example", "toolchain/python"];
+    for folder in folders.into_iter().filter(|folder| !has_no_api.contains(folder)) {
+        let surface = Surface::of(folder);
         for (name, modules) in &surface.exported {
             listing.extend(modules.iter().map(|module| format!("{module}::{name}\n")));
             listing.extend(

@@ -1,35 +1,103 @@
-//! The ops that the compiler makes and the planner reads. They are stored in artifacts, so they may only be added to.
+//! The ops that the compiler makes and the planner reads.
 //!
-//! Unless it says otherwise, each takes and gives f32. An `epilogue` is a loop's body whose first input is the op's own
-//! result and whose others are the `extras`.
+//! Artifacts store them with these names and parameters. A change to one, or to [`PANEL`], needs a new
+//! [`BLOB_VERSION`], and the loader must go on reading the old. Unless it says otherwise, each takes and gives f32.
 
-use depute_ir::Op;
-use depute_ir::once::Lazy;
+use depute_fusion::{EpilogueLoop, ReducedDims, Windows, fused_op, mode};
+use depute_ir::{DType, Dim, NodeId};
+
+/// 0 is release 1's. 1 adds [`PackOp`].
+pub const BLOB_VERSION: u32 = 1;
 
 /// The columns of a matrix are packed in panels this wide, whatever the instruction set.
 pub const PANEL: usize = 16;
 
-macro_rules! fused {
-    ($($(#[$doc:meta])+ $item:ident = $name:literal [$($parameter:ident),*];)*) => {$(
-        $(#[$doc])+
-        pub static $item: Lazy<Op> = Lazy::new(|| Op::opaque(concat!("cpu.", $name, ".default"), [$(stringify!($parameter)),*], None));
-    )*};
+/// Whether the tuned kernels read this dtype, in panels or elsewhere. They compute in f32.
+pub fn is_tuned_dtype(dtype: DType) -> bool {
+    matches!(dtype, DType::F32 | DType::F16 | DType::BF16)
 }
 
-fused! {
-    /// `input @ weight + bias`, per batch if there are batches. A `packed` weight is `[batch, panel, row, PANEL]`, of any float.
-    MATMUL = "matmul" [input, weight, packed, bias, epilogue, extras];
-    /// A product of each window with `weight`, which is `[group, tap * channel, output]` unless it is `packed`.
-    /// In every window op, `padding` is that at the start. The result's size implies that at the end.
-    CONVOLUTION = "convolution" [input, weight, packed, bias, kernel_size, stride, padding, dilation, epilogue, extras];
-    /// A convolution of each channel of an image with its own column of `weight`, which is `[tap, channel]`.
-    DEPTHWISE = "depthwise" [input, weight, bias, kernel_size, stride, padding, dilation, epilogue, extras];
-    /// The `mode` "max" or "mean" of each window of an image.
-    POOL = "pool" [input, mode, kernel_size, stride, padding, dilation, count_include_pad, divisor_override];
-    /// The variance over the dims `dim`, or its root.
-    VARIANCE = "variance" [input, dim, correction, takes_root];
-    /// The panels of a constant that is `[group, column, terms...]`, made when the delegate is loaded.
-    PACK = "pack" [columns];
-    /// The columns of a packed `weight` at `index`, as rows. It lets an embedding share the weights of a tied head.
-    LOOKUP = "lookup" [weight, index, count];
+fused_op! {
+    /// `input @ weight + bias`, for each batch if there are batches.
+    pub struct MatmulOp = "cpu.matmul.default" {
+        pub input: NodeId,
+        pub weight: NodeId,
+        /// Whether the weight is `[batch, panel, depth, PANEL]`, in any tuned dtype.
+        pub packed: bool,
+        pub bias: Option<NodeId>,
+        pub epilogue: EpilogueLoop,
+    }
+}
+
+fused_op! {
+    /// The product of each window of an image with the weight.
+    pub struct ConvolutionOp = "cpu.convolution.default" {
+        pub input: NodeId,
+        /// `[group, tap * channel, output]`, unless it is packed.
+        pub weight: NodeId,
+        pub packed: bool,
+        pub bias: Option<NodeId>,
+        /// Here and below, the padding is that at the start. The result's size implies that at the end.
+        pub windows: Windows,
+        pub epilogue: EpilogueLoop,
+    }
+}
+
+fused_op! {
+    /// A convolution of each channel of an image with a filter of its own.
+    pub struct DepthwiseOp = "cpu.depthwise.default" {
+        pub input: NodeId,
+        /// `[tap, channel]`.
+        pub weight: NodeId,
+        pub bias: Option<NodeId>,
+        pub windows: Windows,
+        pub epilogue: EpilogueLoop,
+    }
+}
+
+mode! {
+    pub enum PoolMode {
+        Max = "max",
+        Mean = "mean",
+    }
+}
+
+fused_op! {
+    /// The maximum or the mean of each window of an image.
+    pub struct PoolOp = "cpu.pool.default" {
+        pub input: NodeId,
+        pub mode: PoolMode,
+        pub windows: Windows,
+        /// As in `aten.avg_pool2d`. A maximum has neither.
+        pub count_include_pad: Option<bool>,
+        pub divisor_override: Option<i64>,
+    }
+}
+
+fused_op! {
+    /// The variance, or with `takes_root` the standard deviation.
+    pub struct VarianceOp = "cpu.variance.default" {
+        pub input: NodeId,
+        pub dim: ReducedDims,
+        pub correction: f64,
+        pub takes_root: bool,
+    }
+}
+
+fused_op! {
+    /// The panels of a constant, made when the delegate is loaded.
+    pub struct PackOp = "cpu.pack.default" {
+        /// `[group, column, depth...]`.
+        pub columns: NodeId,
+    }
+}
+
+fused_op! {
+    /// Some columns of a packed weight, as rows. It lets an embedding share the weights of a tied head.
+    pub struct LookupOp = "cpu.lookup.default" {
+        pub weight: NodeId,
+        pub index: NodeId,
+        /// How many columns the weight has.
+        pub count: Dim,
+    }
 }

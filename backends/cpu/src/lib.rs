@@ -4,58 +4,28 @@
 //!   makes is a program again, with fused ops in it, and runs on any CPU.
 //! - `plan` works once for each set of sizes. It chooses layouts, turns views into strides and places values in memory.
 //! - `kernels` know nothing of graphs.
+//!
+//! Without the feature `compile`, which is on by default, the crate only runs artifacts.
 
+#[cfg(feature = "compile")]
 mod compile;
 mod fused;
 mod kernels;
 mod options;
+mod panels;
 mod plan;
 mod simd;
 
 use std::sync::Arc;
 
-use depute_ir::{Compiled, Delegate, NodeView, Options, Program, Sizes};
-use depute_lower::{Backend, Declined, DeviceProfile, PluginError, Work};
+use depute_ir::{Delegate, Sizes};
 use depute_runtime::{BackendError, Executable, Loader, Prepared};
 
+#[cfg(feature = "compile")]
+pub use compile::CpuBackend;
 pub use simd::InstructionSet;
 
 const NAME: &str = "cpu";
-
-/// Compiles regions for the CPU.
-#[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct CpuBackend;
-
-impl Backend for CpuBackend {
-    fn name(&self) -> &str {
-        NAME
-    }
-
-    fn supports(&self, node: NodeView<'_>) -> Result<(), Declined> {
-        match node.op() {
-            Some(op) if op.control().is_some() => {
-                Err(Declined::because("control flow runs outside delegates; its bodies are offered"))
-            }
-            Some(op) if !op.is_opaque() => Ok(()),
-            op => Err(Declined::because(op.and_then(|op| op.why_opaque()).unwrap_or("unknown op"))),
-        }
-    }
-
-    fn compile(&self, region: &Program, options: &Options) -> Result<Compiled, PluginError> {
-        compile::region(region, options::Arithmetic::of(options)?)
-    }
-
-    fn profile(&self) -> Option<DeviceProfile> {
-        DeviceProfile::from_json(include_str!("../profile.json")).ok()
-    }
-
-    fn work(&self, node: NodeView<'_>) -> Work {
-        let mut work = Work::of(node);
-        node.for_each_part(&mut |part| work.flops -= plan::saved_by_winograd(part).unwrap_or(0.0));
-        work
-    }
-}
 
 /// Runs what [`CpuBackend`] compiled. The default uses the best instruction set that this processor has.
 #[derive(Clone, Copy, Debug)]
@@ -79,6 +49,10 @@ impl Default for CpuLoader {
 impl Loader for CpuLoader {
     fn name(&self) -> &str {
         NAME
+    }
+
+    fn latest_blob_version(&self) -> u32 {
+        fused::BLOB_VERSION
     }
 
     fn load(&self, delegate: &Delegate) -> Result<Box<dyn Executable>, BackendError> {

@@ -4,8 +4,11 @@
 //! - `plan` defines that plan, which is what an artifact holds.
 //! - `run` compiles the C for the device at hand, and queues the plan's launches.
 //! - `api` binds the driver, NVRTC and cuBLASLt.
+//!
+//! Without the feature `compile`, which is on by default, the crate only runs artifacts.
 
 mod api;
+#[cfg(feature = "compile")]
 mod compile;
 mod error;
 mod plan;
@@ -14,69 +17,18 @@ mod run;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use depute_ir::Delegate;
 use depute_ir::once::OnceBox;
-use depute_ir::{Compiled, Delegate, NodeView, Options, Program};
-use depute_lower::{Backend, Declined, DeviceProfile, PluginError};
 use depute_runtime::{BackendError, Executable, Loader};
 
 use api::Search;
+#[cfg(feature = "compile")]
+pub use compile::CudaBackend;
 pub use error::Error;
 use error::Result;
 use run::Gpu;
 
 const NAME: &str = "cuda";
-
-/// Published figures by the GPU's name, the default first.
-const PROFILES: [(&str, &str); 3] = [
-    ("a100", include_str!("../profiles/a100.json")),
-    ("h100", include_str!("../profiles/h100.json")),
-    ("t4", include_str!("../profiles/t4.json")),
-];
-
-/// Compiles regions for NVIDIA's GPUs. With the option `tf32=true`, cuBLASLt may round f32 operands to TF32.
-#[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct CudaBackend;
-
-impl CudaBackend {
-    /// The built-in profiles by name, such as `h100`.
-    pub fn profiles() -> impl Iterator<Item = (&'static str, DeviceProfile)> {
-        PROFILES.into_iter().filter_map(|(name, text)| Some((name, DeviceProfile::from_json(text).ok()?)))
-    }
-
-    /// The CUDA C of a delegate that this backend compiled.
-    #[doc(hidden)]
-    pub fn source(delegate: &Delegate) -> Result<String> {
-        plan::source(&plan::read(delegate)?).map(str::to_owned)
-    }
-}
-
-impl Backend for CudaBackend {
-    fn name(&self) -> &str {
-        NAME
-    }
-
-    fn supports(&self, node: NodeView<'_>) -> Result<(), Declined> {
-        let mut objection = None;
-        node.for_each_part(&mut |part| objection = objection.take().or_else(|| compile::objection(part)));
-        objection.map_or(Ok(()), |why| Err(Declined::because(why)))
-    }
-
-    fn compile(&self, region: &Program, options: &Options) -> Result<Compiled, PluginError> {
-        let mut allows_tf32 = false;
-        for (name, value) in options {
-            allows_tf32 = match (name.as_str(), value.to_lowercase().parse()) {
-                ("tf32", Ok(value)) => value,
-                _ => return Err(format!("there is no option `{name}={value}`; the only one is `tf32=true`").into()),
-            };
-        }
-        Ok(compile::region(region, allows_tf32)?)
-    }
-
-    fn profile(&self) -> Option<DeviceProfile> {
-        CudaBackend::profiles().next().map(|(_, profile)| profile)
-    }
-}
 
 /// Runs what [`CudaBackend`] compiled, on the first visible GPU. Clones share that GPU and the weights on it.
 #[derive(Clone)]
@@ -132,6 +84,10 @@ impl CudaLoader {
 impl Loader for CudaLoader {
     fn name(&self) -> &str {
         NAME
+    }
+
+    fn latest_blob_version(&self) -> u32 {
+        plan::BLOB_VERSION
     }
 
     fn load(&self, delegate: &Delegate) -> Result<Box<dyn Executable>, BackendError> {

@@ -1,7 +1,7 @@
 use depute_ir::formula::{Binary, Formula, Step};
 use depute_ir::{DType, Error, Graph, NodeKind, NodeView, Result};
 
-/// What a fused loop computes for each element, in single precision. A bool is 0 or 1.
+/// What a fused loop computes for each element, in f32. A bool is 0 or 1.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Expression {
@@ -20,17 +20,17 @@ pub enum Instruction {
     Narrow(DType, usize),
 }
 
-fn fits_single(dtype: DType) -> bool {
+fn fits_f32(dtype: DType) -> bool {
     matches!(dtype, DType::F32 | DType::F16 | DType::BF16 | DType::Bool)
 }
 
 impl Expression {
-    /// Whether single precision gives this node's result. Integer arithmetic and doubles need more.
+    /// Whether f32 gives this node's result. Integer arithmetic and doubles need more.
     pub fn admits(node: NodeView<'_>) -> bool {
         let Some(Ok(Some(formula))) = node.args().map(|args| args.formula()) else { return false };
         let only_converts =
             formula.steps.len() == 1 && (formula.compute != DType::F64 || formula.result != DType::Bool);
-        fits_single(formula.result) && (fits_single(formula.compute) || only_converts)
+        fits_f32(formula.result) && (fits_f32(formula.compute) || only_converts)
     }
 
     /// The expression of a loop's body.

@@ -1,14 +1,9 @@
 use std::sync::Arc;
 
-use depute_ir::{Arg, Graph, NodeId, NodeView, Op, Result, Rewriter, rewrite};
+use depute_ir::{Graph, NodeId, NodeView, Result, Rewriter, rewrite};
 
-use crate::Expression;
+use crate::{Expression, FusedOp, LoopOp, MOST_OPERANDS};
 
-/// The op that [`fuse_loops`] makes. Its `body` maps one element of each of its `operands`, broadcast, to one result.
-pub const LOOP: &str = "fused.loop.default";
-
-/// A loop reads at most this many tensors.
-pub const MOST_OPERANDS: usize = 10;
 const MOST_CALLS: usize = 16;
 
 #[derive(Clone, Default)]
@@ -26,7 +21,7 @@ enum Readers {
     Several,
 }
 
-/// Makes a [`LOOP`] of every pointwise call that an [`Expression`] can hold. A call moves into the loop that reads it
+/// Makes a [`LOOP`](crate::LOOP) of every pointwise call that an [`Expression`] can hold. A call moves into the loop that reads it
 /// if nothing else reads it and it has that loop's shape, so nothing is computed twice.
 pub fn fuse_loops(graph: &Graph) -> Result<Graph> {
     let mut readers = vec![Readers::Nobody; graph.node_count()];
@@ -49,13 +44,13 @@ pub fn fuse_loops(graph: &Graph) -> Result<Graph> {
             *seen = if *seen == Readers::Nobody || *seen == reader { reader } else { Readers::Several };
         }
     }
-    let op = Op::opaque(LOOP, ["body", "operands"], None);
     rewrite(graph, |rewriter, node| match group_of[node.id().index()].map(|group| &groups[group]) {
         None => rewriter.keep(node).map(drop),
         Some(group) if group.calls[0] != node.id() => Ok(()),
         Some(group) => {
-            let args = vec![Arg::Graph(Arc::new(group.body(graph)?)), rewriter.arg(&group.operands[..].into())?];
-            let fused = rewriter.builder().call_as(&op, args, node.val.clone(), Vec::new());
+            let body = Arc::new(group.body(graph)?);
+            let operands = group.operands.iter().map(|id| rewriter.get(*id)).collect::<Result<_>>()?;
+            let fused = LoopOp { body, operands }.emit(rewriter.builder(), node.val.clone());
             rewriter.builder().rename(fused, node.name.clone());
             rewriter.replace(node.id(), fused);
             Ok(())

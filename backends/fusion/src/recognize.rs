@@ -1,18 +1,11 @@
 //! Finds attention, norms and softmax, which every target has kernels for.
 
-use depute_ir::once::Lazy;
 use depute_ir::ops::Args;
-use depute_ir::{
-    Arg, Builder, DType, Dim, Graph, NodeId, NodeKind, NodeView, Op, Result, TensorType, args, passes, rewrite,
-};
+use depute_ir::{Builder, DType, Dim, Graph, NodeId, NodeKind, NodeView, Result, TensorType, args, passes, rewrite};
 
-/// Attention with an additive `mask`. Keys and values may have fewer heads than queries.
-pub static ATTENTION: Lazy<Op> =
-    Lazy::new(|| Op::opaque("fused.attention.default", ["query", "key", "value", "mask", "is_causal", "scale"], None));
-
-/// The `mode` "layer", "rms" or "softmax" over the dims `dim`.
-pub static NORMALIZE: Lazy<Op> =
-    Lazy::new(|| Op::opaque("fused.normalize.default", ["input", "mode", "dim", "weight", "bias", "eps"], None));
+#[cfg(doc)]
+use crate::{ATTENTION, NORMALIZE};
+use crate::{AttentionOp, FusedOp, NormMode, NormOp, ReducedDims};
 
 const RECOGNIZED: [&str; 6] = [
     "aten.scaled_dot_product_attention",
@@ -45,9 +38,6 @@ pub fn to_primitives(graph: &Graph) -> Result<Graph> {
     passes::merge_nested_updates(crate::simplify(&passes::decompose(graph, is_16_bit_addmm)?)?)
 }
 
-/// A fused op and its arguments.
-type Found = (&'static Op, Vec<Arg>);
-
 /// Decomposes and simplifies a region, and puts [`ATTENTION`] and [`NORMALIZE`] in place of the nodes that they can
 /// stand for and that `accepts`. They keep their operands' dtypes. A few composite ops may be left to decompose.
 pub fn with_fused_ops(region: &Graph, accepts: fn(NodeView<'_>) -> bool) -> Result<Graph> {
@@ -55,16 +45,17 @@ pub fn with_fused_ops(region: &Graph, accepts: fn(NodeView<'_>) -> bool) -> Resu
     for constant in region.nodes().filter_map(|node| node.node().as_constant()) {
         constant.storage().bytes()?;
     }
-    let recognized = rewrite(&crate::simplify(&passes::decompose(region, wants_whole)?)?, |rewriter, old| {
+    let simplified = crate::simplify(&passes::decompose(region, wants_whole)?)?;
+    let recognized = rewrite(&simplified, |rewriter, old| {
         let kept = rewriter.keep(old)?;
         let builder = rewriter.builder();
         let found = match old.is("aten.scaled_dot_product_attention") {
             _ if !accepts(old) => None,
-            true => attention(builder, kept)?,
-            false => norm(builder.node(kept)),
+            true => attention(builder, kept)?.map(|attention| attention.to_call()),
+            false => norm(builder.node(kept)).map(|norm| norm.to_call()),
         };
-        if let Some((op, args)) = found {
-            let fused = builder.call_as(op, args, old.val.clone(), Vec::new());
+        if let Some(call) = found {
+            let fused = call.emit(builder, old.val.clone());
             rewriter.replace(old.id(), fused);
         }
         Ok::<_, depute_ir::Error>(())
@@ -78,25 +69,38 @@ pub fn first_result_of(node: NodeView<'_>) -> Option<Args<'_>> {
     node.producer().args().filter(|_| is_first && node.tensor().is_some())
 }
 
-fn norm(node: NodeView<'_>) -> Option<Found> {
+fn norm(node: NodeView<'_>) -> Option<NormOp> {
     let args = first_result_of(node)?;
-    let own = |name| args.get(name).clone();
     match args.op().name() {
-        "aten.native_layer_norm.default" => {
-            let axes: Vec<i64> = (-(args.list("normalized_shape").len() as i64)..0).collect();
-            (!axes.is_empty())
-                .then(|| (&*NORMALIZE, args![own("input"), "layer", axes, own("weight"), own("bias"), own("eps")]))
-                .filter(|_| args.float("eps").is_ok())
-        }
-        "aten._softmax.default" if node.tensor()?.rank() > 0 => {
-            Some((&NORMALIZE, args![own("self"), "softmax", [own("dim")], Arg::None, Arg::None, 0.0]))
-        }
+        "aten.native_layer_norm.default" => layer_norm(&args),
+        "aten._softmax.default" if node.tensor()?.rank() > 0 => softmax(&args),
         "aten.mul.Tensor" => either_way(node, rms_norm).or_else(|| either_way(node, scaled_norm)),
         _ => None,
     }
 }
 
-fn either_way<'a>(node: NodeView<'a>, find: fn(NodeView<'a>, NodeView<'a>) -> Option<Found>) -> Option<Found> {
+fn layer_norm(args: &Args<'_>) -> Option<NormOp> {
+    let dim_count = args.list("normalized_shape").len() as i64;
+    if dim_count == 0 {
+        return None;
+    }
+    Some(NormOp {
+        input: args.operand("input").ok()?,
+        mode: NormMode::Layer,
+        dim: ReducedDims((-dim_count..0).collect()),
+        weight: args.get("weight").as_operand(),
+        bias: args.get("bias").as_operand(),
+        eps: args.float("eps").ok()?,
+    })
+}
+
+fn softmax(args: &Args<'_>) -> Option<NormOp> {
+    let input = args.operand("self").ok()?;
+    let dim = ReducedDims(vec![args.int("dim").ok()?]);
+    Some(NormOp { input, mode: NormMode::Softmax, dim, weight: None, bias: None, eps: 0.0 })
+}
+
+fn either_way<'a>(node: NodeView<'a>, find: fn(NodeView<'a>, NodeView<'a>) -> Option<NormOp>) -> Option<NormOp> {
     let [a, b] = node.operands()[..] else { return None };
     find(node.sibling(a), node.sibling(b)).or_else(|| find(node.sibling(b), node.sibling(a)))
 }
@@ -107,7 +111,7 @@ fn through<'a>(node: NodeView<'a>, op: &str) -> Option<NodeView<'a>> {
 }
 
 /// `x * rsqrt(mean(x^2, -1) + eps)`, which is how models spell RMS norm out.
-fn rms_norm(x: NodeView<'_>, factor: NodeView<'_>) -> Option<Found> {
+fn rms_norm(x: NodeView<'_>, factor: NodeView<'_>) -> Option<NormOp> {
     let sum = through(factor, "aten.rsqrt")?;
     let mean = through(sum, "aten.add")?;
     let squares = through(mean, "aten.mean.dim")?;
@@ -122,30 +126,28 @@ fn rms_norm(x: NodeView<'_>, factor: NodeView<'_>) -> Option<Found> {
     let of_mean = mean.args()?;
     let over_rows = of_mean.reduced_axes("dim", tensor.rank()).ok()? == [tensor.rank().checked_sub(1)?]
         && of_mean.flag("keepdim").ok()?;
-    let epsilon = of_sum.get("other").as_f64()? * of_sum.get("alpha").as_f64()?;
-    let is_single = tensor.dtype == DType::F32 && !of_mean.has("dtype");
-    (is_square && over_rows && is_single)
-        .then(|| (&*NORMALIZE, args![x.id(), "rms", [-1], Arg::None, Arg::None, epsilon]))
+    let eps = of_sum.get("other").as_f64()? * of_sum.get("alpha").as_f64()?;
+    let is_f32 = tensor.dtype == DType::F32 && !of_mean.has("dtype");
+    let norm = NormOp { input: x.id(), mode: NormMode::Rms, dim: ReducedDims(vec![-1]), weight: None, bias: None, eps };
+    (is_square && over_rows && is_f32).then_some(norm)
 }
 
 /// An RMS norm times a vector along its rows.
-fn scaled_norm(norm: NodeView<'_>, weight: NodeView<'_>) -> Option<Found> {
-    let args = norm
-        .args()
-        .filter(|args| norm.is(NORMALIZE.name()) && args.string("mode") == Some("rms") && !args.has("weight"))?;
-    let fits = weight.tensor()?.shape[..] == [norm.tensor()?.shape.last()?.clone()];
-    fits.then(|| {
-        (&*NORMALIZE, args![args.get("input").clone(), "rms", [-1], weight.id(), Arg::None, args.get("eps").clone()])
-    })
+fn scaled_norm(normalized: NodeView<'_>, weight: NodeView<'_>) -> Option<NormOp> {
+    let norm = NormOp::of(normalized).ok()??;
+    let is_plain_rms = norm.mode == NormMode::Rms && norm.weight.is_none();
+    let fits = weight.tensor()?.shape[..] == [normalized.tensor()?.shape.last()?.clone()];
+    (is_plain_rms && fits).then_some(NormOp { weight: Some(weight.id()), ..norm })
 }
 
-fn attention(builder: &mut Builder, call: NodeId) -> Result<Option<Found>> {
-    let Some(args) = builder.node(call).args().filter(|args| !args.has("scale") || args.float("scale").is_ok()) else {
-        return Ok(None);
-    };
-    let [query, key, value] = [args.operand("query")?, args.operand("key")?, args.operand("value")?];
+fn attention(builder: &mut Builder, call: NodeId) -> Result<Option<AttentionOp>> {
+    let Some(args) = builder.node(call).args() else { return Ok(None) };
+    let Ok(scale) = args.has("scale").then(|| args.float("scale")).transpose() else { return Ok(None) };
+    let query = args.operand("query")?;
+    let key = args.operand("key")?;
+    let value = args.operand("value")?;
     let mask = args.get("attn_mask").as_operand();
-    let settings = args![args.flag("is_causal")?, args.get("scale").clone()];
+    let is_causal = args.flag("is_causal")?;
     let ranks = [query, key, value, call].map(|id| builder.node(id).tensor().map_or(0, TensorType::rank));
     if ranks.iter().any(|rank| *rank < 2) {
         return Ok(None);
@@ -153,7 +155,7 @@ fn attention(builder: &mut Builder, call: NodeId) -> Result<Option<Found>> {
     let key = without_repeated_heads(builder, key)?;
     let value = without_repeated_heads(builder, value)?;
     let mask = mask.map(|mask| additive(builder, mask)).transpose()?;
-    Ok(Some((&ATTENTION, [args![query, key, value, mask], settings].concat())))
+    Ok(Some(AttentionOp { query, key, value, mask, is_causal, scale }))
 }
 
 /// Undoes `x[:, :, None].expand(...).reshape(...)`, with which models share a key or value among several queries.

@@ -16,64 +16,56 @@
 //! assert_eq!(text.parse::<Program>()?.to_string(), text);
 //! # Ok::<(), depute_ir::Error>(())
 //! ```
+//!
+//! | Folder | What it holds |
+//! |---|---|
+//! | `graph` | nodes, graphs, programs, the builder and the verifier |
+//! | `tensor` | dtypes, layouts, and the memory behind values |
+//! | `dim` | symbolic sizes |
+//! | `ops` | the op table |
+//! | `transform` | the rewriter and the passes |
+//! | `text` | the text form |
 
-mod arg;
-mod autocast;
-mod builder;
-mod delegate;
 mod dim;
-mod draft;
-mod dtype;
-mod effect;
 mod error;
-#[doc(hidden)]
-pub mod formula;
-mod functionalize;
 mod graph;
-mod layout;
-mod mapping;
-mod nested_updates;
-mod node;
 #[doc(hidden)]
 pub mod once;
 pub mod ops;
-mod origin;
-pub mod passes;
-mod program;
-mod rewrite;
-mod storage;
 mod tensor;
 mod text;
-mod val;
-mod verify;
-mod view;
+mod transform;
 
-pub use arg::Arg;
-pub use builder::{Builder, Values};
-pub use delegate::{Compiled, Delegate, DelegatedOp, Options, Overwrite};
 pub use dim::{Dim, Sizes, Symbol};
-pub use dtype::DType;
 pub use error::{Error, Result};
+pub use graph::arg::Arg;
+pub use graph::builder::{Builder, Values};
+pub use graph::delegate::{Compiled, Delegate, DelegatedOp, Options, Overwrite};
+pub use graph::node::{Call, Node, NodeId, NodeKind, NodeView, Sharing, Weight, WeightKind};
+pub use graph::origin::{ModuleCall, Origin, SourceFn};
+pub use graph::program::{Guard, Interface, Program, Slot};
+pub use graph::val::{TensorType, Val};
 pub use graph::{Graph, WriteBack};
-pub use layout::{Layout, Strided};
-pub use node::{Call, Node, NodeId, NodeKind, NodeView, Sharing, Weight, WeightKind};
 pub use ops::Op;
-pub use origin::{ModuleCall, Origin, SourceFn};
-pub use program::{Guard, Interface, Program, Slot};
-pub use rewrite::{Rewriter, rewrite};
-pub use storage::{Buffer, Recipe, Storage};
 pub use tensor::Tensor;
-pub use val::{TensorType, Val};
-pub use view::{Scalar, TensorMut, TensorRef};
+pub use tensor::borrowed::{TensorMut, TensorRef};
+pub use tensor::buffer::Buffer;
+pub use tensor::dtype::DType;
+pub use tensor::layout::{Layout, Strided};
+pub use tensor::scalar::Scalar;
+pub use tensor::storage::{Recipe, Storage};
+pub use transform::passes;
+pub use transform::rewrite::{Rewriter, rewrite};
 
 // For depute's own crates.
 #[doc(hidden)]
 pub use {
-    autocast::{Cast, CastRule},
     dim::Form,
-    draft::Draft,
     error::guarded,
-    functionalize::{Functionalizer, Invocation},
-    mapping::MappedFiles,
-    storage::LARGE_PAGE,
+    graph::draft::Draft,
+    ops::formula,
+    tensor::buffer::LARGE_PAGE,
+    tensor::mapping::MappedFiles,
+    transform::autocast::{Cast, CastRule},
+    transform::functionalize::{Functionalizer, Invocation},
 };

@@ -27,6 +27,7 @@ mod view;
 pub use cost::{DeviceProfile, Link, Work};
 pub use error::Error;
 use error::Result;
+#[allow(deprecated, reason = "release 1 exported it")]
 pub use outline::isolate;
 pub use plugin::{Backend, Declined, Partitioner, PluginError, Settings};
 pub use report::{Blocker, LeftNode, Reason, RegionReport, Report};
@@ -37,4 +38,8 @@ pub use view::{GraphView, RegionView};
 
 // For depute's own crates.
 #[doc(hidden)]
-pub use {regions::levels, to_backend::draft};
+pub use {
+    outline::{Excerpt, excerpt},
+    regions::levels,
+    to_backend::draft,
+};

@@ -28,16 +28,35 @@ pub(crate) fn extract(graph: &Graph, region: &Region, shared: Option<&SharedWeig
     Ok(rewriter.finish_with(&region.outputs)?)
 }
 
+/// Some calls of a program, as a program of their own.
+#[non_exhaustive]
+pub struct Excerpt {
+    /// The calls, with the constants that they read.
+    pub program: Program,
+    /// The nodes of the whole that its inputs stand for.
+    pub inputs: Vec<NodeId>,
+    /// The nodes of the whole that its outputs stand for.
+    pub outputs: Vec<NodeId>,
+}
+
 /// Some calls of a program's top graph as a program of their own, with the nodes that its inputs and outputs stand for.
 ///
 /// No path between two of the calls may lead through a node that is not among them.
+#[deprecated(note = "meant for depute's own use; `split_module` makes programs of parts of a graph")]
 pub fn isolate(program: &Program, calls: &[NodeId]) -> Result<(Program, Vec<NodeId>, Vec<NodeId>)> {
+    let Excerpt { program, inputs, outputs } = excerpt(program, calls)?;
+    Ok((program, inputs, outputs))
+}
+
+/// The calls are in the top graph, and no path between two of them leads through a node that is not among them.
+pub fn excerpt(program: &Program, calls: &[NodeId]) -> Result<Excerpt> {
     let graph = program.graph();
     let mut chosen = vec![None; program.graph().node_count()];
     calls.iter().for_each(|id| chosen[id.index()] = Some(0));
     let assignment = graph.nodes().map(|node| chosen[node.producer().id().index()]).collect();
     let region = crate::regions::regions_of(graph, &assignment).pop().unwrap_or_default();
-    Ok((Program::new(extract(graph, &region, None)?)?, region.inputs, region.outputs))
+    let program = Program::new(extract(graph, &region, None)?)?;
+    Ok(Excerpt { program, inputs: region.inputs, outputs: region.outputs })
 }
 
 /// What stands in the new graph for the parts of the old one.

@@ -150,8 +150,9 @@ impl Outlining<'_, '_> {
         let lowering = &mut *self.lowering;
         let view = self.view;
         let calls = region.graph().nodes().filter(|node| node.as_call().is_some());
-        let mut failing = calls
-            .filter_map(|node| Some((node, lowering.compile(&crate::isolate(region, &[node.id()]).ok()?.0).err()?)));
+        let mut failing = calls.filter_map(|node| {
+            Some((node, lowering.compile(&crate::excerpt(region, &[node.id()]).ok()?.program).err()?))
+        });
         let found: Vec<_> =
             if lowering.mode.skip_uncompilable { failing.collect() } else { failing.next().into_iter().collect() };
         let backend = lowering.report.backend.clone();

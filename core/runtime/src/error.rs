@@ -12,6 +12,9 @@ pub enum Error {
     /// The caller [stopped](crate::Session::set_interrupt) the call. The session is as it was.
     #[error("the call was interrupted")]
     Interrupted,
+    /// An earlier call failed in such a way that the session's state could not be put back.
+    #[error("the session's state is incomplete and needs a reset, after this failure: {0}")]
+    StateLost(String),
     /// The bytes are no artifact, or not a whole one.
     #[error("damaged artifact: {0}")]
     Damaged(String),

@@ -13,41 +13,36 @@
 //! assert_eq!(session.run(&[x.as_ref()?])?.to_tensors()?[0].to_vec::<f64>()?, [3.0, 6.0]);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! | Folder | What it holds |
+//! |---|---|
+//! | `artifact` | the file format |
+//! | `plugin` | the traits that a backend implements |
+//! | `plan` | a graph's steps and where its values live, for any sizes |
+//! | `exec` | modules, sessions and the loop that runs a plan |
 
 pub mod artifact;
-mod backend;
-mod control;
-mod device;
 mod error;
-#[doc(hidden)]
-pub mod fork;
-mod frame;
-mod inputs;
-mod interrupt;
-mod module;
+mod exec;
 mod plan;
-mod profile;
-mod session;
-mod session_cell;
-mod slots;
-mod step;
-mod workers;
+mod plugin;
 
-pub use backend::{BackendError, Context, Executable, Loader, Prepared};
-pub use device::{Address, Device, DeviceCall, Queue};
 pub use error::Error;
 use error::Result;
-pub use inputs::arrange;
-pub use module::{Module, Runtime};
-pub use profile::{Event, Profile};
-pub use session::{Outputs, Session};
-pub use workers::Workers;
+pub use exec::inputs::arrange;
+pub use exec::module::{Module, Runtime};
+pub use exec::session::{Outputs, Session};
+pub use exec::workers::Workers;
+pub use plugin::backend::{BackendError, Context, Executable, Loader, Prepared};
+pub use plugin::device::{Address, Device, DeviceCall, Queue};
+pub use plugin::profile::{Event, Profile};
 
 // For depute's own crates.
 #[doc(hidden)]
 pub use {
-    frame::recycle,
-    session::Owned,
-    session_cell::SessionCell,
-    slots::{Lifetime, Slots},
+    exec::fork,
+    exec::frame::recycle,
+    exec::session::Owned,
+    exec::session_cell::SessionCell,
+    plan::slots::{Lifetime, Slots},
 };

@@ -77,9 +77,7 @@ pub fn plan(program: &Program, request: &Request) -> Result<Plan> {
     if request.links.len() != request.mesh.dims().len() {
         return Err(Error::Impossible(format!("the mesh {} needs a link for each of its dims", request.mesh)));
     }
-    let has_rule =
-        ["aten.scaled_dot_product_attention", "aten.native_layer_norm", "aten._softmax", "aten._log_softmax"];
-    let graph = passes::decompose(program.graph(), move |args| has_rule.iter().any(|op| args.op().is(op)))?;
+    let graph = passes::decompose(program.graph(), |args| args.op().has_axis_map())?;
     let program = program.with_graph(layers::with_tied_weights_merged(&graph)?)?;
     let model = problem::Model::new(&program, request)?;
     let solution = solve::solve(&model.problem);

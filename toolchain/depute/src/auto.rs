@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use depute_cuda::CudaBackend;
 use depute_lower::{DeviceProfile, Partitioner};
 use depute_partitioners::{CapabilityPartitioner, CostPartitioner, Priced};
 
@@ -11,12 +10,19 @@ use crate::{Backends, Error, Result};
 
 const HOST: &str = "cpu";
 
+fn built_in_profiles() -> Vec<(&'static str, DeviceProfile)> {
+    let host = Backends::default().get(HOST).ok().and_then(|backend| backend.profile());
+    let profiles = host.map(|profile| (HOST, profile)).into_iter();
+    #[cfg(feature = "cuda-compiler")]
+    let profiles = profiles.chain(depute_cuda::CudaBackend::profiles());
+    profiles.collect()
+}
+
 /// A built-in profile by name, such as `h100`, or else the one in the file at that path.
 pub fn device_profile(name: &str) -> Result<DeviceProfile> {
     let mut names = Vec::new();
     let path = Path::new(name);
-    let host = depute_lower::Backend::profile(&depute_cpu::CpuBackend::default()).map(|profile| (HOST, profile));
-    for (own, profile) in host.into_iter().chain(CudaBackend::profiles()) {
+    for (own, profile) in built_in_profiles() {
         if own.eq_ignore_ascii_case(name) {
             return Ok(profile);
         }
@@ -25,7 +31,7 @@ pub fn device_profile(name: &str) -> Result<DeviceProfile> {
     if !path.exists() {
         return Err(Error::Usage(format!("`{name}` is neither a file nor a built-in profile: {}", names.join(", "))));
     }
-    about(path, || DeviceProfile::from_json(&crate::files::read_text(path)?).map_err(Error::Format))
+    about(path, || DeviceProfile::from_json(&crate::text_file::read_text(path)?).map_err(Error::Format))
 }
 
 /// Without `named` backends, those that are usable here or have one of `profiles` take part.

@@ -1,27 +1,47 @@
-use std::sync::Arc;
-
-use depute_cpu::{CpuBackend, CpuLoader};
-use depute_cuda::{CudaBackend, CudaLoader};
-use depute_lower::Backend;
-use depute_runtime::{Loader, Runtime};
-
-use crate::{Error, Result};
+use depute_cpu::CpuLoader;
+use depute_runtime::Runtime;
+#[cfg(feature = "lower")]
+use {
+    crate::{Error, Result},
+    depute_lower::Backend,
+    depute_runtime::Loader,
+    std::sync::Arc,
+};
 
 /// The backends that targets can name, each with both its halves. The default holds the built-in ones.
 #[derive(Clone)]
 pub struct Backends {
+    #[cfg(feature = "lower")]
     compilers: Vec<Arc<dyn Backend>>,
     runtime: Runtime,
 }
 
 impl Default for Backends {
     fn default() -> Self {
-        Backends { compilers: Vec::new(), runtime: Runtime::new() }
-            .with(CpuBackend::default(), CpuLoader::default())
-            .with(CudaBackend::default(), CudaLoader::default())
+        let runtime = Runtime::new().with_backend(CpuLoader::default());
+        #[cfg(feature = "cuda")]
+        let runtime = runtime.with_backend(depute_cuda::CudaLoader::default());
+        Backends {
+            #[cfg(feature = "lower")]
+            compilers: vec![
+                #[cfg(feature = "cpu-compiler")]
+                Arc::new(depute_cpu::CpuBackend::default()),
+                #[cfg(feature = "cuda-compiler")]
+                Arc::new(depute_cuda::CudaBackend::default()),
+            ],
+            runtime,
+        }
     }
 }
 
+impl Backends {
+    /// A runtime that can load what any of them compiled.
+    pub fn runtime(&self) -> &Runtime {
+        &self.runtime
+    }
+}
+
+#[cfg(feature = "lower")]
 impl Backends {
     /// Adds a backend, in place of any earlier one of the same name.
     pub fn with(mut self, compiler: impl Backend + 'static, loader: impl Loader + 'static) -> Self {
@@ -52,10 +72,5 @@ impl Backends {
             .loader(self.get(name)?.name())
             .ok_or_else(|| Error::Check("it has no loader of its name".into()))?;
         loader.probe().map_err(|cause| Error::Check(cause.to_string()))
-    }
-
-    /// A runtime that can load what any of them compiled.
-    pub fn runtime(&self) -> &Runtime {
-        &self.runtime
     }
 }

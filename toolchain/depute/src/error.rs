@@ -30,12 +30,15 @@ pub enum Error {
     #[error(transparent)]
     Ir(#[from] depute_ir::Error),
     /// PyTorch's archive could not be read or written.
+    #[cfg(feature = "pt2")]
     #[error(transparent)]
     Archive(#[from] depute_pt2::Error),
     /// Delegation failed.
+    #[cfg(feature = "lower")]
     #[error(transparent)]
     Lower(#[from] depute_lower::Error),
     /// Sharding failed.
+    #[cfg(feature = "sharding")]
     #[error(transparent)]
     Sharding(#[from] depute_sharding::Error),
     /// Loading or running failed.

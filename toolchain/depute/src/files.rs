@@ -18,7 +18,10 @@ pub fn load(path: impl AsRef<Path>) -> Result<Program> {
 pub fn from_storage(file: &Storage) -> Result<Program> {
     match file.bytes()? {
         bytes if artifact::is_artifact(bytes) => Ok(artifact::read(file)?),
+        #[cfg(feature = "pt2")]
         bytes if depute_pt2::is_archive(bytes) => Ok(depute_pt2::read(file)?),
+        #[cfg(not(feature = "pt2"))]
+        [b'P', b'K', ..] => Err(Error::Format("reading a .pt2 archive needs depute's feature `pt2`".into())),
         bytes => Err(Error::Format(foreign(bytes))),
     }
 }
@@ -30,22 +33,9 @@ pub fn save(program: &Program, path: impl AsRef<Path>) -> Result<()> {
 }
 
 /// Writes a program with no delegates as a `.pt2` archive. If that fails, a file that was at `path` stays whole.
+#[cfg(feature = "pt2")]
 pub fn save_pt2(program: &Program, path: impl AsRef<Path>) -> Result<()> {
     PendingFile::write(path.as_ref(), |sink| Ok(depute_pt2::write(program, sink)?))?.commit()
-}
-
-/// A text file as any editor or shell saves it: UTF-8, or UTF-16 with a byte order mark.
-pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let bytes = std::fs::read(path)?;
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>()).ok()
-    };
-    let text = match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    };
-    text.ok_or_else(|| Error::Format("it is not text in UTF-8 or UTF-16".into()))
 }
 
 fn foreign(bytes: &[u8]) -> String {

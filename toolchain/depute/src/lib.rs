@@ -14,34 +14,54 @@
 //! let outputs = session.run(&inputs)?.to_tensors()?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! Everything but running artifacts on the CPU is a Cargo feature, and all are on by default: `lower`, `cpu-compiler`,
+//! `cuda`, `cuda-compiler`, `pt2`, `sharding` and `cli`.
 
 mod access;
-mod auto;
 mod backends;
-pub mod cli;
 mod destination;
 mod error;
-pub mod explain;
 mod files;
-mod npz;
 mod pending_file;
-mod plan;
-mod target;
 pub mod tensor_file;
+
+#[cfg(feature = "lower")]
+mod auto;
+#[cfg(feature = "cli")]
+pub mod cli;
+#[cfg(feature = "lower")]
+pub mod explain;
+#[cfg(feature = "pt2")]
+mod npz;
+#[cfg(feature = "lower")]
+mod plan;
+#[cfg(feature = "lower")]
+mod target;
+#[cfg(feature = "lower")]
+mod text_file;
+#[cfg(feature = "lower")]
 pub mod verify;
 
-pub use auto::device_profile;
 pub use backends::Backends;
 pub use depute_cpu as cpu;
-pub use depute_cuda as cuda;
 pub use depute_ir::{self as ir, Program, Tensor};
-pub use depute_lower::{self as lower, Backend, Partitioner, split_module, to_backend};
-pub use depute_partitioners as partitioners;
-pub use depute_pt2 as pt2;
 pub use depute_runtime as runtime;
-pub use depute_sharding as sharding;
 pub use error::Error;
 use error::Result;
-pub use files::{from_storage, load, save, save_pt2};
-pub use plan::Plan;
-pub use target::Target;
+pub use files::{from_storage, load, save};
+
+#[cfg(feature = "cuda")]
+pub use depute_cuda as cuda;
+#[cfg(feature = "sharding")]
+pub use depute_sharding as sharding;
+#[cfg(feature = "lower")]
+pub use {
+    auto::device_profile,
+    depute_lower::{self as lower, Backend, Partitioner, split_module, to_backend},
+    depute_partitioners as partitioners,
+    plan::Plan,
+    target::Target,
+};
+#[cfg(feature = "pt2")]
+pub use {depute_pt2 as pt2, files::save_pt2};

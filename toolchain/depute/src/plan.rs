@@ -46,7 +46,7 @@ impl Plan {
 
     /// Reads a plan file.
     pub fn load(path: impl AsRef<Path>) -> Result<Plan> {
-        about(path.as_ref(), || match serde_json::from_str::<Plan>(&crate::files::read_text(path.as_ref())?) {
+        about(path.as_ref(), || match serde_json::from_str::<Plan>(&crate::text_file::read_text(path.as_ref())?) {
             Ok(plan) if plan.version == VERSION => Ok(plan),
             Ok(plan) => {
                 Err(Error::Format(format!("the plan has version {}, and version {VERSION} is read", plan.version)))
@@ -57,7 +57,7 @@ impl Plan {
 
     /// Writes a plan file, with a line for each node.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        PendingFile::write(path.as_ref(), |sink| crate::cli::print_json(sink, self))?.commit()
+        PendingFile::write(path.as_ref(), |sink| crate::text_file::print_json(sink, self))?.commit()
     }
 
     /// Lowers `program` exactly as planned, or fails and says which nodes cannot go where the plan has them.

@@ -37,7 +37,13 @@ pub fn read(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
 /// Like [`read`], from a file's bytes.
 pub fn decode(bytes: &[u8]) -> Result<Vec<(String, Tensor)>> {
     let is_zip = bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"PK\x05\x06");
-    let mut tensors = if is_zip { crate::npz::decode(bytes)? } else { decode_safetensors(bytes)? };
+    let mut tensors = match is_zip {
+        #[cfg(feature = "pt2")]
+        true => crate::npz::decode(bytes)?,
+        #[cfg(not(feature = "pt2"))]
+        true => return Err(Error::Format("reading an .npz file needs depute's feature `pt2`".into())),
+        false => decode_safetensors(bytes)?,
+    };
     tensors.sort_by(|a, b| a.0.cmp(&b.0));
     Ok(tensors)
 }

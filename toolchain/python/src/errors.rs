@@ -41,7 +41,9 @@ fn class_of(error: &Error) -> &'static str {
         | Error::Runtime(runtime::Error::UnknownOps(_) | runtime::Error::MissingBackend { .. }) => "UnsupportedError",
         Error::Format(_)
         | Error::Archive(_)
-        | Error::Runtime(runtime::Error::Damaged(_) | runtime::Error::TooNew { .. }) => "FormatError",
+        | Error::Runtime(
+            runtime::Error::Damaged(_) | runtime::Error::TooNew { .. } | runtime::Error::NeedsUpgrade { .. },
+        ) => "FormatError",
         Error::Runtime(runtime::Error::Input(_)) => "InputError",
         Error::Lower(_) => "PluginError",
         _ => "RunError",

@@ -1,37 +1,89 @@
-//! The passes that run ahead of time, in order.
+//! The passes that run ahead of time.
 
 mod affine;
-mod pack;
 mod products;
 mod recognize;
 mod storage;
 mod transposed;
 
-use depute_fusion::{attach_epilogues, fuse_loops, overwrites, to_primitives, with_fused_ops};
-use depute_ir::{Arg, Builder, Compiled, DType, NodeId, NodeView, Op, Program, Result, Tensor, TensorType, passes};
-use depute_lower::PluginError;
+use depute_fusion::{FusedCall, FusedOp, KernelSet, optimize, overwrites};
+use depute_ir::{Builder, Compiled, DType, Graph, NodeId, NodeView, Op, Options, Program, Result, Tensor, TensorType};
+use depute_lower::{Backend, Declined, DeviceProfile, PluginError, Work};
 use depute_runtime::artifact;
 
-use crate::fused::{CONVOLUTION, DEPTHWISE, MATMUL};
+use crate::fused::{BLOB_VERSION, ConvolutionOp, DepthwiseOp, MatmulOp, is_tuned_dtype};
 use crate::options::Arithmetic;
-pub use pack::packed;
+use crate::{NAME, plan};
 use storage::WeightUses;
 
-pub fn region(region: &Program, arithmetic: Arithmetic) -> Result<Compiled, PluginError> {
-    let graph = recognize::kernels(&with_fused_ops(region.graph(), is_tuned)?, arithmetic)?;
-    let graph = to_primitives(&graph)?;
-    let graph = products::select(&graph, WeightUses::of(region.graph(), &graph), arithmetic)?;
-    let graph = attach_epilogues(&fuse_loops(&graph)?, &[&MATMUL, &CONVOLUTION, &DEPTHWISE])?;
-    let program = Program::new(passes::remove_dead_nodes(graph))?;
-    log::debug!("compiled for the CPU:\n{program}");
-    let mut compiled = artifact::embedded::write(&program)?;
-    compiled.overwrites = overwrites(program.graph());
-    Ok(compiled)
+/// Compiles regions for the CPU.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct CpuBackend;
+
+impl Backend for CpuBackend {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn supports(&self, node: NodeView<'_>) -> Result<(), Declined> {
+        match node.op() {
+            Some(op) if op.control().is_some() => {
+                Err(Declined::because("control flow runs outside delegates; its bodies are offered"))
+            }
+            Some(op) if !op.is_opaque() => Ok(()),
+            op => Err(Declined::because(op.and_then(|op| op.why_opaque()).unwrap_or("unknown op"))),
+        }
+    }
+
+    fn compile(&self, region: &Program, options: &Options) -> Result<Compiled, PluginError> {
+        let kernels = CpuKernels { region: region.graph(), arithmetic: Arithmetic::of(options)? };
+        let program = Program::new(optimize(region.graph(), &kernels)?)?;
+        log::debug!("compiled for the CPU:\n{program}");
+        let mut compiled = artifact::embedded::write(&program)?;
+        compiled.version = BLOB_VERSION;
+        compiled.overwrites = overwrites(program.graph());
+        Ok(compiled)
+    }
+
+    fn profile(&self) -> Option<DeviceProfile> {
+        DeviceProfile::from_json(include_str!("../../profile.json")).ok()
+    }
+
+    fn work(&self, node: NodeView<'_>) -> Work {
+        let mut work = Work::of(node);
+        node.for_each_part(&mut |part| work.flops -= plan::saved_by_winograd(part).unwrap_or(0.0));
+        work
+    }
 }
 
-/// Whether the tuned kernels, which compute in f32, serve this tensor.
+struct CpuKernels<'a> {
+    /// The region as it came, which says who else reads its weights.
+    region: &'a Graph,
+    arithmetic: Arithmetic,
+}
+
+impl KernelSet for CpuKernels<'_> {
+    fn has_fused_kernel(node: NodeView<'_>) -> bool {
+        is_tuned(node)
+    }
+
+    fn recognize(&self, graph: Graph) -> Result<Graph> {
+        recognize::kernels(&graph, self.arithmetic)
+    }
+
+    fn select_products(&self, graph: &Graph) -> Result<Graph> {
+        products::select(graph, WeightUses::of(self.region, graph), self.arithmetic)
+    }
+
+    fn ops_with_epilogue() -> Vec<&'static Op> {
+        vec![MatmulOp::op(), ConvolutionOp::op(), DepthwiseOp::op()]
+    }
+}
+
+/// Whether the tuned kernels serve this tensor.
 fn is_tuned(node: NodeView<'_>) -> bool {
-    node.val.tensors().first().is_some_and(|tensor| tensor.dtype.is_float() && tensor.dtype.size() <= 4)
+    node.val.tensors().first().is_some_and(|tensor| is_tuned_dtype(tensor.dtype))
 }
 
 fn is_finite_constant(node: NodeView<'_>) -> bool {
@@ -39,13 +91,8 @@ fn is_finite_constant(node: NodeView<'_>) -> bool {
     dense.as_ref().is_ok_and(|values| (0..values.numel()).all(|at| values.get::<f64>(at).is_finite()))
 }
 
-/// A tensor argument in f32, and any other as it is.
-fn single(builder: &mut Builder, arg: &Arg) -> Result<Arg> {
-    if let Arg::Value(value) = arg { builder.cast(*value, DType::F32).map(Arg::Value) } else { Ok(arg.clone()) }
-}
-
 /// Calls a fused op that computes in f32, and converts its result to `result`'s dtype.
-fn call_fused(builder: &mut Builder, op: &Op, args: Vec<Arg>, result: &TensorType) -> Result<NodeId> {
-    let fused = builder.call_as(op, args, result.with_dtype(DType::F32).into(), Vec::new());
+fn call_fused(builder: &mut Builder, call: FusedCall, result: &TensorType) -> Result<NodeId> {
+    let fused = call.emit(builder, result.with_dtype(DType::F32).into());
     builder.cast(fused, result.dtype)
 }

@@ -1,16 +1,17 @@
 //! Turns matrix products and convolutions into fused ops with packed weights.
 
-use depute_ir::ops::{Args, Convolution, Window};
+use depute_fusion::{EpilogueLoop, FusedCall, FusedOp, Windows};
+use depute_ir::ops::{Args, Convolution};
 use depute_ir::{
-    Arg, Builder, DType, Dim, Graph, NodeId, NodeView, Result, Rewriter, Strided, Tensor, TensorType, args, passes,
-    rewrite,
+    Builder, DType, Dim, Graph, NodeId, NodeView, Result, Rewriter, Strided, Tensor, TensorType, args, passes, rewrite,
 };
 
 use super::affine::{Affine, Channels, only_readers, per_channel};
 use super::storage::{Freedom, WeightUses, constant_argument, right_matrix};
-use super::{call_fused, is_finite_constant, is_tuned, pack, single};
-use crate::fused::{CONVOLUTION, DEPTHWISE, LOOKUP, MATMUL, PACK};
+use super::{call_fused, is_finite_constant, is_tuned};
+use crate::fused::{ConvolutionOp, DepthwiseOp, LookupOp, MatmulOp, PackOp};
 use crate::options::Arithmetic;
+use crate::panels;
 
 struct Selection {
     readers: Vec<Option<NodeId>>,
@@ -34,7 +35,7 @@ pub fn select(graph: &Graph, weights: WeightUses, arithmetic: Arithmetic) -> Res
     Ok(passes::remove_dead_nodes(selected))
 }
 
-/// A matrix whose rows are output channels, as the one group that [`pack::packed`] takes.
+/// A matrix whose rows are output channels, as the one group that [`panels::packed`] takes.
 fn as_one_group(rows: &Tensor) -> Result<Tensor> {
     rows.with_layout(rows.layout().broadcast_to(&[&[1], rows.shape()].concat()))
 }
@@ -45,9 +46,10 @@ fn vector(builder: &mut Builder, values: Option<Vec<f64>>) -> Result<Option<Node
         .transpose()
 }
 
-fn operand(rewriter: &mut Rewriter, args: &Args<'_>, name: &str) -> Result<Arg> {
-    let new = rewriter.arg(args.get(name))?;
-    single(rewriter.builder(), &new)
+/// A tensor argument in the new graph, converted to f32.
+fn f32_operand(rewriter: &mut Rewriter, args: &Args<'_>, name: &str) -> Result<NodeId> {
+    let operand = rewriter.get(args.operand(name)?)?;
+    rewriter.builder().cast(operand, DType::F32)
 }
 
 impl Selection {
@@ -58,35 +60,35 @@ impl Selection {
         Channels { count, are_last, can_scale, arithmetic: self.arithmetic }
     }
 
-    /// The panels of `columns`, which is a view of a weight as [`pack::packed`] takes it.
+    /// The panels of `columns`, which is a view of a weight as [`panels::packed`] takes it.
     fn panels(&self, builder: &mut Builder, columns: Tensor, scale: Option<Vec<f64>>) -> Result<NodeId> {
-        let packed = pack::packed(columns.clone(), scale)?;
+        let packed = panels::packed(columns.clone(), scale)?;
         if self.weights.freedom(&columns) != Freedom::None {
             return Ok(builder.constant("packed", packed));
         }
         let shared = builder.constant("shared", columns);
-        Ok(builder.call_as(&PACK, args![shared], packed.tensor_type().into(), Vec::new()))
+        Ok(PackOp { columns: shared }.emit(builder, packed.tensor_type().into()))
     }
 
-    /// The arguments of a [`MATMUL`], up to its bias.
-    fn matmul_arguments(
+    /// Takes the scale and the shift out of `affine`, into the weight and the bias.
+    fn matmul_op(
         &self,
         rewriter: &mut Rewriter,
         node: NodeView<'_>,
         args: &Args<'_>,
         affine: &mut Affine,
-    ) -> Result<Vec<Arg>> {
+    ) -> Result<MatmulOp> {
         let matrix = right_matrix(node);
         let weight = match matrix {
             Some(matrix) => {
                 let columns = as_one_group(&matrix.with_layout(matrix.layout().permuted(&[1, 0]))?)?;
-                self.panels(rewriter.builder(), columns, affine.scale.take())?.into()
+                self.panels(rewriter.builder(), columns, affine.scale.take())?
             }
-            None => operand(rewriter, args, "mat2")?,
+            None => f32_operand(rewriter, args, "mat2")?,
         };
-        let input = operand(rewriter, args, if args.has("mat1") { "mat1" } else { "self" })?;
+        let input = f32_operand(rewriter, args, if args.has("mat1") { "mat1" } else { "self" })?;
         let bias = vector(rewriter.builder(), affine.shift.take())?;
-        Ok(args![input, weight, matrix.is_some(), bias])
+        Ok(MatmulOp { input, weight, packed: matrix.is_some(), bias, epilogue: EpilogueLoop::default() })
     }
 
     fn matmul(&self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>) -> Result<()> {
@@ -94,19 +96,18 @@ impl Selection {
         if let Some(count) = args.tensor("mat2")?.shape.last().and_then(Dim::as_const) {
             affine.absorb(node, &self.readers, &self.channels(right_matrix(node), count as usize, true));
         }
-        let arguments = self.matmul_arguments(rewriter, node, args, &mut affine)?;
-        finish(rewriter, node, &affine, &MATMUL, arguments)
+        let matmul = self.matmul_op(rewriter, node, args, &mut affine)?;
+        finish(rewriter, node, &affine, matmul.to_call())
     }
 
     /// One of 16-bit floats, which is rounded only once its addend is in.
     fn addmm(&self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>, result: &TensorType) -> Result<()> {
         let channels = result.shape[1].as_const().map(|count| self.channels(None, count as usize, true));
         let bias = channels.and_then(|channels| per_channel(node, args.get("self"), result, &channels));
-        let addend = if bias.is_some() { None } else { Some(operand(rewriter, args, "self")?) };
-        let arguments =
-            self.matmul_arguments(rewriter, node, args, &mut Affine { shift: bias, ..Affine::default() })?;
+        let addend = if bias.is_some() { None } else { Some(f32_operand(rewriter, args, "self")?) };
+        let matmul = self.matmul_op(rewriter, node, args, &mut Affine { shift: bias, ..Affine::default() })?;
         let builder = rewriter.builder();
-        let mut sum = call_fused(builder, &MATMUL, without_epilogue(arguments), &result.with_dtype(DType::F32))?;
+        let mut sum = call_fused(builder, matmul.to_call(), &result.with_dtype(DType::F32))?;
         if let Some(addend) = addend {
             sum = builder.call("aten.add.Tensor", args![sum, addend])?;
         }
@@ -122,18 +123,18 @@ impl Selection {
         let mut affine = Affine::default();
         let Some(shape) = filter.static_shape() else { return rewriter.keep(node).map(drop) };
         let bias = match constant_argument(node, "bias") {
-            None if args.has("bias") => operand(rewriter, args, "bias")?,
+            None if args.has("bias") => Some(f32_operand(rewriter, args, "bias")?),
             known => {
                 affine.shift = known.map(Tensor::to_vec).transpose()?;
                 affine.absorb(node, &self.readers, &self.channels(constant, shape[0], false));
-                vector(rewriter.builder(), affine.shift.take())?.into()
+                vector(rewriter.builder(), affine.shift.take())?
             }
         };
         let mut image = node.sibling(args.operand("input")?);
         while let Some((inner, axis, before)) = inside_zeros(image) {
-            (image, windows[axis].padding) = (inner, windows[axis].padding + before);
+            image = inner;
+            windows[axis].padding += before;
         }
-        let geometry = Window::to_args(&windows);
         let input = rewriter.get(image.id())?;
         let input = rewriter.builder().cast(input, DType::F32)?;
         // That kernel skips the taps in the padding, where a weight that is not finite should give NaN.
@@ -141,56 +142,56 @@ impl Selection {
             && groups > 1
             && windows.len() <= 2
             && is_finite_constant(node.sibling(args.operand("weight")?));
+        let windows = Windows(windows);
+        let epilogue = EpilogueLoop::default();
         if let Some(constant) = constant.filter(|_| is_depthwise) {
             let weight = rewriter.builder().constant("taps", taps_first(constant, affine.scale.take())?);
-            return finish(rewriter, node, &affine, &DEPTHWISE, [args![input, weight, bias], geometry].concat());
+            return finish(rewriter, node, &affine, DepthwiseOp { input, weight, bias, windows, epilogue }.to_call());
         }
-        // Terms run over the taps and then over the channels, which is their order in a channels-last image.
-        let grouped = [&[groups, shape[0] / groups], &shape[1..]].concat();
-        let rank = shape.len() + 1;
         let weight = match constant {
-            Some(constant) => {
-                let strides = &constant.layout().strides;
-                let split = Strided {
-                    strides: [&[strides[0] * grouped[1]], &strides[..]].concat(),
-                    shape: grouped,
-                    ..*constant.layout()
-                };
-                let columns = constant
-                    .with_layout(split.permuted(&[0, 1].into_iter().chain(3..rank).chain([2]).collect::<Vec<_>>()))?;
-                self.panels(rewriter.builder(), columns, affine.scale.take())?
-            }
+            Some(filter) => self.panels(rewriter.builder(), filter_columns(filter, groups)?, affine.scale.take())?,
             None => {
-                let weight = operand(rewriter, args, "weight")?;
-                let matrices = [groups, shape[1..].iter().product(), grouped[1]];
-                let builder = rewriter.builder();
-                let split = builder.call("aten.view", args![weight, grouped])?;
-                let ordered = builder.call(
-                    "aten.permute",
-                    args![split, [0].into_iter().chain(3..rank).chain([2, 1]).collect::<Vec<_>>()],
-                )?;
-                builder.call("aten.view", args![ordered, matrices])?
+                let filter = f32_operand(rewriter, args, "weight")?;
+                filter_matrices(rewriter.builder(), filter, &shape, groups)?
             }
         };
-        finish(
-            rewriter,
-            node,
-            &affine,
-            &CONVOLUTION,
-            [args![input, weight, constant.is_some(), bias], geometry].concat(),
-        )
+        let convolution = ConvolutionOp { input, weight, packed: constant.is_some(), bias, windows, epilogue };
+        finish(rewriter, node, &affine, convolution.to_call())
     }
 
     fn lookup(&self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>, result: &TensorType) -> Result<()> {
         let table = self.weights.tied_table(node).filter(|table| self.weights.freedom(table) != Freedom::None);
         let Some(table) = table else { return rewriter.keep(node).map(drop) };
-        let index = rewriter.arg(args.get("index"))?;
+        let index = rewriter.get(args.operand("index")?)?;
         let builder = rewriter.builder();
-        let weight = builder.constant("packed", pack::packed(as_one_group(table)?, None)?);
-        let rows = builder.call_as(&LOOKUP, args![weight, index, table.shape()[0]], result.clone().into(), Vec::new());
+        let weight = builder.constant("packed", panels::packed(as_one_group(table)?, None)?);
+        let rows = LookupOp { weight, index, count: table.shape()[0].into() }.emit(builder, result.clone().into());
         rewriter.replace(node.id(), rows);
         Ok(())
     }
+}
+
+/// A filter's shape as `[group, output, channel, taps...]`.
+fn grouped(filter: &[usize], groups: usize) -> Vec<usize> {
+    [&[groups, filter[0] / groups], &filter[1..]].concat()
+}
+
+/// A constant filter as `[group, output, taps..., channel]`. Taps before channels is a channels-last image's order.
+fn filter_columns(filter: &Tensor, groups: usize) -> Result<Tensor> {
+    let layout = filter.layout();
+    let shape = grouped(&layout.shape, groups);
+    let strides = [&[layout.strides[0] * shape[1]], &layout.strides[..]].concat();
+    let order: Vec<usize> = [0, 1].into_iter().chain(3..shape.len()).chain([2]).collect();
+    filter.with_layout(Strided { shape, strides, offset: layout.offset }.permuted(&order))
+}
+
+/// A computed filter as `[group, tap * channel, output]`.
+fn filter_matrices(builder: &mut Builder, filter: NodeId, shape: &[usize], groups: usize) -> Result<NodeId> {
+    let order: Vec<usize> = [0].into_iter().chain(3..=shape.len()).chain([2, 1]).collect();
+    let matrices = [groups, shape[1..].iter().product(), shape[0] / groups];
+    let split = builder.call("aten.view", args![filter, grouped(shape, groups)])?;
+    let ordered = builder.call("aten.permute", args![split, order])?;
+    builder.call("aten.view", args![ordered, matrices])
 }
 
 /// If `image` is another between zeros along a spatial axis, as padding leaves it: that one, the axis, and how many
@@ -222,21 +223,11 @@ fn taps_first(filter: &Tensor, scale: Option<Vec<f64>>) -> Result<Tensor> {
     Tensor::from_values(DType::F32, &[taps, channels], &(0..values.len()).map(value).collect::<Vec<_>>())
 }
 
-fn without_epilogue(args: Vec<Arg>) -> Vec<Arg> {
-    [args, vec![Arg::None, Arg::List(Vec::new())]].concat()
-}
-
-/// Emits the fused op, with no epilogue yet, in place of the product and of what it absorbed.
-fn finish(
-    rewriter: &mut Rewriter,
-    product: NodeView<'_>,
-    affine: &Affine,
-    op: &depute_ir::Op,
-    args: Vec<Arg>,
-) -> Result<()> {
+/// Emits the fused op in place of the product and of what it absorbed.
+fn finish(rewriter: &mut Rewriter, product: NodeView<'_>, affine: &Affine, call: FusedCall) -> Result<()> {
     let last = product.sibling(affine.absorbed.last().copied().unwrap_or(product.id()));
     let Some(result) = last.tensor() else { return rewriter.keep(product).map(drop) };
-    let fused = call_fused(rewriter.builder(), op, without_epilogue(args), result)?;
+    let fused = call_fused(rewriter.builder(), call, result)?;
     affine.absorbed.iter().chain([&product.id()]).for_each(|old| rewriter.replace(*old, fused));
     Ok(())
 }

@@ -1,17 +1,14 @@
 //! Finds pools, variances and special convolutions, and brings fused ops to f32.
 
-use depute_fusion::{ATTENTION, NORMALIZE, first_result_of};
+use depute_fusion::{AttentionOp, FusedCall, FusedOp, NormOp, ReducedDims, Windows, first_result_of};
 use depute_ir::ops::{Args, Window};
 use depute_ir::{
     Arg, Builder, DType, Dim, Graph, NodeId, NodeView, Op, Result, Tensor, TensorType, args, passes, rewrite,
 };
 
-use super::{call_fused, is_tuned, single, transposed};
-use crate::fused::{POOL, VARIANCE};
+use super::{call_fused, is_tuned, transposed};
+use crate::fused::{PoolMode, PoolOp, VarianceOp};
 use crate::options::Arithmetic;
-
-/// A fused op and its arguments, whose tensors are yet to be converted to f32.
-type Found = (&'static Op, Vec<Arg>);
 
 pub fn kernels(graph: &Graph, arithmetic: Arithmetic) -> Result<Graph> {
     let recognized = rewrite(graph, |rewriter, old| {
@@ -27,9 +24,13 @@ pub fn kernels(graph: &Graph, arithmetic: Arithmetic) -> Result<Graph> {
             }
             _ => find(builder.node(kept)),
         };
-        if let Some((op, args)) = found {
-            let args = args.iter().map(|arg| single(builder, arg)).collect::<Result<_>>()?;
-            let fused = call_fused(builder, op, args, result)?;
+        if let Some(mut call) = found {
+            for arg in &mut call.args {
+                if let Arg::Value(tensor) = arg {
+                    *tensor = builder.cast(*tensor, DType::F32)?;
+                }
+            }
+            let fused = call_fused(builder, call, result)?;
             rewriter.replace(old.id(), fused);
         }
         Ok::<_, depute_ir::Error>(())
@@ -54,46 +55,57 @@ fn as_depthwise(builder: &mut Builder, call: NodeId) -> Result<NodeId> {
     builder.call("aten.convolution", [values, args![outputs]].concat())
 }
 
-fn find(node: NodeView<'_>) -> Option<Found> {
+/// The fused op that stands for a node. Its tensors are yet to be converted to f32.
+fn find(node: NodeView<'_>) -> Option<FusedCall> {
     let args = first_result_of(node)?;
-    match args.op().name() {
-        "aten.max_pool2d_with_indices.default" => pool(&args, "max"),
-        "aten.avg_pool2d.default" => pool(&args, "mean"),
-        "aten._adaptive_avg_pool2d.default" => even_pool(&args, node.tensor()?),
-        _ if node.is("aten.var") || node.is("aten.std") => variance(node, &args),
-        name => {
-            [&*ATTENTION, &*NORMALIZE].into_iter().find(|op| op.name() == name).map(|op| (op, args.values().to_vec()))
-        }
-    }
+    Some(match args.op().name() {
+        "aten.max_pool2d_with_indices.default" => pool(&args, PoolMode::Max)?.to_call(),
+        "aten.avg_pool2d.default" => pool(&args, PoolMode::Mean)?.to_call(),
+        "aten._adaptive_avg_pool2d.default" => even_pool(&args, node.tensor()?)?.to_call(),
+        AttentionOp::NAME => AttentionOp::decode(&args).ok()?.to_call(),
+        NormOp::NAME => NormOp::decode(&args).ok()?.to_call(),
+        _ if node.is("aten.var") || node.is("aten.std") => variance(node, &args)?.to_call(),
+        _ => return None,
+    })
 }
 
 /// That of a constant is left to be folded.
-fn variance(node: NodeView<'_>, args: &Args<'_>) -> Option<Found> {
+fn variance(node: NodeView<'_>, args: &Args<'_>) -> Option<VarianceOp> {
     let input = node.inputs().next().filter(|input| input.as_constant().is_none())?;
     let axes = args.reduced_axes("dim", input.tensor()?.rank()).ok().filter(|axes| !axes.is_empty())?;
+    let dim = ReducedDims(axes.into_iter().map(|axis| axis as i64).collect());
     let correction = match (args.has("correction"), args.has("unbiased")) {
         (true, _) => args.float("correction").ok()?,
         (_, true) => args.flag("unbiased").ok()?.into(),
         _ => 1.0,
     };
-    Some((&VARIANCE, args![input.id(), axes, correction, node.is("aten.std")]))
+    Some(VarianceOp { input: input.id(), dim, correction, takes_root: node.is("aten.std") })
 }
 
-fn pool(args: &Args<'_>, mode: &str) -> Option<Found> {
-    let geometry = Window::to_args(&Window::of_pool(args, 2).ok()?);
-    let averaging = args![args.get("count_include_pad").clone(), args.get("divisor_override").clone()];
-    Some((&POOL, [args![args.get("self").clone(), mode], geometry, averaging].concat()))
+fn pool(args: &Args<'_>, mode: PoolMode) -> Option<PoolOp> {
+    Some(PoolOp {
+        input: args.operand("self").ok()?,
+        mode,
+        windows: Windows(Window::of_pool(args, 2).ok()?),
+        count_include_pad: args.has("count_include_pad").then(|| args.flag("count_include_pad")).transpose().ok()?,
+        divisor_override: args.has("divisor_override").then(|| args.int("divisor_override")).transpose().ok()?,
+    })
 }
 
 /// An adaptive pool whose windows tile the image evenly is an ordinary one.
-fn even_pool(args: &Args<'_>, result: &TensorType) -> Option<Found> {
-    let from = args.tensor("self").ok()?;
-    let to = result;
-    let ratio = |back: usize| {
-        let size = from.shape[from.rank() - back].as_const()?;
-        let count = to.shape[to.rank() - back].as_const()?;
-        (size.checked_rem(count) == Some(0)).then(|| size / count)
+fn even_pool(args: &Args<'_>, result: &TensorType) -> Option<PoolOp> {
+    let image = args.tensor("self").ok()?;
+    let window = |from_end: usize| {
+        let size = image.shape[image.rank() - from_end].as_const()?;
+        let count = result.shape[result.rank() - from_end].as_const()?;
+        let kernel = (size.checked_rem(count) == Some(0)).then(|| (size / count) as usize)?;
+        Some(Window { kernel, stride: kernel, padding: 0, dilation: 1 })
     };
-    let kernel = [ratio(2)?, ratio(1)?];
-    Some((&POOL, args![args.get("self").clone(), "mean", kernel, kernel, [0, 0], [1, 1], false, Arg::None]))
+    Some(PoolOp {
+        input: args.operand("self").ok()?,
+        mode: PoolMode::Mean,
+        windows: Windows(vec![window(2)?, window(1)?]),
+        count_include_pad: Some(false),
+        divisor_override: None,
+    })
 }

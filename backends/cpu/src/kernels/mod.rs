@@ -3,43 +3,30 @@
 //! The planner checks that every value lies inside its buffer, and gives a kernel's result memory that none of its
 //! operands uses. Those two facts are what the `unsafe` blocks here rely on.
 
-mod activation;
-mod attention;
-mod block;
-mod code;
-mod convert;
-mod copy;
-mod depthwise;
-mod epilogue;
-mod gather;
-mod idioms;
+mod conv;
+mod elementwise;
+mod gemm;
 mod memory;
-mod normalize;
-mod pack;
-mod pointwise;
-mod product;
+mod movement;
 mod reduce;
 mod reference;
-mod tile;
-mod variance;
 mod walk;
-mod window;
-pub mod winograd;
 
-pub use attention::Attention;
-pub use code::Code;
-pub use copy::Copy;
-pub use epilogue::Epilogue;
-pub use gather::{Gather, Lookup};
+pub use conv::window::{Combine, Windowed};
+pub use conv::winograd;
+pub use elementwise::code::Code;
+pub use elementwise::epilogue::Epilogue;
+pub use elementwise::pointwise::Pointwise;
+pub use gemm::attention::Attention;
+pub use gemm::pack::pack_panel;
+pub use gemm::product::{Left, Matmul, Weights};
 pub use memory::{Span, Value};
-pub use normalize::{Normalize, Statistic};
-pub use pack::pack_panel;
-pub use pointwise::Pointwise;
-pub use product::{Left, Matmul, Weights};
-pub use reduce::{Fold, Reduce};
+pub use movement::copy::Copy;
+pub use movement::gather::{Gather, Lookup};
+pub use reduce::fold::{Fold, Reduce};
+pub use reduce::normalize::Normalize;
+pub use reduce::variance::Variance;
 pub use reference::{Journal, Reference, Update};
-pub use variance::Variance;
-pub use window::{Combine, Windowed};
 
 use depute_ir::Result;
 use depute_runtime::Workers;

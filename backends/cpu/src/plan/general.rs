@@ -1,6 +1,6 @@
 //! Plans loops, views and the ops of the table.
 
-use depute_fusion::MOST_OPERANDS;
+use depute_fusion::{LoopOp, MOST_OPERANDS};
 use depute_ir::ops::{Args, Kind, Specialized};
 use depute_ir::{DType, NodeView, Result, Sizes};
 
@@ -8,16 +8,16 @@ use super::planner::Planner;
 use super::{malformed, require};
 use crate::kernels::{Code, Fold, Gather, Journal, Pointwise, Reduce, Reference, Update, Value};
 
-pub fn fused_loop(planner: &mut Planner<'_>, node: NodeView<'_>, dtype: DType, shape: &[usize]) -> Result<Value> {
+pub fn fused_loop(planner: &mut Planner<'_>, op: &LoopOp, dtype: DType, shape: &[usize]) -> Result<Value> {
     let operands =
-        node.operands().iter().map(|id| planner.broadcast(planner.value(*id)?, shape)).collect::<Result<Vec<_>>>()?;
+        op.operands.iter().map(|id| planner.broadcast(planner.value(*id)?, shape)).collect::<Result<Vec<_>>>()?;
     require(operands.len() <= MOST_OPERANDS, "a loop has too many operands")?;
     // The result lies as its fullest operand does, so that a channels-last image stays so.
     let moving = |value: &Value| {
         value.shape().iter().zip(value.strides()).filter(|(size, stride)| **size > 1 && **stride > 0).count()
     };
     let leader = operands.iter().rev().max_by_key(|value| (moving(value), planner.is_temporary(value)));
-    let is_output = planner.source.last_readers[node.id().index()] == usize::MAX;
+    let is_output = planner.source.last_readers[planner.current.index()] == usize::MAX;
     let leader = leader.filter(|_| !is_output);
     let output = planner.allocate_in(dtype, shape, &leader.map_or_else(|| (0..shape.len()).collect(), Value::order))?;
     let kernel = Pointwise::new(code(planner, operands.len())?, operands.clone(), output.clone());
@@ -49,16 +49,16 @@ pub fn call(planner: &mut Planner<'_>, node: NodeView<'_>) -> Result<Vec<Value>>
     let dtypes: Vec<DType> = node.val.tensors().iter().map(|tensor| tensor.dtype).collect();
     let is_plain = operands.iter().all(|operand| operand.layout.numel() > 0)
         && operands.first().is_some_and(|first| first.rank() > 0);
-    let is_single = is_plain && operands[0].dtype == DType::F32 && dtypes == [DType::F32];
+    let is_f32 = is_plain && operands[0].dtype == DType::F32 && dtypes == [DType::F32];
     let value = match args.op().name() {
         _ if args.op().kind() == Kind::View => view(planner, &args, operands[0].clone())?,
         "aten.cat.default" if is_plain && operands.iter().all(|part| part.dtype == dtypes[0]) => {
             cat(planner, &args, operands, &shapes[0])?
         }
         "aten.index_select.default" if is_plain => index_select(planner, &args, &operands, &shapes[0])?,
-        "aten.sum.dim_IntList" if is_single => reduce(planner, &args, Fold::Sum, &operands[0], &shapes[0])?,
-        "aten.amax.default" if is_single => reduce(planner, &args, Fold::Max, &operands[0], &shapes[0])?,
-        "aten.amin.default" if is_single => reduce(planner, &args, Fold::Min, &operands[0], &shapes[0])?,
+        "aten.sum.dim_IntList" if is_f32 => reduce(planner, &args, Fold::Sum, &operands[0], &shapes[0])?,
+        "aten.amax.default" if is_f32 => reduce(planner, &args, Fold::Max, &operands[0], &shapes[0])?,
+        "aten.amin.default" if is_f32 => reduce(planner, &args, Fold::Min, &operands[0], &shapes[0])?,
         _ => return reference(planner, &call, operands, &dtypes, overwrites_operand),
     };
     Ok(vec![value])

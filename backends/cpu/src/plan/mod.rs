@@ -3,26 +3,31 @@
 //! Every tensor is a [`Value`](crate::kernels::Value): strides over a buffer. A view makes a new one and no work.
 //! A kernel says which layouts it can read, and a copy is made only where the one at hand is not among them.
 
+mod convolution;
 mod general;
 mod packing;
 mod planner;
 mod products;
+mod red_zones;
 mod rows;
 mod schedule;
 
 use std::sync::Arc;
 
-use depute_fusion::{Expression, LOOP, updates_in_place};
+use depute_fusion::{AttentionOp, Expression, FusedOp, LoopOp, NormOp, updates_in_place};
 use depute_ir::once::OnceBox;
-use depute_ir::{Delegate, Error, Graph, NodeId, NodeKind, NodeView, Overwrite, Program, Result, Sizes, Tensor};
+use depute_ir::{
+    Delegate, Error, Graph, NodeId, NodeKind, NodeView, Op, Overwrite, Program, Result, Sizes, Tensor, passes,
+};
 use depute_runtime::{BackendError, artifact};
 use hashbrown::{HashMap, HashSet};
 
 use crate::InstructionSet;
-use crate::fused::PACK;
+use crate::fused::{ConvolutionOp, DepthwiseOp, LookupOp, MatmulOp, PackOp, PoolOp, VarianceOp, is_tuned_dtype};
 use crate::options::Arithmetic;
+#[cfg(feature = "compile")]
+pub use convolution::saved_by_winograd;
 use planner::Planner;
-pub use products::saved_by_winograd;
 pub use schedule::Schedule;
 
 /// What all the plans of one delegate share.
@@ -51,13 +56,9 @@ fn require(holds: bool, what: &str) -> Result<()> {
 
 impl Source {
     pub fn load(delegate: &Delegate, instructions: InstructionSet) -> Result<Source, BackendError> {
-        let program = artifact::embedded::read(&delegate.compiled)?;
+        let program = without_composites(artifact::embedded::program_of(delegate)?)?;
         let graph = program.graph();
         let overwrites = delegate.compiled.overwrites.clone();
-        require(
-            graph.inputs().count() == delegate.inputs.len() && graph.outputs().len() == delegate.outputs.len(),
-            "its signature",
-        )?;
         let in_place = updates_in_place(graph, &overwrites);
         let mut constants = HashMap::new();
         let mut expressions = HashMap::new();
@@ -66,8 +67,8 @@ impl Source {
                 let is_aligned = tensor.storage().bytes()?.as_ptr().addr().is_multiple_of(tensor.dtype().size());
                 constants.insert(node.id(), Arc::new(if is_aligned { tensor.clone() } else { tensor.contiguous()? }));
             }
-            if node.is(PACK.name()) {
-                let columns = node.inputs().next().and_then(|input| input.node().as_constant());
+            if let Some(pack) = PackOp::of(node)? {
+                let columns = node.sibling(pack.columns).node().as_constant();
                 let columns = columns.filter(|columns| is_packable(columns)).ok_or_else(|| malformed("a pack"))?;
                 constants.insert(node.id(), packing::pack_once(columns.clone())?);
             }
@@ -92,8 +93,16 @@ impl Source {
     }
 }
 
+/// The compiler leaves none, but an op that was a primitive when a blob was written may be a composite now.
+fn without_composites(program: Program) -> Result<Program> {
+    if !program.graph().nodes().any(|node| node.op().is_some_and(Op::is_composite)) {
+        return Ok(program);
+    }
+    Program::new(passes::decompose(program.graph(), |_| false)?)
+}
+
 fn is_packable(columns: &Tensor) -> bool {
-    columns.shape().len() >= 3 && columns.dtype().is_float() && columns.dtype().size() <= 4
+    columns.shape().len() >= 3 && is_tuned_dtype(columns.dtype())
 }
 
 fn last_readers(graph: &Graph) -> Vec<usize> {
@@ -135,14 +144,15 @@ fn call(planner: &mut Planner<'_>, node: NodeView<'_>) -> Result<Vec<crate::kern
         return Ok(vec![planner.allocate(result.dtype, &shape)?]);
     }
     let value = match args.op().name() {
-        LOOP => general::fused_loop(planner, node, result.dtype, &shape),
-        "cpu.matmul.default" => products::matmul(planner, &args, &shape),
-        "cpu.convolution.default" => products::convolution(planner, &args, &shape),
-        "cpu.depthwise.default" | "cpu.pool.default" => products::windowed(planner, &args, &shape),
-        "fused.attention.default" => rows::attention(planner, &args, &shape),
-        "fused.normalize.default" => rows::normalize(planner, &args, &shape),
-        "cpu.variance.default" => rows::variance(planner, &args, &shape),
-        "cpu.lookup.default" => rows::lookup(planner, &args, &shape),
+        LoopOp::NAME => general::fused_loop(planner, &LoopOp::decode(&args)?, result.dtype, &shape),
+        MatmulOp::NAME => products::matmul(planner, &MatmulOp::decode(&args)?, &shape),
+        ConvolutionOp::NAME => convolution::convolution(planner, &ConvolutionOp::decode(&args)?, &shape),
+        DepthwiseOp::NAME => convolution::depthwise(planner, &DepthwiseOp::decode(&args)?, &shape),
+        PoolOp::NAME => convolution::pool(planner, &PoolOp::decode(&args)?, &shape),
+        AttentionOp::NAME => rows::attention(planner, &AttentionOp::decode(&args)?, &shape),
+        NormOp::NAME => rows::normalize(planner, &NormOp::decode(&args)?, &shape),
+        VarianceOp::NAME => rows::variance(planner, &VarianceOp::decode(&args)?, &shape),
+        LookupOp::NAME => rows::lookup(planner, &LookupOp::decode(&args)?, &shape),
         _ => Err(Error::Unsupported("this op is from a later release of the CPU backend".into())),
     };
     Ok(vec![value?])

@@ -9,9 +9,9 @@ use hashbrown::HashMap;
 /// What the loaded delegates have packed, by its identity. Those that read one weight alike share one copy.
 static PACKED: Lazy<Mutex<HashMap<String, Weak<Tensor>>>> = Lazy::new(Mutex::default);
 
-/// `columns` is as [`packed`](crate::compile::packed) takes it.
+/// `columns` is as [`packed`](crate::panels::packed) takes it.
 pub fn pack_once(columns: Tensor) -> Result<Arc<Tensor>> {
-    let packed = Arc::new(crate::compile::packed(columns, None)?);
+    let packed = Arc::new(crate::panels::packed(columns, None)?);
     // Waiting could be for ever in the child of a fork, and a second copy costs only memory.
     let Ok(mut known) = PACKED.try_lock() else { return Ok(packed) };
     let earlier = known.get(&packed.identity()).and_then(Weak::upgrade);

@@ -1,15 +1,15 @@
 use std::sync::Arc;
 
-use depute_ir::ops::Args;
 use depute_ir::{DType, Error, NodeId, NodeView, Result, Sizes, Strided, Tensor};
 use depute_runtime::{Lifetime, Slots};
 
-use super::schedule::{Home, Schedule};
+use super::red_zones::RED_ZONE;
+use super::schedule::{Home, PlannedBuffer, PlannedKernel, Schedule};
 use super::{Source, malformed, require};
 use crate::kernels::{self, Kernel, Value};
 
 /// Scratch is handed out in whole cache lines.
-const LINE: usize = 64;
+pub const LINE: usize = 64;
 
 pub struct Planner<'a> {
     pub source: &'a Source,
@@ -19,18 +19,27 @@ pub struct Planner<'a> {
     pub values: Vec<Vec<Value>>,
     /// The node being planned.
     pub current: NodeId,
-    /// A buffer in scratch has no offset until the end.
-    homes: Vec<Home>,
+    /// One in scratch has no offset until the end.
+    buffers: Vec<PlannedBuffer>,
     lifetimes: Vec<Lifetime>,
     /// For each buffer, the nodes whose values have been in it.
     holders: Vec<Vec<NodeId>>,
-    kernels: Vec<(NodeId, Box<dyn Kernel>)>,
+    kernels: Vec<PlannedKernel>,
 }
 
 impl<'a> Planner<'a> {
     pub fn new(source: &'a Source, sizes: &'a Sizes, threads: usize) -> Self {
-        let (values, homes, lifetimes, holders, kernels) = Default::default();
-        Planner { source, sizes, threads, values, current: NodeId::new(0), homes, lifetimes, holders, kernels }
+        Planner {
+            source,
+            sizes,
+            threads,
+            values: Vec::new(),
+            current: NodeId::new(0),
+            buffers: Vec::new(),
+            lifetimes: Vec::new(),
+            holders: Vec::new(),
+            kernels: Vec::new(),
+        }
     }
 
     /// Notes what the current node gives.
@@ -82,7 +91,7 @@ impl<'a> Planner<'a> {
     }
 
     pub fn constant(&mut self, tensor: &Tensor) -> Value {
-        let buffer = self.buffer(Home::Constant(tensor.storage().clone()), tensor.storage().size());
+        let buffer = self.buffer(Home::Constant(tensor.storage().clone()), tensor.dtype(), tensor.storage().size());
         Value { buffer, dtype: tensor.dtype(), layout: tensor.layout().clone() }
     }
 
@@ -105,38 +114,43 @@ impl<'a> Planner<'a> {
             .try_fold(dtype.size(), |bytes, size| bytes.checked_mul(*size))
             .filter(|bytes| *bytes < 1 << 40);
         let bytes = bytes.ok_or_else(|| Error::Invalid(format!("a tensor of the shape {shape:?} is too large")))?;
-        Ok(Value { buffer: self.buffer(home, bytes), dtype, layout: Strided::contiguous(shape) })
+        Ok(Value { buffer: self.buffer(home, dtype, bytes), dtype, layout: Strided::contiguous(shape) })
     }
 
-    fn buffer(&mut self, home: Home, bytes: usize) -> usize {
-        self.homes.push(home);
+    fn buffer(&mut self, home: Home, dtype: DType, bytes: usize) -> usize {
+        self.buffers.push(PlannedBuffer { home, bytes, alignment: dtype.size() });
         self.holders.push(Vec::new());
         self.lifetimes.push(Lifetime { bytes, first: usize::MAX, last: 0 });
-        self.homes.len() - 1
+        self.buffers.len() - 1
     }
 
     pub fn is_temporary(&self, value: &Value) -> bool {
-        matches!(self.homes[value.buffer], Home::Scratch(_))
+        matches!(self.buffers[value.buffer].home, Home::Scratch(_))
     }
 
     pub fn is_output(&self, value: &Value) -> bool {
-        matches!(self.homes[value.buffer], Home::Output(_))
+        matches!(self.buffers[value.buffer].home, Home::Output(_))
     }
 
     pub fn value(&self, id: NodeId) -> Result<Value> {
         self.values[id.index()].first().cloned().ok_or_else(|| malformed("an operand is no tensor"))
     }
 
-    /// A tensor argument, which must be f32.
-    pub fn single(&self, args: &Args<'_>, name: &str) -> Result<Value> {
-        Some(self.value(args.operand(name)?)?).filter(|value| value.dtype == DType::F32).ok_or_else(|| malformed(name))
+    pub fn f32_value(&self, id: NodeId) -> Result<Value> {
+        let value = self.value(id)?;
+        require(value.dtype == DType::F32, "an operand of a fused op is not f32")?;
+        Ok(value)
     }
 
-    /// An optional f32 argument as a run of `length` values.
-    pub fn run_of(&mut self, args: &Args<'_>, name: &str, length: usize) -> Result<Option<Value>> {
-        let Some(value) = args.has(name).then(|| self.single(args, name)).transpose()? else { return Ok(None) };
-        require(value.layout.numel() == length, name)?;
-        self.contiguous(value).map(Some)
+    /// A bias or the like, as `length` contiguous f32 values.
+    pub fn vector(&mut self, id: NodeId, length: usize) -> Result<Value> {
+        let value = self.f32_value(id)?;
+        require(value.layout.numel() == length, "a weight or a bias has the wrong length")?;
+        self.contiguous(value)
+    }
+
+    pub fn optional_vector(&mut self, id: Option<NodeId>, length: usize) -> Result<Option<Value>> {
+        id.map(|id| self.vector(id, length)).transpose()
     }
 
     /// The value itself if it is contiguous, and otherwise a copy.
@@ -188,15 +202,18 @@ impl<'a> Planner<'a> {
         kernel: impl Kernel + 'static,
         touched: impl IntoIterator<Item = &'v Value>,
     ) -> Result<()> {
+        let mut buffers = Vec::new();
         for value in touched {
             let lifetime = &mut self.lifetimes[value.buffer];
             require(
                 value.layout.end().saturating_mul(value.dtype.size()) <= lifetime.bytes,
                 "a tensor reaches outside its buffer",
             )?;
-            (lifetime.first, lifetime.last) = (lifetime.first.min(self.kernels.len()), self.kernels.len());
+            lifetime.first = lifetime.first.min(self.kernels.len());
+            lifetime.last = self.kernels.len();
+            buffers.push(value.buffer);
         }
-        self.kernels.push((self.current, Box::new(kernel)));
+        self.kernels.push(PlannedKernel { node: self.current, kernel: Box::new(kernel), buffers });
         Ok(())
     }
 
@@ -208,9 +225,9 @@ impl<'a> Planner<'a> {
             let bytes = value.layout.numel() * value.dtype.size();
             let is_whole =
                 value.layout.is_contiguous() && value.layout.offset == 0 && self.lifetimes[value.buffer].bytes == bytes;
-            match self.homes[value.buffer] {
+            match self.buffers[value.buffer].home {
                 Home::Output(own) if own == position && is_whole => {}
-                Home::Scratch(_) if is_whole => self.homes[value.buffer] = Home::Output(position),
+                Home::Scratch(_) if is_whole => self.buffers[value.buffer].home = Home::Output(position),
                 _ => {
                     self.current = declared.id();
                     let output = self.dense(Home::Output(position), value.dtype, value.shape())?;
@@ -218,26 +235,31 @@ impl<'a> Planner<'a> {
                 }
             }
         }
-        let in_scratch = |buffer: &usize| {
-            matches!(self.homes[*buffer], Home::Scratch(_)) && self.lifetimes[*buffer].first != usize::MAX
+        let value_bytes = self.lay_out_scratch();
+        Schedule::new(source, self.buffers, self.kernels, value_bytes, self.threads)
+    }
+
+    /// Gives each temporary its offset, and returns the bytes that they take together.
+    fn lay_out_scratch(&mut self) -> usize {
+        let is_used_temporary = |buffer: &usize| {
+            matches!(self.buffers[*buffer].home, Home::Scratch(_)) && self.lifetimes[*buffer].first != usize::MAX
         };
-        let buffers: Vec<usize> = (0..self.homes.len()).filter(in_scratch).collect();
-        let slots = Slots::plan(&buffers.iter().map(|buffer| self.lifetimes[*buffer]).collect::<Vec<_>>());
-        let mut starts = vec![0];
-        slots.bytes.iter().for_each(|bytes| starts.push(starts[starts.len() - 1] + bytes.next_multiple_of(LINE)));
-        for (buffer, slot) in buffers.into_iter().zip(slots.of_value) {
+        let temporaries: Vec<usize> = (0..self.buffers.len()).filter(is_used_temporary).collect();
+        let with_red_zones = |lifetime: Lifetime| Lifetime { bytes: lifetime.bytes + 2 * RED_ZONE, ..lifetime };
+        let lifetimes: Vec<_> = temporaries.iter().map(|buffer| with_red_zones(self.lifetimes[*buffer])).collect();
+        let slots = Slots::plan(&lifetimes);
+        let mut starts = Vec::new();
+        let mut end = 0;
+        for bytes in &slots.bytes {
+            starts.push(end);
+            end += bytes.next_multiple_of(LINE);
+        }
+        for (buffer, slot) in temporaries.into_iter().zip(slots.of_value) {
             // Threads split a value evenly. With every value centred in its slot, each thread keeps writing to lines
             // that it wrote last, which matters where cores do not share a cache.
-            let margin = (slots.bytes[slot] - self.lifetimes[buffer].bytes) / 2 / LINE * LINE;
-            self.homes[buffer] = Home::Scratch(starts[slot] + margin);
+            let margin = (slots.bytes[slot] - self.buffers[buffer].bytes) / 2 / LINE * LINE;
+            self.buffers[buffer].home = Home::Scratch(starts[slot] + margin);
         }
-        let sizes = self.lifetimes.iter().map(|lifetime| lifetime.bytes);
-        Schedule::new(
-            source,
-            self.homes.into_iter().zip(sizes).collect(),
-            self.kernels,
-            starts[starts.len() - 1],
-            self.threads,
-        )
+        end
     }
 }

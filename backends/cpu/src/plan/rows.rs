@@ -1,18 +1,18 @@
 //! Plans the fused ops that work on whole rows: attention, norms, variances and lookups.
 
-use depute_ir::ops::Args;
+use depute_fusion::{AttentionOp, NormOp};
 use depute_ir::{DType, Error, Result, Strided};
 
 use super::planner::Planner;
-use super::require;
-use crate::fused::PANEL;
-use crate::kernels::{Attention, Lookup, Normalize, Statistic, Value, Variance};
+use super::{malformed, require};
+use crate::fused::{LookupOp, PANEL, VarianceOp};
+use crate::kernels::{Attention, Lookup, Normalize, Value, Variance};
 use crate::options::Arithmetic;
 
-pub fn attention(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> Result<Value> {
-    let query = planner.with_dense_rows(planner.single(args, "query")?)?;
-    let key = planner.single(args, "key")?;
-    let value = planner.single(args, "value")?;
+pub fn attention(planner: &mut Planner<'_>, op: &AttentionOp, shape: &[usize]) -> Result<Value> {
+    let query = planner.with_dense_rows(planner.f32_value(op.query)?)?;
+    let key = planner.f32_value(op.key)?;
+    let value = planner.f32_value(op.value)?;
     let rank = shape.len();
     require([rank, query.rank(), key.rank(), value.rank()].iter().all(|rank| *rank >= 2), "attention's rank")?;
     let size = |value: &Value, from_end: usize| value.shape()[value.rank() - from_end];
@@ -31,9 +31,9 @@ pub fn attention(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) ->
         per_head(planner, value, &[&shape[..rank - 2], &matrix].concat())
     };
     let mut mask = None;
-    if args.has("mask") {
+    if let Some(given) = op.mask {
         // The mask's own rows are made whole and dense, and it is only repeated from there on.
-        let given = planner.single(args, "mask")?;
+        let given = planner.f32_value(given)?;
         let rows =
             planner.broadcast(given.clone(), &[&given.shape()[..given.rank().saturating_sub(1)], &[keys]].concat())?;
         let rows = planner.with_dense_rows(rows)?;
@@ -51,9 +51,8 @@ pub fn attention(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) ->
         heads(planner, value, [keys, shape[rank - 1]])?,
         output.clone(),
     ];
-    let scale = args.get("scale").as_f64().unwrap_or((depth as f64).sqrt().recip());
-    let mut kernel =
-        Attention::new(values.clone(), mask.clone(), args.flag("is_causal")?, scale as f32, planner.threads);
+    let scale = op.scale.unwrap_or((depth as f64).sqrt().recip());
+    let mut kernel = Attention::new(values.clone(), mask.clone(), op.is_causal, scale as f32, planner.threads);
     kernel.skips_hidden_keys = planner.source.arithmetic == Arithmetic::Fast;
     planner.push(kernel, values.iter().chain(&mask)).map(|()| output)
 }
@@ -94,46 +93,42 @@ fn dense_rows(planner: &mut Planner<'_>, input: &Value, inner: &[usize]) -> Resu
     Ok(DenseRows { starts: value.offsets(0..outer.len()), value, length, order })
 }
 
-pub fn variance(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> Result<Value> {
-    let whole = planner.single(args, "input")?;
-    let inner = args.reduced_axes("dim", whole.rank())?;
+pub fn variance(planner: &mut Planner<'_>, op: &VarianceOp, shape: &[usize]) -> Result<Value> {
+    let whole = planner.f32_value(op.input)?;
+    let inner = op.dim.positions(whole.rank())?;
     let DenseRows { value: input, starts: rows, length, order } = dense_rows(planner, &whole, &inner)?;
     let mut kept_shape = whole.shape().to_vec();
     inner.iter().for_each(|axis| kept_shape[*axis] = 1);
     let output = planner.allocate_in(DType::F32, &kept_shape, &order)?;
-    let correction = args.float("correction")?;
-    let takes_root = args.flag("takes_root")?;
+    let correction = op.correction;
+    let takes_root = op.takes_root;
     let kernel = Variance { input: input.clone(), rows, length, correction, takes_root, output: output.clone() };
     planner.push(kernel, [&input, &output])?;
     planner.reshaped(output, shape)
 }
 
-pub fn normalize(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> Result<Value> {
-    let whole = planner.single(args, "input")?;
+pub fn normalize(planner: &mut Planner<'_>, op: &NormOp, shape: &[usize]) -> Result<Value> {
+    let whole = planner.f32_value(op.input)?;
     require(whole.shape() == shape, "a norm's shape")?;
-    let inner = args.reduced_axes("dim", shape.len())?;
+    let inner = op.dim.positions(shape.len())?;
     let DenseRows { value: input, starts: rows, length, order } = dense_rows(planner, &whole, &inner)?;
     let output = planner.allocate_in(DType::F32, shape, &order)?;
-    let weight = planner.run_of(args, "weight", length)?;
-    let bias = planner.run_of(args, "bias", length)?;
-    let statistic = match args.string("mode") {
-        Some("layer") => Statistic::Layer,
-        Some("rms") => Statistic::Rms,
-        _ => Statistic::Softmax,
-    };
+    let weight = planner.optional_vector(op.weight, length)?;
+    let bias = planner.optional_vector(op.bias, length)?;
     let touched: Vec<Value> = [&input, &output].into_iter().chain(&weight).chain(&bias).cloned().collect();
-    let epsilon = args.float("eps")? as f32;
-    planner
-        .push(Normalize { statistic, input, rows, length, weight, bias, epsilon, output: output.clone() }, &touched)
-        .map(|()| output)
+    let epsilon = op.eps as f32;
+    let kernel = Normalize { mode: op.mode, input, rows, length, weight, bias, epsilon, output: output.clone() };
+    planner.push(kernel, &touched)?;
+    Ok(output)
 }
 
-pub fn lookup(planner: &mut Planner<'_>, args: &Args<'_>, shape: &[usize]) -> Result<Value> {
-    let packed = planner.value(args.operand("weight")?)?;
-    let count = planner.sizes.count(&args.size("count")?)?;
-    let indices = planner.contiguous(planner.value(args.operand("index")?)?)?;
-    let fits = matches!(*shape, [rows, length] if rows == indices.layout.numel() && packed.layout == Strided::contiguous(&[1, count.div_ceil(PANEL), length, PANEL]));
-    require(fits, "a lookup's shape")?;
+pub fn lookup(planner: &mut Planner<'_>, op: &LookupOp, shape: &[usize]) -> Result<Value> {
+    let packed = planner.value(op.weight)?;
+    let count = planner.sizes.count(&op.count)?;
+    let indices = planner.contiguous(planner.value(op.index)?)?;
+    let &[rows, length] = shape else { return Err(malformed("a lookup's rank")) };
+    let panels = Strided::contiguous(&[1, count.div_ceil(PANEL), length, PANEL]);
+    require(rows == indices.layout.numel() && packed.layout == panels, "a lookup's shape")?;
     let output = planner.allocate(packed.dtype, shape)?;
     planner
         .push(Lookup::new(packed.clone(), count, indices.clone(), output.clone()), [&packed, &indices, &output])

@@ -41,7 +41,9 @@ functions!(Table {
     cuStreamCreate(*mut Handle, c_uint);
     cuStreamDestroy_v2(Handle);
     cuStreamSynchronize(Handle);
-    cuLaunchKernel(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void);
+    cuLaunchKernel(
+        Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void
+    );
     cuStreamBeginCapture_v2(Handle, c_int);
     cuStreamEndCapture(Handle, *mut Handle);
     cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);
@@ -61,7 +63,9 @@ pub struct Driver {
     pub version: u32,
 }
 
-/// The driver while its context is current on this thread. Handles that are given to it must be live ones of its own.
+/// The driver while its context is current on this thread.
+///
+/// A handle stays live until it is given to one of the unsafe methods that destroy things.
 pub struct Current<'a> {
     driver: &'a Driver,
     /// Not `Send`, since the context must be popped by the thread that pushed it.
@@ -97,9 +101,11 @@ impl Driver {
             }
             let mut context = Handle::NULL;
             call!(driver.cuDevicePrimaryCtxRetain(&mut context, driver.device))?;
-            (driver.context, driver.name) = (context, CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned());
+            driver.context = context;
+            driver.name = CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned();
         }
-        (driver.capability, driver.version) = ((capability[0] * 10 + capability[1]) as u32, version as u32);
+        driver.capability = (capability[0] * 10 + capability[1]) as u32;
+        driver.version = version as u32;
         Ok(driver)
     }
 
@@ -150,15 +156,32 @@ impl Drop for Current<'_> {
 
 /// Methods that are one call. A method with a `made` gives what the call wrote there.
 macro_rules! methods {
-    ($($(#[$doc:meta])* fn $method:ident($($name:ident: $type:ty),*) $(-> $made:ident: $result:ty = $start:expr)? => $function:ident($($argument:expr),*);)*) => {$(
+    ($(
+        $(#[$doc:meta])*
+        fn $method:ident($($name:ident: $type:ty),*) $(-> $made:ident: $result:ty = $start:expr)?
+            => $function:ident($($argument:expr),*);
+    )*) => {$(
         $(#[$doc])*
         #[allow(unused_parens, reason = "they are empty if nothing is made")]
         pub fn $method(&self, $($name: $type),*) -> Result<($($result)?)> {
             let driver = self.driver;
             $(let mut $made: $result = $start;)?
-            // SAFETY: the context is current, handles are live as the type documents, and pointers come from references.
+            // SAFETY: the context is current, handles are live, and the driver keeps no pointer past the call.
             unsafe { call!(driver.$function($($argument),*))? };
             Ok(($($made)?))
+        }
+    )*};
+}
+
+/// Methods that end something's life.
+macro_rules! destructors {
+    ($(fn $method:ident($name:ident: $type:ty) => $function:ident($argument:expr);)*) => {$(
+        /// # Safety
+        /// The caller must own it, nothing may use it afterwards, and no queued work may still need it.
+        pub unsafe fn $method(&self, $name: $type) -> Result<()> {
+            let driver = self.driver;
+            // SAFETY: the context is current, and the rest is the caller's promise.
+            unsafe { call!(driver.$function($argument)) }
         }
     )*};
 }
@@ -166,26 +189,43 @@ macro_rules! methods {
 impl Current<'_> {
     methods! {
         /// `image` is what NVRTC made.
-        fn load_module(image: &[u8]) -> module: Handle = Handle::NULL => cuModuleLoadData(&mut module, image.as_ptr().cast());
-        fn unload_module(module: Handle) => cuModuleUnload(module);
-        fn function(module: Handle, name: &CStr) -> found: Handle = Handle::NULL => cuModuleGetFunction(&mut found, module, name.as_ptr());
-        fn free(address: Address) => cuMemFree_v2(address);
-        fn allocate_mapped(bytes: usize) -> memory: Handle = Handle::NULL => cuMemHostAlloc(&mut memory.0, bytes, HOST_DEVICE_MAP);
-        fn address_of_mapped(memory: Handle) -> address: Address = 0 => cuMemHostGetDevicePointer_v2(&mut address, memory.0, 0);
-        fn free_mapped(memory: Handle) => cuMemFreeHost(memory.0);
+        fn load_module(image: &[u8]) -> module: Handle = Handle::NULL
+            => cuModuleLoadData(&mut module, image.as_ptr().cast());
+        fn function(module: Handle, name: &CStr) -> found: Handle = Handle::NULL
+            => cuModuleGetFunction(&mut found, module, name.as_ptr());
+        fn allocate_mapped(bytes: usize) -> memory: Handle = Handle::NULL
+            => cuMemHostAlloc(&mut memory.0, bytes, HOST_DEVICE_MAP);
+        fn address_of_mapped(memory: Handle) -> address: Address = 0
+            => cuMemHostGetDevicePointer_v2(&mut address, memory.0, 0);
         /// The driver has taken a copy of pageable memory by the time that it returns.
-        fn upload(from: &[u8], to: Address, stream: Handle) => cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), stream);
-        fn start_download(from: Address, to: &mut [u8], stream: Handle) => cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), stream);
-        fn copy(from: Address, to: Address, bytes: usize, stream: Handle) => cuMemcpyDtoDAsync_v2(to, from, bytes, stream);
+        fn upload(from: &[u8], to: Address, stream: Handle)
+            => cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), stream);
+        fn copy(from: Address, to: Address, bytes: usize, stream: Handle)
+            => cuMemcpyDtoDAsync_v2(to, from, bytes, stream);
         fn create_stream() -> stream: Handle = Handle::NULL => cuStreamCreate(&mut stream, STREAM_NON_BLOCKING);
-        fn destroy_stream(stream: Handle) => cuStreamDestroy_v2(stream);
         fn synchronize(stream: Handle) => cuStreamSynchronize(stream);
         fn begin_capture(stream: Handle) => cuStreamBeginCapture_v2(stream, CAPTURE_THREAD_LOCAL);
         fn end_capture(stream: Handle) -> graph: Handle = Handle::NULL => cuStreamEndCapture(stream, &mut graph);
-        fn instantiate(graph: Handle) -> replay: Handle = Handle::NULL => cuGraphInstantiateWithFlags(&mut replay, graph, 0);
-        fn destroy_graph(graph: Handle) => cuGraphDestroy(graph);
+        fn instantiate(graph: Handle) -> replay: Handle = Handle::NULL
+            => cuGraphInstantiateWithFlags(&mut replay, graph, 0);
         fn replay(replay: Handle, stream: Handle) => cuGraphLaunch(replay, stream);
+    }
+
+    destructors! {
+        fn unload_module(module: Handle) => cuModuleUnload(module);
+        fn free(address: Address) => cuMemFree_v2(address);
+        fn free_mapped(memory: Handle) => cuMemFreeHost(memory.0);
+        fn destroy_stream(stream: Handle) => cuStreamDestroy_v2(stream);
+        fn destroy_graph(graph: Handle) => cuGraphDestroy(graph);
         fn destroy_replay(replay: Handle) => cuGraphExecDestroy(replay);
+    }
+
+    /// Waits for the stream, even if the copy is refused, since the driver writes to `to` until then.
+    pub fn download(&self, from: Address, to: &mut [u8], stream: Handle) -> Result<()> {
+        let driver = self.driver;
+        // SAFETY: the context is current, and `to` stays borrowed until the copy has ended.
+        let started = unsafe { call!(driver.cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), stream)) };
+        self.synchronize(stream).and(started)
     }
 
     pub fn allocate(&self, bytes: usize) -> Result<Address> {
@@ -198,7 +238,10 @@ impl Current<'_> {
     }
 
     /// `words` are the kernel's arguments, all of them 64 bits wide. `pointers` is room for a pointer to each.
-    pub fn launch(
+    ///
+    /// # Safety
+    /// The driver reads as many arguments as the kernel has, so there must be that many.
+    pub unsafe fn launch(
         &self,
         function: Handle,
         [blocks, threads]: [u32; 2],
@@ -225,12 +268,5 @@ impl Current<'_> {
                 null_mut()
             ))
         }
-    }
-
-    /// Takes what kernels have reported in the mapped `memory`, and leaves zeros. No kernel may be running.
-    pub fn take_fault(&self, memory: Handle) -> [i64; 4] {
-        let fault = memory.0.cast::<[i64; 4]>();
-        // SAFETY: the memory was allocated for this, and nothing else is using it.
-        unsafe { (fault.read_volatile(), fault.write_volatile([0; 4])).0 }
     }
 }

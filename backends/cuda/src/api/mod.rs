@@ -4,6 +4,7 @@
 
 mod blas;
 mod driver;
+mod fault;
 mod nvrtc;
 mod process;
 
@@ -12,6 +13,7 @@ use std::path::{Path, PathBuf};
 
 pub use blas::{Blas, Matrix, Product, ProductShape, WORKSPACE_BYTES};
 pub use driver::{Current, Driver};
+pub use fault::{Fault, FaultRecord};
 use libloading::Library;
 pub use nvrtc::Nvrtc;
 pub use process::check_not_forked;

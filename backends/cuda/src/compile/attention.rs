@@ -1,5 +1,6 @@
 //! Attention, on the prelude's tiled `attend`.
 
+use depute_fusion::{AttentionOp, FusedOp};
 use depute_ir::ops::Args;
 use depute_ir::{Dim, NodeView, Result};
 
@@ -25,8 +26,10 @@ pub fn fits(node: NodeView<'_>) -> bool {
 }
 
 pub fn attention(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
-    let [query, key, value] =
-        [planner.operand(args, "query")?, planner.operand(args, "key")?, planner.operand(args, "value")?];
+    let op = AttentionOp::decode(args)?;
+    let query = planner.value(op.query);
+    let key = planner.value(op.key);
+    let value = planner.value(op.value);
     let result = &node.val.tensors()[0];
     let rank = result.rank();
     let from_end = |value: &Value, back: usize| value.shape()[value.rank() - back].clone();
@@ -59,9 +62,8 @@ pub fn attention(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>)
             kernel.load(&matrix.broadcast_to(&shape), &at(&own))
         });
     }
-    let mask = planner
-        .optional(args, "mask")
-        .map(|mask| mask.broadcast_to(&[&result.shape[..rank - 1], std::slice::from_ref(&keys)].concat()));
+    let scores = [&result.shape[..rank - 1], std::slice::from_ref(&keys)].concat();
+    let mask = op.mask.map(|mask| planner.value(mask).broadcast_to(&scores));
     kernel.function("mask", "(I row, I column) -> float", |kernel| {
         mask.map_or("0".into(), |mask| kernel.load(&mask, &at(&head)))
     });
@@ -71,14 +73,12 @@ pub fn attention(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>)
     });
     let depth = from_end(&query, 1);
     let width = from_end(&value, 1);
-    let scale = float(args.get("scale").as_f64().unwrap_or((depth.typical() as f64).sqrt().recip()));
-    let is_causal = args.flag("is_causal")?;
+    let scale = float(op.scale.unwrap_or((depth.typical() as f64).sqrt().recip()));
+    let is_causal = op.is_causal;
     let queries = kernel.size(queries);
     let keys = kernel.size(&keys);
-    code!(
-        kernel,
-        "attend<{depth}, {width}, {is_causal}>(I({band} * {BAND}), {queries}, {keys}, {scale}, query, key, value, mask, store);"
-    );
+    let arguments = format!("I({band} * {BAND}), {queries}, {keys}, {scale}, query, key, value, mask, store");
+    code!(kernel, "attend<{depth}, {width}, {is_causal}>({arguments});");
     planner.launch(kernel, Dim::product(heads) * bands, THREADS);
     Ok(vec![output])
 }

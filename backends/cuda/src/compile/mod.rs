@@ -4,6 +4,7 @@
 //! kernel reads any strides.
 
 mod attention;
+mod backend;
 mod indexing;
 mod kernel;
 mod planner;
@@ -14,18 +15,36 @@ mod rows;
 mod scalar;
 mod value;
 
-use depute_fusion::{attach_epilogues, fuse_loops, overwrites, to_primitives, with_fused_ops};
+use depute_fusion::{AttentionOp, FusedOp, KernelSet, LoopOp, NormOp, optimize, overwrites};
 use depute_ir::ops::{Args, Indexing, Kind};
-use depute_ir::{Compiled, DType, Error, NodeKind, NodeView, Program, Result, passes};
+use depute_ir::{Compiled, DType, Error, Graph, NodeKind, NodeView, Op, Program, Result};
 use depute_runtime::artifact;
 
+use crate::plan::BLOB_VERSION;
+pub use backend::CudaBackend;
 use planner::Planner;
+use products::{GemmOp, ImplicitGemmOp};
 use value::Value;
 
-pub fn region(region: &Program, allows_tf32: bool) -> crate::Result<Compiled> {
-    let graph = to_primitives(&with_fused_ops(region.graph(), has_fused_kernel)?)?;
-    let graph = attach_epilogues(&fuse_loops(&products::select(&graph)?)?, &[&products::CONVOLUTION])?;
-    let graph = passes::remove_dead_nodes(graph);
+struct CudaKernels;
+
+impl KernelSet for CudaKernels {
+    fn has_fused_kernel(node: NodeView<'_>) -> bool {
+        let fits_f32 = node.tensor().is_some_and(|tensor| tensor.dtype.is_float() && tensor.dtype != DType::F64);
+        fits_f32 && attention::fits(node)
+    }
+
+    fn select_products(&self, graph: &Graph) -> Result<Graph> {
+        products::select(graph)
+    }
+
+    fn ops_with_epilogue() -> Vec<&'static Op> {
+        vec![ImplicitGemmOp::op()]
+    }
+}
+
+fn region(region: &Program, allows_tf32: bool) -> crate::Result<Compiled> {
+    let graph = optimize(region.graph(), &CudaKernels)?;
     let overwrites = overwrites(&graph);
     let mut planner = Planner::new(&graph, &overwrites, allows_tf32);
     region.graph().nodes().for_each(|node| planner.check_later(node));
@@ -41,12 +60,9 @@ pub fn region(region: &Program, allows_tf32: bool) -> crate::Result<Compiled> {
     let plan = planner.finish()?;
     log::debug!("compiled for CUDA:\n{plan}\n{}", crate::plan::source(&plan)?);
     let mut compiled = artifact::embedded::write(&plan)?;
+    compiled.version = BLOB_VERSION;
     compiled.overwrites = overwrites;
     Ok(compiled)
-}
-
-fn has_fused_kernel(node: NodeView<'_>) -> bool {
-    node.tensor().is_some_and(|tensor| tensor.dtype.is_float() && tensor.dtype != DType::F64) && attention::fits(node)
 }
 
 type Lower = fn(&mut Planner<'_>, NodeView<'_>, &Args<'_>) -> Result<Vec<Value>>;
@@ -56,17 +72,17 @@ fn lowering(args: &Args<'_>) -> Option<Lower> {
     Some(match args.op().family() {
         _ if args.op().kind() == Kind::View => pointwise::view,
         _ if args.op().kind() == Kind::Pointwise => pointwise::typed,
-        "fused.loop" => pointwise::fused_loop,
+        _ if args.op().is(LoopOp::NAME) => pointwise::fused_loop,
+        _ if args.op().is(NormOp::NAME) => rows::normalize,
+        _ if args.op().is(AttentionOp::NAME) => attention::attention,
+        _ if args.op().is(GemmOp::NAME) => products::matmul,
+        _ if args.op().is(ImplicitGemmOp::NAME) => products::convolution,
         "aten.cat" => pointwise::cat,
         "aten.arange" => pointwise::arange,
         "aten._assert_async" | "aten._assert_scalar" => pointwise::assertion,
         "aten.sum" | "aten.prod" | "aten.amax" | "aten.amin" | "aten.argmax" | "aten.argmin" => rows::reduce,
         "aten.cumsum" | "aten.cumprod" => rows::accumulate,
         "aten.sort" | "aten.topk" => rows::sort,
-        "fused.normalize" => rows::normalize,
-        "fused.attention" => attention::attention,
-        "aten.mm" | "aten.bmm" | "cuda.matmul" => products::matmul,
-        "aten.convolution" | "cuda.convolution" => products::convolution,
         "aten.max_pool2d_with_indices"
         | "aten.max_pool3d_with_indices"
         | "aten.adaptive_max_pool2d"
@@ -96,13 +112,14 @@ fn call(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Resul
 }
 
 /// Why a call that is no composite op cannot be compiled.
-pub fn objection(node: NodeView<'_>) -> Option<String> {
+fn objection(node: NodeView<'_>) -> Option<String> {
     let args = node.args()?;
     let op = args.op();
     let name = args.op().family();
     Some(match name {
         _ if op.control().is_some() => "control flow runs outside delegates; its bodies are offered".into(),
         _ if op.is_opaque() => op.why_opaque().unwrap_or("unknown op").into(),
+        _ if products::SELECTED.contains(&name) => return None,
         _ if lowering(&args).is_none() => format!("{name} has no CUDA kernel"),
         "aten.index" | "aten.index_put" if Indexing::of(&args).ok()?.has_mask => {
             "indexing by a mask has no CUDA kernel".into()

@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use depute_fusion::updates_in_place;
+use depute_fusion::{FusedOp, updates_in_place};
 use depute_ir::ops::Args;
 use depute_ir::{
-    Arg, Builder, DType, Dim, Error, Graph, Layout, NodeId, NodeView, Op, Overwrite, Program, Result, Storage, Strided,
+    Arg, Builder, DType, Dim, Error, Graph, Layout, NodeId, NodeView, Overwrite, Program, Result, Storage, Strided,
     Tensor, TensorType, Val, args,
 };
 use hashbrown::{HashMap, HashSet};
 
 use super::Value;
 use super::kernel::{Kernel, THREADS};
-use crate::plan::{BUFFER, LAUNCH};
+use crate::plan::{BufferOp, LaunchOp};
 
 pub struct Planner<'a> {
     pub graph: &'a Graph,
@@ -34,23 +34,19 @@ pub struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     pub fn new(graph: &'a Graph, overwrites: &'a [Overwrite], allows_tf32: bool) -> Self {
-        let (values, plan, site, known, constants) = Default::default();
-        let in_place = updates_in_place(graph, overwrites);
-        let source = include_str!("prelude.cu").to_owned();
-        let use_counts = graph.use_counts();
         Planner {
             graph,
             allows_tf32,
-            use_counts,
-            values,
-            in_place,
+            use_counts: graph.use_counts(),
+            values: Vec::new(),
+            in_place: updates_in_place(graph, overwrites),
             undoing: false,
             overwrites,
-            plan,
-            site,
-            source,
-            known,
-            constants,
+            plan: Builder::default(),
+            site: String::new(),
+            source: include_str!("prelude.cu").to_owned(),
+            known: HashSet::new(),
+            constants: HashMap::new(),
         }
     }
 
@@ -71,7 +67,7 @@ impl<'a> Planner<'a> {
         let key: Vec<_> = call.args.iter().map(|arg| arg.try_map_leaves(&mut typed).ok()).collect();
         if self.known.insert(format!("{:?}{key:?}{}", call.op, node.val)) {
             self.plan.set_origin(node.origin.clone());
-            let mut stand_in = |id| self.plan.call_as(&BUFFER, args![false], node.sibling(id).val.clone(), Vec::new());
+            let mut stand_in = |id| BufferOp { kept: false }.emit(&mut self.plan, node.sibling(id).val.clone());
             let args = call.args.iter().map(|arg| arg.map_operands(&mut stand_in)).collect();
             let check = self.plan.call_as(&call.op, args, node.val.clone(), Vec::new());
             self.plan.rename(check, node.name.clone());
@@ -132,7 +128,7 @@ impl<'a> Planner<'a> {
 
     /// A new contiguous value. One that is `kept` outlasts the run.
     pub fn buffer(&mut self, dtype: DType, shape: &[Dim], kept: bool) -> Value {
-        let buffer = self.plan.call_as(&BUFFER, args![kept], TensorType::new(dtype, shape).into(), Vec::new());
+        let buffer = BufferOp { kept }.emit(&mut self.plan, TensorType::new(dtype, shape).into());
         Value { buffer, dtype, layout: Layout::contiguous(shape) }
     }
 
@@ -141,8 +137,8 @@ impl<'a> Planner<'a> {
         node.val.tensors().iter().map(|tensor| self.buffer(tensor.dtype, &tensor.shape, false)).collect()
     }
 
-    pub fn step(&mut self, op: &Op, args: Vec<Arg>) {
-        self.plan.call_as(op, args, Val::Tuple(Arc::new([])), Vec::new());
+    pub fn step(&mut self, op: &impl FusedOp) {
+        op.emit(&mut self.plan, Val::Tuple(Arc::new([])));
     }
 
     pub fn launch(&mut self, mut kernel: Kernel, blocks: Dim, threads: usize) {
@@ -158,8 +154,9 @@ impl<'a> Planner<'a> {
         if self.known.insert(name.clone()) {
             self.source.push_str(&text);
         }
-        let site = kernel.can_fault().then_some(&*self.site);
-        self.step(&LAUNCH, args![&*name, buffers, kernel.sizes, blocks, threads, site, self.undoing]);
+        let site = kernel.can_fault().then(|| self.site.as_str().into());
+        let sizes = kernel.sizes;
+        self.step(&LaunchOp { kernel: name.into(), buffers, sizes, blocks, threads, site, undoes: self.undoing });
     }
 
     /// Launches a kernel that has a thread for each position in `shape`.
@@ -191,7 +188,7 @@ impl<'a> Planner<'a> {
             let is_whole = value.layout.is_contiguous()
                 && value.layout.offset == 0
                 && buffer.tensor().is_some_and(|whole| whole.numel() == Dim::product(value.shape()));
-            let is_own = is_whole && buffer.is(BUFFER.name()) && !outputs.contains(&value.buffer);
+            let is_own = is_whole && buffer.is(BufferOp::NAME) && !outputs.contains(&value.buffer);
             let is_overwritten = self.overwrites.iter().any(|pair| pair.output == position);
             outputs.push(if is_own || is_overwritten { value.buffer } else { self.copy_of(&value).buffer });
         }

@@ -1,21 +1,39 @@
 //! Matrix products and convolutions. Both are one tiled product, which differ in how they find their elements.
 
-use depute_ir::once::Lazy;
+use depute_fusion::{EpilogueLoop, FusedCall, FusedOp, Windows, fused_op};
 use depute_ir::ops::{Args, Convolution};
-use depute_ir::{Arg, DType, Dim, Graph, Layout, NodeId, NodeView, Op, Result, args, passes, rewrite};
+use depute_ir::{Arg, DType, Dim, Graph, Layout, NodeId, NodeView, Result, passes, rewrite};
 
 use super::kernel::{Kernel, THREADS, code};
 use super::pointwise::Source;
 use super::scalar::{class, converted};
 use super::{Planner, Value};
-use crate::plan::{PRODUCT, ops};
+use crate::plan::{BlasOp, MatrixLayout};
 
-ops! {
-    /// `self @ mat2 + addend`, which is what cuBLASLt does in one call.
-    MATMUL = "matmul" [self, mat2, addend];
-    /// `aten.convolution`, with a loop on its result.
-    CONVOLUTION = "convolution" [input, weight, bias, stride, padding, dilation, transposed, output_padding, groups, epilogue, extras];
+fused_op! {
+    /// `left @ right + addend`, which is what cuBLASLt does in one call.
+    pub struct GemmOp = "cuda.matmul.default" {
+        pub left: NodeId,
+        pub right: NodeId,
+        pub addend: Option<NodeId>,
+    }
 }
+
+fused_op! {
+    /// `aten.convolution`, with a loop on its result.
+    pub struct ImplicitGemmOp = "cuda.convolution.default" {
+        pub input: NodeId,
+        pub weight: NodeId,
+        pub bias: Option<NodeId>,
+        pub windows: Windows,
+        pub transposed: bool,
+        pub groups: usize,
+        pub epilogue: EpilogueLoop,
+    }
+}
+
+/// The primitives that [`select`] always replaces.
+pub const SELECTED: [&str; 3] = ["aten.mm", "aten.bmm", "aten.convolution"];
 
 /// Fewer blocks than this leave most of a GPU idle.
 const ENOUGH_BLOCKS: u64 = 128;
@@ -24,22 +42,40 @@ const ENOUGH_BLOCKS: u64 = 128;
 pub fn select(graph: &Graph) -> Result<Graph> {
     let use_counts = graph.use_counts();
     let selected = rewrite(graph, |rewriter, node| {
-        let (op, args) = match (node.as_call(), added_to_product(node, &use_counts)) {
-            (_, Some((product, addend))) => {
-                (&MATMUL, product.operands().into_iter().chain([addend]).map(Arg::from).collect())
-            }
-            (Some(call), _) if node.is("aten.addmm") => (&MATMUL, [&call.args[1..3], &call.args[..1]].concat()),
-            (Some(call), _) if node.is("aten.convolution") => {
-                (&CONVOLUTION, [&call.args[..], &[Arg::None, Arg::List(Vec::new())]].concat())
-            }
-            _ => return rewriter.keep(node).map(drop),
-        };
-        let args = args.iter().map(|arg: &Arg| rewriter.arg(arg)).collect::<Result<_>>()?;
-        let fused = rewriter.builder().call_as(op, args, node.val.clone(), Vec::new());
+        let Some(mut call) = product_for(node, &use_counts)? else { return rewriter.keep(node).map(drop) };
+        call.args = call.args.iter().map(|arg| rewriter.arg(arg)).collect::<Result<_>>()?;
+        let fused = call.emit(rewriter.builder(), node.val.clone());
         rewriter.replace(node.id(), fused);
         Ok(())
     })?;
     Ok(passes::remove_dead_nodes(selected))
+}
+
+fn product_for(node: NodeView<'_>, use_counts: &[u32]) -> Result<Option<FusedCall>> {
+    let Some(args) = node.args() else { return Ok(None) };
+    let gemm = |product: NodeView<'_>, addend: Option<NodeId>| {
+        let &[.., left, right] = &product.operands()[..] else { return None };
+        Some(GemmOp { left, right, addend }.to_call())
+    };
+    Ok(match args.op().family() {
+        "aten.mm" | "aten.bmm" => gemm(node, None),
+        "aten.addmm" => gemm(node, Some(args.operand("self")?)),
+        "aten.convolution" => Some(implicit_gemm(&args)?.to_call()),
+        _ => added_to_product(node, use_counts).and_then(|(product, addend)| gemm(product, Some(addend))),
+    })
+}
+
+fn implicit_gemm(args: &Args<'_>) -> Result<ImplicitGemmOp> {
+    let Convolution { windows, groups, transposed, .. } = Convolution::of(args)?;
+    Ok(ImplicitGemmOp {
+        input: args.operand("input")?,
+        weight: args.operand("weight")?,
+        bias: args.get("bias").as_operand(),
+        windows: Windows(windows),
+        transposed,
+        groups,
+        epilogue: EpilogueLoop::default(),
+    })
 }
 
 fn added_to_product<'a>(sum: NodeView<'a>, use_counts: &[u32]) -> Option<(NodeView<'a>, NodeId)> {
@@ -60,15 +96,15 @@ fn added_to_product<'a>(sum: NodeView<'a>, use_counts: &[u32]) -> Option<(NodeVi
     })
 }
 
-/// Launches a kernel that has declared `left`, `right` and `store`. `along` says of each side whether its terms are
-/// neighbours in memory.
+/// Launches a kernel that has declared `left`, `right` and `store`. `along` says of each side whether it is
+/// contiguous along the depth.
 fn multiply(planner: &mut Planner<'_>, mut kernel: Kernel, dtype: DType, shape: [Dim; 4], along: [bool; 2]) {
-    let [batches, rows, terms, columns] = &shape;
+    let [batches, rows, depth, columns] = &shape;
     let sum = class(dtype);
     let height = kernel.size(rows);
-    let length = kernel.size(terms);
+    let length = kernel.size(depth);
     let width = kernel.size(columns);
-    if rows.surely_at_most(4) && terms.surely_at_most(256) {
+    if rows.surely_at_most(4) && depth.surely_at_most(256) {
         // A tile would be mostly empty, as it is for a depthwise convolution.
         let results = [batches.clone(), rows.clone(), columns.clone()];
         kernel.only_threads_below(&Dim::product(&results));
@@ -96,24 +132,33 @@ fn names<const N: usize>(names: [&str; N]) -> Vec<String> {
     names.map(str::to_owned).into()
 }
 
+fn matrix_layout(batched: &Value) -> MatrixLayout {
+    let Layout { offset, strides, .. } = &batched.layout;
+    [offset, &strides[0], &strides[1], &strides[2]].map(Dim::clone)
+}
+
 pub fn matmul(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
     let batched = |value: Value| value.broadcast_to(&[&[1.into()][..3 - value.rank()], value.shape()].concat());
-    let left = batched(planner.operand(args, "self")?);
-    let right = batched(planner.operand(args, "mat2")?);
+    let op = GemmOp::decode(args)?;
+    let left = batched(planner.value(op.left));
+    let right = batched(planner.value(op.right));
     let results = planner.results(node);
     let result = batched(results[0].clone());
-    let addend = planner.optional(args, "addend").map(|addend| addend.broadcast_to(result.shape()));
+    let addend = op.addend.map(|addend| planner.value(addend).broadcast_to(result.shape()));
     let shape = [&left.shape()[0], &left.shape()[1], &left.shape()[2], &right.shape()[2]].map(Dim::clone);
 
     if result.dtype.is_float() {
-        let placed = |value: Option<&Value>| {
-            args![
-                value.map(|value| value.buffer),
-                value.map(|value| [std::slice::from_ref(&value.layout.offset), &value.layout.strides].concat())
-            ]
-        };
-        let rest = args![result.buffer, shape.clone(), planner.allows_tf32];
-        planner.step(&PRODUCT, [placed(Some(&left)), placed(Some(&right)), placed(addend.as_ref()), rest].concat());
+        planner.step(&BlasOp {
+            left: left.buffer,
+            left_layout: matrix_layout(&left),
+            right: right.buffer,
+            right_layout: matrix_layout(&right),
+            addend: addend.as_ref().map(|addend| addend.buffer),
+            addend_layout: addend.as_ref().map(matrix_layout),
+            result: result.buffer,
+            shape: shape.clone(),
+            allows_tf32: planner.allows_tf32,
+        });
     }
     let mut kernel = Kernel::default();
     let sum = class(result.dtype);
@@ -132,15 +177,16 @@ pub fn matmul(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) ->
 
 /// For each group, the filters times the image's windows, which are never stored.
 pub fn convolution(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
-    let Convolution { windows, groups, transposed, .. } = Convolution::of(args)?;
-    let input = planner.operand(args, "input")?;
-    let weight = planner.operand(args, "weight")?;
+    let op = ImplicitGemmOp::decode(args)?;
+    let ImplicitGemmOp { windows: Windows(ref windows), groups, transposed, .. } = op;
+    let input = planner.value(op.input);
+    let weight = planner.value(op.weight);
     let results = planner.results(node);
     let result = &results[0];
     let mut kernel = Kernel::default();
     let taken = input.shape()[1].floor_div(groups);
     let given = result.shape()[1].floor_div(groups);
-    let terms = [std::slice::from_ref(&taken), &weight.shape()[2..]].concat();
+    let window = [std::slice::from_ref(&taken), &weight.shape()[2..]].concat();
     let pixels = [&result.shape()[..1], &result.shape()[2..]].concat();
     let sum = class(result.dtype);
     let per_input = kernel.size(&taken);
@@ -148,7 +194,7 @@ pub fn convolution(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_
     let channel = format!("(group * {per_output} + row)");
 
     kernel.function("left", &format!("(I group, I row, I term) -> {sum}"), |kernel| {
-        let tap = kernel.split("term", &terms);
+        let tap = kernel.split("term", &window);
         let channels = if transposed {
             [format!("(group * {per_input} + {})", tap[0]), "row".into()]
         } else {
@@ -157,7 +203,7 @@ pub fn convolution(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_
         kernel.load(&weight, &[&channels, &tap[1..]].concat())
     });
     kernel.function("right", &format!("(I group, I term, I pixel) -> {sum}"), |kernel| {
-        let tap = kernel.split("term", &terms);
+        let tap = kernel.split("term", &window);
         let pixel = kernel.split("pixel", &pixels);
         let mut at = vec![pixel[0].clone(), format!("(group * {per_input} + {})", tap[0])];
         for (axis, window) in windows.iter().enumerate() {
@@ -176,11 +222,10 @@ pub fn convolution(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_
         }
         kernel.load(&input, &at)
     });
-    let extras: Vec<NodeId> = args.list("extras").iter().filter_map(Arg::as_operand).collect();
-    let epilogue = Source::computing(planner, node, &extras)?;
+    let epilogue = Source::computing(planner, node, &op.epilogue.extras)?;
     let mut outcome = Ok(());
-    let bias =
-        planner.optional(args, "bias").map(|bias| if bias.rank() == 1 { bias } else { flattened(planner, &bias) });
+    let bias = op.bias.map(|bias| planner.value(bias));
+    let bias = bias.map(|bias| if bias.rank() == 1 { bias } else { flattened(planner, &bias) });
     kernel.function("store", &format!("(I group, I row, I pixel, {sum} sum)"), |kernel| {
         let mut at = kernel.split("pixel", &pixels);
         at.insert(1, channel.clone());
@@ -195,7 +240,7 @@ pub fn convolution(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_
         planner,
         kernel,
         result.dtype,
-        [groups.into(), given, Dim::product(&terms), Dim::product(&pixels)],
+        [groups.into(), given, Dim::product(&window), Dim::product(&pixels)],
         [true, false],
     );
     Ok(results)

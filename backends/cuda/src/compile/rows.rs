@@ -1,5 +1,6 @@
 //! Ops that work along some dims: reductions, norms, running totals and sorts.
 
+use depute_fusion::{FusedOp, NormMode, NormOp};
 use depute_ir::ops::Args;
 use depute_ir::{DType, Dim, Layout, NodeView, Result};
 
@@ -118,29 +119,46 @@ pub fn reduce(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) ->
     Ok(results)
 }
 
+/// The code for `x(at)` less the row's mean. A second pass takes out what rounding left in the mean, so that equal
+/// values deviate by exactly zero.
+fn centred(rows: &mut Rows) -> String {
+    let length = rows.length.clone();
+    let mut distance = "x(at)".to_owned();
+    for _ in 0..2 {
+        let total = rows.fold("float", "0", &distance, "plus");
+        distance = format!("({distance} - {})", rows.kernel.bind("float", &format!("{total} / {length}")));
+    }
+    distance
+}
+
+/// The code for `element` over the root of its mean square in the row.
+fn over_root_mean_square(rows: &mut Rows, element: &str, eps: f64) -> String {
+    let squares = rows.fold("float", "0", &format!("{element} * {element}"), "plus");
+    let factor = format!("1 / sqrtf({squares} / {} + (float){})", rows.length, float(eps));
+    format!("{element} * {}", rows.kernel.bind("float", &factor))
+}
+
 pub fn normalize(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
-    let input = planner.operand(args, "input")?;
+    let op = NormOp::decode(args)?;
+    let input = planner.value(op.input);
     let results = planner.results(node);
-    let mut rows = Rows::new(input.shape(), args.reduced_axes("dim", input.rank())?, false);
+    let mut rows = Rows::new(input.shape(), op.dim.positions(input.rank())?, false);
     rows.function("x", "float", |kernel, point, _| Ok(kernel.load(&input, point)))?;
     let length = rows.length.clone();
-    let mode = args.string("mode");
-    let normalized = if mode == Some("softmax") {
-        let greatest = rows.fold("float", "-INF", "x(at)", "larger");
-        let power = format!("expf(x(at) - {greatest})");
-        format!("{power} / {}", rows.fold("float", "0", &power, "plus"))
-    } else {
-        let mut distance = "x(at)".to_owned();
-        // The second pass takes out what rounding left in the mean, so that equal values deviate by exactly zero.
-        for _ in 0..if mode == Some("layer") { 2 } else { 0 } {
-            let total = rows.fold("float", "0", &distance, "plus");
-            distance = format!("({distance} - {})", rows.kernel.bind("float", &format!("{total} / {length}")));
+    let normalized = match op.mode {
+        NormMode::Softmax => {
+            let greatest = rows.fold("float", "-INF", "x(at)", "larger");
+            let power = format!("expf(x(at) - {greatest})");
+            format!("{power} / {}", rows.fold("float", "0", &power, "plus"))
         }
-        let squares = rows.fold("float", "0", &format!("{distance} * {distance}"), "plus");
-        let factor = format!("1 / sqrtf({squares} / {length} + (float){})", float(args.float("eps")?));
-        format!("{distance} * {}", rows.kernel.bind("float", &factor))
+        NormMode::Rms => over_root_mean_square(&mut rows, "x(at)", op.eps),
+        NormMode::Layer => {
+            let distance = centred(&mut rows);
+            over_root_mean_square(&mut rows, &distance, op.eps)
+        }
     };
-    let [weight, bias] = ["weight", "bias"].map(|name| planner.optional(args, name));
+    let weight = op.weight.map(|weight| planner.value(weight));
+    let bias = op.bias.map(|bias| planner.value(bias));
     rows.function("finish", "void", |kernel, point, within| {
         let scaled = weight.iter().fold(normalized, |x, weight| format!("{x} * {}", kernel.load(weight, within)));
         let shifted = bias.iter().fold(scaled, |x, bias| format!("{x} + {}", kernel.load(bias, within)));

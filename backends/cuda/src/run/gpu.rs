@@ -36,7 +36,8 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        self.driver.clean_up(|current| current.free(self.address));
+        // SAFETY: this owns the memory, and the driver waits for queued work before it frees any.
+        self.driver.clean_up(|current| unsafe { current.free(self.address) });
     }
 }
 
@@ -53,7 +54,8 @@ pub struct Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
-        self.driver.clean_up(|current| current.unload_module(self.handle));
+        // SAFETY: this owns the module. A queue holds each delegate that ran on it until its stream is idle.
+        self.driver.clean_up(|current| unsafe { current.unload_module(self.handle) });
     }
 }
 
@@ -78,8 +80,7 @@ impl Gpu {
         let blas = Blas::open(search, release, &driver.enter()?).map(Arc::new);
         let products = blas.as_ref().map_or_else(|why| format!("without cuBLASLt ({why})"), |_| "cuBLASLt".into());
         let description = format!("{} (sm_{capability}), NVRTC {}, {products}", driver.name, compiler.nvrtc.version);
-        let (modules, weights) = Default::default();
-        Ok(Gpu { blas: blas.ok(), driver, description, compiler, modules, weights })
+        Ok(Gpu { blas: blas.ok(), driver, description, compiler, modules: Mutex::default(), weights: Mutex::default() })
     }
 
     pub fn module(&self, source: &str) -> Result<Arc<Module>> {

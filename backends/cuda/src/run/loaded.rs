@@ -3,8 +3,9 @@
 use std::ffi::CString;
 use std::sync::Arc;
 
+use depute_fusion::FusedOp;
 use depute_ir::{Delegate, NodeId, Overwrite, Program, Sizes};
-use depute_runtime::{BackendError, Device, Executable, Prepared};
+use depute_runtime::{BackendError, Device, Executable, Prepared, artifact};
 use hashbrown::HashMap;
 
 use super::Gpu;
@@ -14,12 +15,12 @@ use super::stream::Stream;
 use crate::Result;
 use crate::api::Handle;
 use crate::error::malformed;
-use crate::plan::{self, LAUNCH};
+use crate::plan::{self, LaunchOp};
 
 pub struct Loaded {
     pub plan: Program,
     pub overwrites: Vec<Overwrite>,
-    pub functions: HashMap<String, Handle>,
+    pub functions: HashMap<Arc<str>, Handle>,
     pub weights: HashMap<NodeId, Arc<Weight>>,
     /// What the functions lie in.
     _module: Arc<Module>,
@@ -27,8 +28,8 @@ pub struct Loaded {
 }
 
 pub fn load(gpu: &Arc<Gpu>, delegate: &Delegate) -> Result<impl Executable + use<>> {
-    let plan = plan::read(delegate)?;
-    let module = gpu.module(plan::source(&plan)?)?;
+    let plan = artifact::embedded::program_of(delegate)?;
+    let module = gpu.module(&plan::source(&plan)?)?;
     let stream = Stream::new(&gpu.driver)?;
     let mut functions = HashMap::new();
     let mut weights = HashMap::new();
@@ -37,10 +38,9 @@ pub fn load(gpu: &Arc<Gpu>, delegate: &Delegate) -> Result<impl Executable + use
         if let Some(weight) = node.as_constant().filter(|_| use_counts[node.id().index()] > 0) {
             weights.insert(node.id(), gpu.weight(weight.storage(), &stream)?);
         }
-        let kernel = node.args().filter(|_| node.is(LAUNCH.name())).and_then(|args| args.string("kernel"));
-        if let Some(kernel) = kernel.filter(|kernel| !functions.contains_key(*kernel)) {
-            let name = CString::new(kernel).map_err(|_| malformed("a kernel's name"))?;
-            functions.insert(kernel.to_owned(), gpu.driver.enter()?.function(module.handle, &name)?);
+        if let Some(launch) = LaunchOp::of(node)?.filter(|launch| !functions.contains_key(&launch.kernel)) {
+            let name = CString::new(&*launch.kernel).map_err(|_| malformed("a kernel's name"))?;
+            functions.insert(launch.kernel, gpu.driver.enter()?.function(module.handle, &name)?);
         }
     }
     let overwrites = delegate.compiled.overwrites.clone();

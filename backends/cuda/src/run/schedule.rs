@@ -3,8 +3,8 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use depute_ir::ops::Args;
-use depute_ir::{NodeId, NodeKind, NodeView, Sizes, TensorMut, TensorRef};
+use depute_fusion::FusedOp;
+use depute_ir::{Dim, NodeId, NodeKind, NodeView, Sizes, TensorMut, TensorRef};
 use depute_runtime::{Address, BackendError, Context, DeviceCall, Lifetime, Prepared, Slots};
 
 use super::gpu::Memory;
@@ -13,7 +13,7 @@ use super::stream::{Stream, StreamQueue};
 use crate::Result;
 use crate::api::{Current, Handle, Matrix, Product, ProductShape, WORKSPACE_BYTES};
 use crate::error::malformed;
-use crate::plan::{BUFFER, LAUNCH, PRODUCT};
+use crate::plan::{BlasOp, BufferOp, LaunchOp, MatrixLayout};
 
 /// What cuBLASLt expects of a buffer.
 const ALIGNMENT: usize = 256;
@@ -56,68 +56,74 @@ pub struct Schedule {
     loaded: Arc<Loaded>,
 }
 
-fn numbers<const N: usize>(args: &Args<'_>, name: &str, sizes: &Sizes) -> Result<[usize; N]> {
-    sizes.shape(&args.sizes(name)?)?.try_into().map_err(|_| malformed(name))
+fn numbers(dims: &[Dim; 4], sizes: &Sizes) -> Result<[usize; 4]> {
+    let mut numbers = [0; 4];
+    for (number, dim) in numbers.iter_mut().zip(dims) {
+        *number = sizes.count(dim)?;
+    }
+    Ok(numbers)
 }
 
-fn by_library(loaded: &Loaded, node: NodeView<'_>, args: &Args<'_>, sizes: &Sizes) -> Result<Option<Step>> {
+/// `None` if cuBLASLt is missing, or has no algorithm for it.
+fn by_library(loaded: &Loaded, node: NodeView<'_>, op: &BlasOp, sizes: &Sizes) -> Result<Option<Step>> {
     let Some(blas) = &loaded.gpu.blas else { return Ok(None) };
-    let matrix = |name| {
-        numbers(args, name, sizes).map(|[offset, batch, row, column]| Matrix { offset, strides: [batch, row, column] })
+    if op.addend.is_some() != op.addend_layout.is_some() {
+        return Err(malformed("a product's addend"));
+    }
+    let matrix = |layout: &MatrixLayout| {
+        numbers(layout, sizes).map(|[offset, batch, row, column]| Matrix { offset, strides: [batch, row, column] })
     };
     let shape = ProductShape {
-        dtype: args.tensor("result")?.dtype,
-        allows_tf32: args.flag("allows_tf32")?,
-        sizes: numbers(args, "shape", sizes)?,
-        left: matrix("left_layout")?,
-        right: matrix("right_layout")?,
-        addend: args.has("addend").then(|| matrix("addend_layout")).transpose()?,
+        dtype: node.sibling(op.result).tensor().ok_or_else(|| malformed("a product's result"))?.dtype,
+        allows_tf32: op.allows_tf32,
+        sizes: numbers(&op.shape, sizes)?,
+        left: matrix(&op.left_layout)?,
+        right: matrix(&op.right_layout)?,
+        addend: op.addend_layout.as_ref().map(matrix).transpose()?,
     };
-    let names = &["left", "right", "result", "addend"][..3 + usize::from(args.has("addend"))];
-    let buffers = names.iter().map(|name| args.operand(name)).collect::<Result<_, _>>()?;
+    let buffers = [op.left, op.right, op.result].into_iter().chain(op.addend).collect();
     let product = Product::plan(blas, shape, &loaded.gpu.driver.enter()?)?;
     Ok(product.map(|product| Step { node: node.id(), buffers, work: Work::Product(Box::new(product)), undoes: false }))
 }
 
 /// `None` if there is nothing to do for these sizes.
-fn by_kernel(loaded: &Loaded, node: NodeView<'_>, args: &Args<'_>, sizes: &Sizes) -> Result<Option<Step>> {
-    let function =
-        *args.string("kernel").and_then(|name| loaded.functions.get(name)).ok_or_else(|| malformed("a kernel"))?;
-    let blocks = sizes.count(&args.size("blocks")?)?;
-    let threads = u32::try_from(args.int("threads")?).map_err(|_| malformed("threads"))?;
-    let too_many = || {
-        depute_ir::Error::Unsupported(format!("a kernel would need {blocks} blocks, which is more than CUDA starts"))
-    };
-    let grid = [i32::try_from(blocks).map_err(|_| too_many())? as u32, threads];
-    let sizes = args.sizes("sizes")?.iter().map(|size| Ok(sizes.eval(size)? as u64)).collect::<Result<_>>()?;
-    let buffers = node.operands().to_vec();
-    let undoes = args.flag("undoes")?;
-    Ok((blocks > 0).then(|| Step { node: node.id(), buffers, work: Work::Kernel { function, grid, sizes }, undoes }))
+fn by_kernel(loaded: &Loaded, node: NodeId, op: LaunchOp, sizes: &Sizes) -> Result<Option<Step>> {
+    let function = *loaded.functions.get(&op.kernel).ok_or_else(|| malformed("a kernel"))?;
+    let blocks = sizes.count(&op.blocks)?;
+    let threads = u32::try_from(op.threads).map_err(|_| malformed("threads"))?;
+    if i32::try_from(blocks).is_err() {
+        let why = format!("a kernel would need {blocks} blocks, which is more than CUDA starts");
+        return Err(depute_ir::Error::Unsupported(why).into());
+    }
+    let sizes = op.sizes.iter().map(|size| Ok(sizes.eval(size)? as u64)).collect::<Result<_>>()?;
+    let work = Work::Kernel { function, grid: [blocks as u32, threads], sizes };
+    Ok((blocks > 0).then_some(Step { node, buffers: op.buffers, work, undoes: op.undoes }))
 }
 
 fn steps(loaded: &Loaded, sizes: &Sizes) -> Result<Vec<Step>> {
     let mut steps = Vec::new();
     let mut is_replaced = false;
-    for (node, args) in loaded.plan.graph().nodes().filter_map(|node| Some((node, node.args()?))) {
-        if node.is(PRODUCT.name()) {
-            let step = by_library(loaded, node, &args, sizes)?;
-            is_replaced = step.is_some();
-            steps.extend(step);
-        } else if node.is(LAUNCH.name()) {
-            if !std::mem::take(&mut is_replaced) {
-                steps.extend(by_kernel(loaded, node, &args, sizes)?);
+    for node in loaded.plan.graph().nodes() {
+        let Some(args) = node.args() else { continue };
+        match args.op().name() {
+            BlasOp::NAME => {
+                let step = by_library(loaded, node, &BlasOp::decode(&args)?, sizes)?;
+                is_replaced = step.is_some();
+                steps.extend(step);
             }
-        } else if !args.op().is_opaque() {
-            let call = node.specialize(sizes)?;
-            if node.is("aten._assert_scalar") && node.operands().is_empty() {
-                call.kernel()?(&[], &mut []).map_err(|error| error.at(node))?;
+            LaunchOp::NAME if is_replaced => is_replaced = false,
+            LaunchOp::NAME => steps.extend(by_kernel(loaded, node.id(), LaunchOp::decode(&args)?, sizes)?),
+            BufferOp::NAME => {}
+            _ if !args.op().is_opaque() => {
+                let call = node.specialize(sizes)?;
+                if node.is("aten._assert_scalar") && node.operands().is_empty() {
+                    call.kernel()?(&[], &mut []).map_err(|error| error.at(node))?;
+                }
             }
-        } else if !node.is(BUFFER.name()) {
-            return Err(depute_ir::Error::Unsupported(format!(
-                "{} is from a later release of the CUDA backend",
-                args.op().name()
-            ))
-            .into());
+            unknown => {
+                let why = format!("{unknown} is from a later release of the CUDA backend");
+                return Err(depute_ir::Error::Unsupported(why).into());
+            }
         }
     }
     Ok(steps)
@@ -147,7 +153,7 @@ impl Schedule {
                 (Some(output), ..) => Home::Output(output),
                 (_, Some(input), ..) => Home::Input(input),
                 (_, _, Some(weight), _) => Home::Fixed(weight.memory.address),
-                (.., Some(_)) if node.args().is_some_and(|args| args.flag("kept").unwrap_or(false)) => {
+                (.., Some(_)) if BufferOp::of(node)?.is_some_and(|buffer| buffer.kept) => {
                     journals.push(Memory::new(&loaded.gpu.driver, bytes()?)?);
                     Home::Fixed(journals[journals.len() - 1].address)
                 }
@@ -168,18 +174,17 @@ impl Schedule {
             .iter()
             .zip(slots.of_value)
             .for_each(|((id, _), slot)| homes[id.index()] = Home::Scratch(starts[slot]));
-        let (attached, addresses, replay, queued, arguments) = Default::default();
         let scratch_bytes = starts[starts.len() - 1];
         Ok(Schedule {
             steps,
             homes,
             scratch_bytes,
             journals,
-            attached,
-            addresses,
-            replay,
-            queued,
-            arguments,
+            attached: None,
+            addresses: Vec::new(),
+            replay: None,
+            queued: 0,
+            arguments: Default::default(),
             loaded: loaded.clone(),
         })
     }
@@ -209,9 +214,12 @@ impl Schedule {
         match &step.work {
             Work::Product(product) => product.launch(words, call.scratch, stream.handle, current),
             Work::Kernel { function, grid, sizes } => {
-                words
-                    .extend(sizes.iter().copied().chain([stream.fault_address, first_site + step.node.index() as u64]));
-                current.launch(*function, *grid, words, pointers, stream.handle)
+                words.extend(sizes);
+                words.push(stream.fault.address());
+                words.push(first_site + step.node.index() as u64);
+                // SAFETY: the function is from the module that `loaded` keeps, and these are the arguments that the
+                // plan gives it. An artifact's CUDA C and its plan are trusted to agree.
+                unsafe { current.launch(*function, *grid, words, pointers, stream.handle) }
             }
         }
     }
@@ -244,13 +252,15 @@ impl Schedule {
         self.queued = 0;
         let graph = graph?;
         let replay = recorded.and_then(|()| current.instantiate(graph));
-        self.loaded.gpu.driver.clean_up(|current| current.destroy_graph(graph));
+        // SAFETY: the graph was made above, and its instance does not need it.
+        self.loaded.gpu.driver.clean_up(|current| unsafe { current.destroy_graph(graph) });
         replay
     }
 
     fn forget_replay(&mut self) {
         if let Some(replay) = self.replay.take() {
-            self.loaded.gpu.driver.clean_up(|current| current.destroy_replay(replay));
+            // SAFETY: it was just taken from its only owner. The driver lets a launch in flight finish.
+            self.loaded.gpu.driver.clean_up(|current| unsafe { current.destroy_replay(replay) });
         }
     }
 }

@@ -3,32 +3,26 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use depute_fusion::FusedOp;
 use depute_ir::NodeId;
 use depute_runtime::{Address, BackendError, Queue};
 
 use super::gpu::Memory;
 use super::loaded::Loaded;
-use crate::api::{Driver, Handle};
-use crate::plan::{BAD_INDEX, DIVISION_BY_ZERO};
+use crate::api::{Driver, Fault, FaultRecord, Handle};
+use crate::plan::{BAD_INDEX, DIVISION_BY_ZERO, LaunchOp};
 use crate::{Error, Result};
 
 pub struct Stream {
     pub driver: Arc<Driver>,
     pub handle: Handle,
-    /// Host memory that kernels report a fault in, so that finding none costs no transfer.
-    fault: Handle,
-    pub fault_address: Address,
+    pub fault: FaultRecord,
 }
 
 impl Stream {
     pub fn new(driver: &Arc<Driver>) -> Result<Stream> {
-        let current = driver.enter()?;
-        let mut stream =
-            Stream { driver: driver.clone(), handle: current.create_stream()?, fault: Handle::NULL, fault_address: 0 };
-        stream.fault = current.allocate_mapped(size_of::<[i64; 4]>())?;
-        current.take_fault(stream.fault);
-        stream.fault_address = current.address_of_mapped(stream.fault)?;
-        Ok(stream)
+        let fault = FaultRecord::new(driver)?;
+        Ok(Stream { driver: driver.clone(), handle: driver.enter()?.create_stream()?, fault })
     }
 
     pub fn wait(&self) -> Result<()> {
@@ -44,10 +38,8 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         self.settle();
-        self.driver.clean_up(|current| current.destroy_stream(self.handle));
-        if self.fault != Handle::NULL {
-            self.driver.clean_up(|current| current.free_mapped(self.fault));
-        }
+        // SAFETY: this owns the stream, which is now idle.
+        self.driver.clean_up(|current| unsafe { current.destroy_stream(self.handle) });
     }
 }
 
@@ -79,16 +71,24 @@ impl StreamQueue {
         if fits { Ok(address) } else { Err("a copy reaches outside the queue's memory".into()) }
     }
 
-    fn describe(&self, [kind, site, index, size]: [i64; 4]) -> Error {
-        let plan = self.delegates.get((site >> 32) as usize).map(|delegate| delegate.plan.graph());
-        let launch = plan
-            .filter(|plan| (site as u32 as usize) < plan.node_count())
-            .map(|plan| plan.node(NodeId::new(site as u32 as usize)));
-        let place = launch.and_then(|launch| launch.args()?.string("site")).unwrap_or("a kernel");
+    /// Fails if a kernel that has finished reported a fault.
+    fn take_fault(&self) -> Result<(), BackendError> {
+        self.stream.fault.take().map_or(Ok(()), |fault| Err(self.describe(fault).into()))
+    }
+
+    /// Where in the model the launch at `site` is.
+    fn place_of(&self, site: u64) -> Option<Arc<str>> {
+        let plan = self.delegates.get((site >> 32) as usize)?.plan.graph();
+        let node = Some(site as u32 as usize).filter(|node| *node < plan.node_count())?;
+        LaunchOp::of(plan.node(NodeId::new(node))).ok()??.site
+    }
+
+    fn describe(&self, Fault { kind, site, index, size }: Fault) -> Error {
+        let place = self.place_of(site).unwrap_or_else(|| "a kernel".into());
         let message = match kind {
             BAD_INDEX => format!("{place}: index {index} is out of range for a dim of size {size}"),
             DIVISION_BY_ZERO => format!("{place}: integer division by zero"),
-            _ => place.to_owned(),
+            _ => place.to_string(),
         };
         depute_ir::Error::Invalid(message).into()
     }
@@ -110,8 +110,10 @@ impl Queue for StreamQueue {
     }
 
     fn download(&mut self, from: Address, to: &mut [u8]) -> Result<(), BackendError> {
-        let started = self.stream.driver.enter()?.start_download(self.check(from, to.len())?, to, self.stream.handle);
-        self.wait().and(Ok(started?))
+        let from = self.check(from, to.len())?;
+        let downloaded = self.stream.driver.enter()?.download(from, to, self.stream.handle);
+        self.take_fault()?;
+        Ok(downloaded?)
     }
 
     fn copy(&mut self, from: Address, to: Address, bytes: usize) -> Result<(), BackendError> {
@@ -125,10 +127,7 @@ impl Queue for StreamQueue {
 
     fn wait(&mut self) -> Result<(), BackendError> {
         self.stream.wait()?;
-        match self.stream.driver.enter()?.take_fault(self.stream.fault) {
-            [0, ..] => Ok(()),
-            fault => Err(self.describe(fault).into()),
-        }
+        self.take_fault()
     }
 }
 

@@ -1,7 +1,9 @@
 //! Which dims of a call go together, as in `mk,kn->mn`. That says how the call can be done in independent parts.
+//!
+//! These are the rules. An op names its own in its entry in the table.
 
-use super::{Args, Kind};
-use crate::formula::{Binary, Step, Unary};
+use super::Args;
+use crate::ops::formula::{Binary, Step, Unary};
 use crate::{Dim, NodeView, Result};
 
 /// A label for each dim of a tensor. A dim with none is always needed whole.
@@ -27,11 +29,17 @@ impl NodeView<'_> {
         let args = self.args()?;
         let result = &self.val.tensors().first()?.shape;
         let operands: Vec<&[Dim]> = self.inputs().map(|input| Some(&*input.tensor()?.shape)).collect::<Option<_>>()?;
-        Rules { args, operands: &operands, result }.map().ok()?.filter(|map| map.operands.len() == operands.len())
+        let rule = args.op().0.axis_rule?;
+        let map = rule(&CallShapes { args, operands: &operands, result }).ok()??;
+        (map.operands.len() == operands.len()).then_some(map)
     }
 }
 
-struct Rules<'a> {
+/// Gives a call's axis map, or `None` if this call can only be done whole.
+pub(super) type AxisRule = fn(&CallShapes<'_>) -> Result<Option<AxisMap>>;
+
+/// A call, with the shapes of its operands and of its first result.
+pub(super) struct CallShapes<'a> {
     args: Args<'a>,
     operands: &'a [&'a [Dim]],
     result: &'a [Dim],
@@ -41,73 +49,130 @@ fn labelled(labels: impl IntoIterator<Item = usize>) -> Labels {
     labels.into_iter().map(Some).collect()
 }
 
-impl Rules<'_> {
-    fn map(&self) -> Result<Option<AxisMap>> {
-        let args = &self.args;
-        let rank = self.result.len();
-        let first = self.operands.first().copied().unwrap_or_default();
-        let own = || labelled(0..rank);
-        let all_at_once = vec![(0..self.operands.len()).collect()];
-        let (operands, result, linear) = match args.op().family() {
-            _ if args.op().kind() == Kind::Pointwise => (self.aligned(&own()), own(), self.linear_operands()?),
-            "aten.expand" => (self.aligned(&own()), own(), all_at_once),
-            "aten.view" if args.op().kind() == Kind::View => return Ok(Some(self.reshape(first))),
-            "aten.permute" => {
-                let order = args.ints("dims")?.into_iter().map(|axis| axis.rem_euclid(rank.max(1) as i64) as usize);
-                (vec![own()], labelled(order), all_at_once)
-            }
-            "aten.slice" | "aten.cat" | "aten.slice_scatter" => self.except(&[args.axis("dim", rank)?], all_at_once),
-            "aten._softmax" | "aten._log_softmax" | "aten.cumsum" | "aten.cumprod" | "aten.sort" | "aten.topk" => {
-                self.except(&[args.axis("dim", rank)?], Vec::new())
-            }
-            "aten.native_layer_norm" => {
-                self.except(&Vec::from_iter(rank.saturating_sub(args.list("normalized_shape").len())..rank), Vec::new())
-            }
-            "aten.mm" | "aten.bmm" => {
-                let side = |matrix: [usize; 2]| labelled((0..rank - 2).chain(matrix));
-                (vec![side([rank - 2, rank]), side([rank, rank - 1])], own(), vec![vec![0], vec![1]])
-            }
-            "aten.sum" | "aten.amax" | "aten.amin" | "aten.argmax" | "aten.argmin" => {
-                let reduced = args.reduced_axes("dim", first.len())?;
-                let keeps = args.flag("keepdim")?;
-                let adds = args.op().is("aten.sum") && !args.has("dtype");
-                let kept = |axis: &usize| !reduced.contains(axis);
-                let result = (0..first.len()).filter(|axis| keeps || kept(axis)).map(|axis| Some(axis).filter(kept));
-                let operand = (0..first.len()).map(|axis| Some(axis).filter(|axis| adds || kept(axis)));
-                (vec![operand.collect()], result.collect(), if adds { all_at_once } else { Vec::new() })
-            }
-            "aten.index_select" if rank > 0 => {
-                let axis = args.axis("dim", rank)?;
-                let mut table = own();
-                table[axis] = None;
-                (vec![table, vec![Some(axis); self.operands[1].len()]], own(), vec![vec![0]])
-            }
-            "aten.scaled_dot_product_attention"
-                if rank > 2 && self.operands[..3].iter().all(|own| own.len() == rank) =>
-            {
-                self.attention()?
-            }
-            "aten.convolution" => {
-                // With groups, or transposed, the weight's dims mean other things.
-                let outputs = Some(1).filter(|_| {
-                    args.int("groups").is_ok_and(|groups| groups == 1) && !args.flag("transposed").unwrap_or(true)
-                });
-                let padded = |labels: &[Option<usize>], rank| {
-                    (0..rank).map(|axis| labels.get(axis).copied().flatten()).collect()
-                };
-                let operands = self
-                    .operands
-                    .iter()
-                    .zip([Some(0), outputs, outputs])
-                    .map(|(own, label)| padded(&[label], own.len()));
-                (operands.collect(), padded(&[Some(0), outputs], rank), Vec::new())
-            }
-            "aten.max_pool2d_with_indices" | "aten.avg_pool2d" | "aten._adaptive_avg_pool2d" => {
-                self.except(&[rank - 2, rank - 1], Vec::new())
-            }
-            _ => return Ok(None),
-        };
-        Ok(Some(AxisMap { operands, result, linear }))
+pub(super) fn pointwise(call: &CallShapes<'_>) -> Result<Option<AxisMap>> {
+    Ok(Some(AxisMap { linear: call.linear_operands()?, ..call.all_but(&[]) }))
+}
+
+pub(super) fn broadcast(call: &CallShapes<'_>) -> Result<Option<AxisMap>> {
+    Ok(Some(AxisMap { linear: call.all_operands(), ..call.all_but(&[]) }))
+}
+
+/// Among dims that merge or split, only the outermost can be cut.
+pub(super) fn reshape(call: &CallShapes<'_>) -> Result<Option<AxisMap>> {
+    let from = call.first();
+    let to = call.result;
+    let mut operand = vec![None; from.len()];
+    let mut result = vec![None; to.len()];
+    for axis in (0..from.len()).filter(|axis| from[*axis] != 1) {
+        let starts_alike =
+            |other: &usize| to[*other] != 1 && Dim::product(&to[..*other]) == Dim::product(&from[..axis]);
+        if let Some(other) = (0..to.len()).find(starts_alike) {
+            operand[axis] = Some(axis);
+            result[other] = Some(axis);
+        }
+    }
+    Ok(Some(AxisMap { operands: vec![operand], result, linear: call.all_operands() }))
+}
+
+pub(super) fn permutation(call: &CallShapes<'_>) -> Result<Option<AxisMap>> {
+    let rank = call.rank();
+    let order = call.args.ints("dims")?.into_iter().map(|axis| axis.rem_euclid(rank.max(1) as i64) as usize);
+    Ok(Some(AxisMap { operands: vec![labelled(0..rank)], result: labelled(order), linear: call.all_operands() }))
+}
+
+/// An op that moves elements along its `dim`, and computes nothing.
+pub(super) fn moves_along_dim(call: &CallShapes<'_>) -> Result<Option<AxisMap>> {
+    let dim = call.args.axis("dim", call.rank())?;
+    Ok(Some(AxisMap { linear: call.all_operands(), ..call.all_but(&[dim]) }))
+}
+
+/// An op whose every result depends on all the elements along its `dim`.
+pub(super) fn mixes_along_dim(call: &CallShapes<'_>) -> Result<Option<AxisMap>> {
+    let dim = call.args.axis("dim", call.rank())?;
+    Ok(Some(call.all_but(&[dim])))
+}
+
+pub(super) fn layer_norm(call: &CallShapes<'_>) -> Result<Option<AxisMap>> {
+    Ok(Some(call.all_but_last(call.args.list("normalized_shape").len())))
+}
+
+/// A pool over the last `count` dims, which are two or three.
+pub(super) fn pool(count: usize) -> AxisRule {
+    if count == 2 { |call| Ok(Some(call.all_but_last(2))) } else { |call| Ok(Some(call.all_but_last(3))) }
+}
+
+pub(super) fn matmul(call: &CallShapes<'_>) -> Result<Option<AxisMap>> {
+    let rank = call.rank();
+    let rows = rank - 2;
+    let columns = rank - 1;
+    let depth = rank;
+    let batched = |matrix: [usize; 2]| labelled((0..rows).chain(matrix));
+    let operands = vec![batched([rows, depth]), batched([depth, columns])];
+    Ok(Some(AxisMap { operands, result: labelled(0..rank), linear: vec![vec![0], vec![1]] }))
+}
+
+/// Only a plain sum can be cut along the dims that it reduces.
+pub(super) fn reduction(call: &CallShapes<'_>) -> Result<Option<AxisMap>> {
+    let args = &call.args;
+    let rank = call.first().len();
+    let reduced = args.reduced_axes("dim", rank)?;
+    let keeps_dims = args.flag("keepdim")?;
+    let adds = args.op().is("aten.sum") && !args.has("dtype");
+    let is_kept = |axis: &usize| !reduced.contains(axis);
+    let result = (0..rank).filter(|axis| keeps_dims || is_kept(axis)).map(|axis| Some(axis).filter(is_kept));
+    let operand = (0..rank).map(|axis| Some(axis).filter(|axis| adds || is_kept(axis)));
+    let linear = if adds { call.all_operands() } else { Vec::new() };
+    Ok(Some(AxisMap { operands: vec![operand.collect()], result: result.collect(), linear }))
+}
+
+pub(super) fn lookup(call: &CallShapes<'_>) -> Result<Option<AxisMap>> {
+    let rank = call.rank();
+    if rank == 0 {
+        return Ok(None);
+    }
+    let axis = call.args.axis("dim", rank)?;
+    let mut table = labelled(0..rank);
+    table[axis] = None;
+    let indices = vec![Some(axis); call.operands[1].len()];
+    Ok(Some(AxisMap { operands: vec![table, indices], result: labelled(0..rank), linear: vec![vec![0]] }))
+}
+
+/// Keys may have fewer heads than queries, and share their label all the same.
+pub(super) fn attention(call: &CallShapes<'_>) -> Result<Option<AxisMap>> {
+    let rank = call.rank();
+    if rank <= 2 || call.operands[..3].iter().any(|shape| shape.len() != rank) {
+        return Ok(None);
+    }
+    let mut map = call.all_but_last(if call.args.flag("is_causal")? { 2 } else { 1 });
+    for keys_or_values in &mut map.operands[1..3] {
+        keys_or_values[rank - 2] = None;
+    }
+    Ok(Some(map))
+}
+
+pub(super) fn convolution(call: &CallShapes<'_>) -> Result<Option<AxisMap>> {
+    // With groups, or transposed, the weight's dims mean other things.
+    let is_plain = call.args.int("groups")? == 1 && !call.args.flag("transposed")?;
+    let batch = Some(0);
+    let outputs = is_plain.then_some(1);
+    let leading = |labels: &[Option<usize>], rank| (0..rank).map(|axis| labels.get(axis).copied().flatten()).collect();
+    let operands = call.operands.iter().zip([batch, outputs, outputs]);
+    let operands = operands.map(|(shape, label)| leading(&[label], shape.len())).collect();
+    Ok(Some(AxisMap { operands, result: leading(&[batch, outputs], call.rank()), linear: Vec::new() }))
+}
+
+impl CallShapes<'_> {
+    fn rank(&self) -> usize {
+        self.result.len()
+    }
+
+    fn first(&self) -> &[Dim] {
+        self.operands.first().copied().unwrap_or_default()
+    }
+
+    /// For a call that is linear in all its operands together.
+    fn all_operands(&self) -> Vec<Vec<usize>> {
+        vec![(0..self.operands.len()).collect()]
     }
 
     /// Each operand's dims take the result's labels from the end, but for those that are broadcast.
@@ -122,37 +187,14 @@ impl Rules<'_> {
             .collect()
     }
 
-    fn except(&self, whole: &[usize], linear: Vec<Vec<usize>>) -> (Vec<Labels>, Labels, Vec<Vec<usize>>) {
-        let result = (0..self.result.len()).map(|axis| Some(axis).filter(|axis| !whole.contains(axis))).collect();
-        (self.aligned(&result), result, linear)
+    /// Every dim of the result can be cut, except those that are needed `whole`.
+    fn all_but(&self, whole: &[usize]) -> AxisMap {
+        let result = (0..self.rank()).map(|axis| Some(axis).filter(|axis| !whole.contains(axis))).collect();
+        AxisMap { operands: self.aligned(&result), result, linear: Vec::new() }
     }
 
-    /// Among dims that merge or split, only the outermost can be cut.
-    fn reshape(&self, from: &[Dim]) -> AxisMap {
-        let mut map = AxisMap {
-            operands: vec![vec![None; from.len()]],
-            result: vec![None; self.result.len()],
-            linear: vec![vec![0]],
-        };
-        for axis in (0..from.len()).filter(|axis| from[*axis] != 1) {
-            let starts_alike = |other: &usize| {
-                self.result[*other] != 1 && Dim::product(&self.result[..*other]) == Dim::product(&from[..axis])
-            };
-            if let Some(other) = (0..self.result.len()).find(starts_alike) {
-                (map.operands[0][axis], map.result[other]) = (Some(axis), Some(axis));
-            }
-        }
-        map
-    }
-
-    /// Keys may have fewer heads than queries, and share their label all the same.
-    fn attention(&self) -> Result<(Vec<Labels>, Labels, Vec<Vec<usize>>)> {
-        let rank = self.result.len();
-        let is_causal = self.args.flag("is_causal")?;
-        let (mut operands, result, linear) =
-            self.except(&[rank - 1, if is_causal { rank - 2 } else { rank - 1 }], Vec::new());
-        operands[1..3].iter_mut().for_each(|keys| keys[rank - 2] = None);
-        Ok((operands, result, linear))
+    fn all_but_last(&self, count: usize) -> AxisMap {
+        self.all_but(&Vec::from_iter(self.rank().saturating_sub(count)..self.rank()))
     }
 
     /// Follows the formula, to see whether it is linear in each operand alone or in all together.
@@ -189,5 +231,33 @@ impl Rules<'_> {
         sets.retain(|set| nodes.iter().filter(|node| **node == nodes[set[0]]).count() == 1);
         sets.extend((nodes.len() > 1).then(|| (0..nodes.len()).collect()));
         Ok(sets.into_iter().filter(is_linear).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Program;
+
+    /// The map of the last node, as in `ab,bc->ac`, with `_` for a dim that is needed whole.
+    fn map_of(text: &str) -> Option<String> {
+        let program: Program = format!("{text}  return (%y)").parse().unwrap();
+        let map = program.graph().nodes().next_back()?.axis_map()?;
+        let letter = |label: &Option<usize>| label.map_or('_', |label| (b'a' + label as u8) as char);
+        let letters = |labels: &Labels| labels.iter().map(letter).collect::<String>();
+        Some(format!("{}->{}", map.operands.iter().map(letters).collect::<Vec<_>>().join(","), letters(&map.result)))
+    }
+
+    #[test]
+    fn each_op_has_the_rule_of_its_entry() {
+        let of = |call: &str| map_of(&format!("%x = input : f32[4, 6]  %w = input : f32[6, 6]  %y = aten.{call}"));
+        assert_eq!(of("mm.default(%x, %w)").unwrap(), "ac,cb->ab");
+        assert_eq!(of("sin.default(%x)").unwrap(), "ab->ab");
+        assert_eq!(of("permute.default(%x, [1, 0])").unwrap(), "ab->ba");
+        assert_eq!(of("view.default(%x, [4, 2, 3])").unwrap(), "ab->ab_");
+        assert_eq!(of("sum.dim_IntList(%x, [1])").unwrap(), "ab->a");
+        assert_eq!(of("amax.default(%x, [1])").unwrap(), "a_->a");
+        assert_eq!(of("_softmax.default(%x, 0, false)").unwrap(), "_b->_b");
+        assert_eq!(of("flip.default(%x, [0])"), None);
     }
 }

@@ -8,7 +8,7 @@ use super::table::Shared;
 use super::term::Term;
 use super::{Args, Control, FreshSizes, Measure, Op, promotion};
 use crate::error::invalid;
-use crate::formula::{Expr, Formula, Rule};
+use crate::ops::formula::{Expr, Formula, Rule};
 use crate::{
     Builder, Dim, Layout, Node, NodeKind, NodeView, Result, Symbol, TensorMut, TensorRef, TensorType, Val, Values,
 };
@@ -59,7 +59,7 @@ pub(super) struct Primitive {
     pub written: Option<Box<MakeWritten>>,
     pub shape: Box<ShapeRule>,
     pub kernel: Box<MakeKernel>,
-    pub terms: Option<fn(&Args<'_>) -> Result<Dim>>,
+    pub depth: Option<fn(&Args<'_>) -> Result<Dim>>,
     pub measure: Option<Measure>,
     /// For an op that in PyTorch is a view, although strides cannot express it.
     pub undo: Option<Undo>,
@@ -73,7 +73,7 @@ impl Primitive {
         Primitive {
             shape: Box::new(shape),
             kernel: Box::new(kernel),
-            terms: None,
+            depth: None,
             measure: None,
             written: None,
             undo: None,
@@ -203,8 +203,8 @@ impl NodeView<'_> {
                 total
             }
             Meaning::Control(_) => sum(&mut self.bodies().flat_map(|body| body.nodes())),
-            Meaning::Primitive(Primitive { terms: Some(terms), .. }) => {
-                elements(self).saturating_mul(terms(&args).map_or(0, |terms| (terms * 2).typical()))
+            Meaning::Primitive(Primitive { depth: Some(depth), .. }) => {
+                elements(self).saturating_mul(depth(&args).map_or(0, |depth| (depth * 2).typical()))
             }
             // An op that picks from its first operand by index does no work on the rest of it.
             _ if self.inputs().skip(1).any(|input| input.tensor().is_some_and(|index| !index.dtype.is_float())) => {

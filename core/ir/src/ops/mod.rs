@@ -14,6 +14,8 @@ mod composite;
 mod control;
 mod core_aten;
 mod expansion;
+#[doc(hidden)]
+pub mod formula;
 mod fresh;
 mod meaning;
 mod pointwise;
@@ -63,12 +65,13 @@ struct Definition {
     /// The name without namespace and overload, after which nodes are named.
     stem: Arc<str>,
     meaning: Meaning,
+    axis_rule: Option<axes::AxisRule>,
 }
 
 impl Op {
     fn new(schema: Schema, meaning: Meaning) -> Op {
         let stem = schema.name().split('.').nth(1).unwrap_or(schema.name()).into();
-        Op(Arc::new(Definition { schema, stem, meaning }))
+        Op(Arc::new(Definition { schema, stem, meaning, axis_rule: None }))
     }
 
     /// The op of the table with this name. `aten.` and `.default` may be left out.
@@ -128,6 +131,12 @@ impl Op {
     #[doc(hidden)]
     pub fn is_update(&self) -> bool {
         matches!(&self.0.meaning, Meaning::Primitive(primitive) if primitive.written.is_some())
+    }
+
+    /// Whether the table says how its calls can be cut into parts.
+    #[doc(hidden)]
+    pub fn has_axis_map(&self) -> bool {
+        self.0.axis_rule.is_some()
     }
 
     /// Whether it is a primitive view whose operand can be made again from a new value of the view.

@@ -3,7 +3,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use super::table::Table;
 use crate::DType;
 use crate::error::invalid;
-use crate::formula::{Binary, Expr, Rule, Unary};
+use crate::ops::formula::{Binary, Expr, Rule, Unary};
 
 pub(super) fn register(table: &mut Table) {
     unary_functions(table);

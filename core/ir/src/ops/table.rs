@@ -1,11 +1,14 @@
+use std::sync::Arc;
+
 use hashbrown::HashMap;
 
+use super::axes::{self, AxisRule};
 use super::expansion::Expansion;
 use super::meaning::{Meaning, Primitive, View};
 use super::term::Term;
-use super::{Args, FreshSizes, Kernel, Op, Schema, composite, control, pointwise, primitive, views};
-use crate::formula::{Expr, Rule};
+use super::{Args, Definition, FreshSizes, Kernel, Op, Schema, composite, control, pointwise, primitive, views};
 use crate::once::Lazy;
+use crate::ops::formula::{Expr, Rule};
 use crate::{Layout, Result, TensorRef, Val, Values};
 
 pub(super) static TABLE: Lazy<Table> = Lazy::new(|| {
@@ -22,6 +25,16 @@ pub(super) static TABLE: Lazy<Table> = Lazy::new(|| {
 pub(super) struct Table {
     ops: Vec<Op>,
     by_short_name: HashMap<String, usize>,
+}
+
+/// The op that has just been added, for what only some ops state.
+pub(super) struct NewEntry<'a>(&'a mut Definition);
+
+impl NewEntry<'_> {
+    /// Says how a call can be cut into independent parts. Without that it is only ever done whole.
+    pub fn axes(self, rule: AxisRule) {
+        self.0.axis_rule = Some(rule);
+    }
 }
 
 fn short_name(name: &str) -> &str {
@@ -42,19 +55,24 @@ impl Table {
         &self.ops
     }
 
-    pub fn add(&mut self, schema: &str, meaning: Meaning) {
+    pub fn add(&mut self, schema: &str, meaning: Meaning) -> NewEntry<'_> {
         let op = Op::new(Schema::parse(schema), meaning);
         let earlier = self.by_short_name.insert(short_name(op.name()).to_owned(), self.ops.len());
         debug_assert!(earlier.is_none(), "{} is defined twice", op.name());
         self.ops.push(op);
+        NewEntry(self.ops.last_mut().and_then(|op| Arc::get_mut(&mut op.0)).expect("the op has just been made"))
     }
 
     pub fn pointwise(&mut self, schema: &str, define: impl for<'r> Fn(&'r Rule<'r>) -> Expr<'r> + Shared) {
-        self.add(schema, Meaning::Pointwise(Box::new(define)));
+        self.add(schema, Meaning::Pointwise(Box::new(define))).axes(axes::pointwise);
     }
 
-    pub fn composite(&mut self, schema: &str, expand: impl for<'c> Fn(&'c Expansion<'c>) -> Term<'c> + Shared) {
-        self.add(schema, Meaning::Composite(Box::new(move |c| Values::One(expand(c).id()))));
+    pub fn composite(
+        &mut self,
+        schema: &str,
+        expand: impl for<'c> Fn(&'c Expansion<'c>) -> Term<'c> + Shared,
+    ) -> NewEntry<'_> {
+        self.add(schema, Meaning::Composite(Box::new(move |c| Values::One(expand(c).id()))))
     }
 
     /// A composite op that gives a tuple.
@@ -62,11 +80,11 @@ impl Table {
         &mut self,
         schema: &str,
         expand: impl for<'c> Fn(&'c Expansion<'c>) -> Vec<Term<'c>> + Shared,
-    ) {
+    ) -> NewEntry<'_> {
         self.add(
             schema,
             Meaning::Composite(Box::new(move |c| Values::Many(expand(c).iter().map(|term| term.id()).collect()))),
-        );
+        )
     }
 
     pub fn view(
@@ -74,8 +92,8 @@ impl Table {
         schema: &str,
         layout: fn(&Args<'_>, &Layout) -> Result<Option<Layout>>,
         undo: for<'c> fn(&'c Expansion<'c>, Term<'c>) -> Term<'c>,
-    ) {
-        self.add(schema, Meaning::View(View { layout, undo }));
+    ) -> NewEntry<'_> {
+        self.add(schema, Meaning::View(View { layout, undo }))
     }
 
     pub fn primitive(
@@ -83,20 +101,20 @@ impl Table {
         schema: &str,
         shape: impl Fn(&Args<'_>) -> Result<Val> + Shared,
         kernel: impl Fn(&Args<'_>) -> Result<Kernel> + Shared,
-    ) {
-        self.add(schema, Meaning::Primitive(Primitive::new(move |args, _| shape(args), kernel)));
+    ) -> NewEntry<'_> {
+        self.add(schema, Meaning::Primitive(Primitive::new(move |args, _| shape(args), kernel)))
     }
 
-    /// A primitive that sums `terms` products for each element of its result.
+    /// A primitive that sums `depth` products for each element of its result.
     pub fn contraction(
         &mut self,
         schema: &str,
         shape: impl Fn(&Args<'_>) -> Result<Val> + Shared,
-        terms: fn(&Args<'_>) -> Result<crate::Dim>,
+        depth: fn(&Args<'_>) -> Result<crate::Dim>,
         kernel: impl Fn(&Args<'_>) -> Result<Kernel> + Shared,
-    ) {
-        let primitive = Primitive { terms: Some(terms), ..Primitive::new(move |args, _| shape(args), kernel) };
-        self.add(schema, Meaning::Primitive(primitive));
+    ) -> NewEntry<'_> {
+        let primitive = Primitive { depth: Some(depth), ..Primitive::new(move |args, _| shape(args), kernel) };
+        self.add(schema, Meaning::Primitive(primitive))
     }
 
     /// A primitive that replaces the `written` elements of its first operand.
@@ -106,9 +124,9 @@ impl Table {
         shape: impl Fn(&Args<'_>) -> Result<Val> + Shared,
         written: impl Fn(&Args<'_>) -> Result<super::Written> + Shared,
         kernel: impl Fn(&Args<'_>) -> Result<Kernel> + Shared,
-    ) {
+    ) -> NewEntry<'_> {
         let primitive = Primitive::new(move |args, _| shape(args), kernel);
-        self.add(schema, Meaning::Primitive(Primitive { written: Some(Box::new(written)), ..primitive }));
+        self.add(schema, Meaning::Primitive(Primitive { written: Some(Box::new(written)), ..primitive }))
     }
 
     /// A primitive with a size that `measure` finds from the operands' values.
@@ -118,7 +136,7 @@ impl Table {
         shape: fn(&Args<'_>, &mut FreshSizes) -> Result<Val>,
         measure: fn(&[TensorRef<'_>]) -> i64,
         kernel: impl Fn(&Args<'_>) -> Result<Kernel> + Shared,
-    ) {
-        self.add(schema, Meaning::Primitive(Primitive { measure: Some(measure), ..Primitive::new(shape, kernel) }));
+    ) -> NewEntry<'_> {
+        self.add(schema, Meaning::Primitive(Primitive { measure: Some(measure), ..Primitive::new(shape, kernel) }))
     }
 }

@@ -6,28 +6,35 @@ use super::table::Table;
 use super::term::Term;
 use super::{Args, Kernel};
 use crate::error::{ensure, invalid};
-use crate::val::shapes_may_equal;
+use crate::graph::val::shapes_may_equal;
+use crate::ops::axes;
 use crate::{Dim, Layout, Result, Sizes, Val};
 
 pub(super) fn register(table: &mut Table) {
-    table.view("aten.view.default(Tensor(a) self, SymInt[] size) -> Tensor(a)", view, |c, new| {
-        new.view(&c.input().shape())
-    });
-    table.view("aten.permute.default(Tensor(a) self, int[] dims) -> Tensor(a)", permute, |c, new| {
-        let axes: Vec<usize> = c.ints("dims").into_iter().map(|axis| new.axis(axis)).collect();
-        let mut inverse: Vec<usize> = (0..axes.len()).collect();
-        inverse.sort_by_key(|position| axes[*position]);
-        new.permute(&inverse)
-    });
-    table.view(
-        "aten.expand.default(Tensor(a) self, SymInt[] size, *, bool implicit=False) -> Tensor(a)",
-        expand,
-        |c, new| match c.input() {
-            x if x.numel() == new.numel() => new.view(&x.shape()),
-            _ => c.unsupported("a write through an expanded view"),
-        },
-    );
-    table.view("aten.slice.Tensor(Tensor(a) self, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor(a)", slice, |c, new| scattered(c, "slice_scatter", new));
+    table
+        .view("aten.view.default(Tensor(a) self, SymInt[] size) -> Tensor(a)", view, |c, new| {
+            new.view(&c.input().shape())
+        })
+        .axes(axes::reshape);
+    table
+        .view("aten.permute.default(Tensor(a) self, int[] dims) -> Tensor(a)", permute, |c, new| {
+            let axes: Vec<usize> = c.ints("dims").into_iter().map(|axis| new.axis(axis)).collect();
+            let mut inverse: Vec<usize> = (0..axes.len()).collect();
+            inverse.sort_by_key(|position| axes[*position]);
+            new.permute(&inverse)
+        })
+        .axes(axes::permutation);
+    table
+        .view(
+            "aten.expand.default(Tensor(a) self, SymInt[] size, *, bool implicit=False) -> Tensor(a)",
+            expand,
+            |c, new| match c.input() {
+                x if x.numel() == new.numel() => new.view(&x.shape()),
+                _ => c.unsupported("a write through an expanded view"),
+            },
+        )
+        .axes(axes::broadcast);
+    table.view("aten.slice.Tensor(Tensor(a) self, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor(a)", slice, |c, new| scattered(c, "slice_scatter", new)).axes(axes::moves_along_dim);
     table.view(
         "aten.diagonal.default(Tensor(a) self, int offset=0, int dim1=0, int dim2=1) -> Tensor(a)",
         diagonal,
@@ -43,8 +50,9 @@ pub(super) fn register(table: &mut Table) {
             c.input().apply("as_strided_scatter", crate::args![new, shape, strides, offset])
         },
     );
+    let schema = "aten.slice_scatter.default(Tensor self, Tensor src, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor";
+    table.update(schema, scatter_shape, scatter_written, scatter_kernel).axes(axes::moves_along_dim);
     for schema in [
-        "aten.slice_scatter.default(Tensor self, Tensor src, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor",
         "aten.diagonal_scatter.default(Tensor self, Tensor src, int offset=0, int dim1=0, int dim2=1) -> Tensor",
         "aten.as_strided_scatter.default(Tensor self, Tensor src, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None) -> Tensor",
     ] {

@@ -1,7 +1,7 @@
 use std::fmt::{self, Formatter, Write};
 
 use super::{WEIGHT_KINDS, is_word_char};
-use crate::program::all_symbols;
+use crate::graph::program::all_symbols;
 use crate::{Arg, Graph, Interface, NodeKind, NodeView, Origin, Program, Weight};
 
 /// Larger weights are printed without their values.

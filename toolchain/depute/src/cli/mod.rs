@@ -23,6 +23,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use crate::destination::is_stdout;
+use crate::text_file::print_json;
 use crate::{Backends, Error, Result};
 
 /// Delegates and runs models that PyTorch exported.
@@ -153,9 +154,4 @@ fn positive(text: &str) -> Result<f64, &'static str> {
         .ok()
         .filter(|number: &f64| *number > 0.0 && number.is_finite())
         .ok_or("it must be a positive number")
-}
-
-pub(crate) fn print_json(out: &mut dyn Write, value: &impl serde::Serialize) -> Result<()> {
-    serde_json::to_writer_pretty(&mut *out, value).map_err(std::io::Error::from)?;
-    Ok(writeln!(out)?)
 }

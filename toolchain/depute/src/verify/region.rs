@@ -2,7 +2,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use depute_ir::{Builder, DType, Delegate, Draft, NodeId, Options, Program, Rewriter, Sizes, Tensor, TensorRef, Val};
-use depute_lower::{Backend, isolate};
+use depute_lower::{Backend, excerpt};
 use depute_runtime::{Module, Runtime};
 
 use super::differences;
@@ -75,10 +75,11 @@ impl RegionCheck {
         for (part, how) in
             alone.chain((2..=calls.len()).map(|end| (&calls[..end], ", when compiled with the ops before it")))
         {
-            let (program, inputs, outputs) = isolate(&self.region, part)?;
-            let [inputs, expected] =
-                [inputs, outputs].map(|ids| ids.iter().filter_map(|id| values.get(id).cloned()).collect::<Vec<_>>());
-            if let Some(problem) = self.problem(&program, sizes, &inputs, &expected) {
+            let excerpt = excerpt(&self.region, part)?;
+            let values_of = |ids: &[NodeId]| ids.iter().filter_map(|id| values.get(id).cloned()).collect::<Vec<_>>();
+            let inputs = values_of(&excerpt.inputs);
+            let expected = values_of(&excerpt.outputs);
+            if let Some(problem) = self.problem(&excerpt.program, sizes, &inputs, &expected) {
                 return Ok(Some(format!("{}{how}: {problem}", graph.node(part[part.len() - 1]).describe())));
             }
         }

@@ -1,6 +1,7 @@
 use super::reduction::{converted, greatest};
 use super::{Call, Table, Term};
 use crate::args;
+use crate::ops::axes;
 
 pub(super) fn register(table: &mut Table) {
     table.composite("aten.silu.default(Tensor self) -> Tensor", |c| c.input().widened(|x| x * x.sigmoid()));
@@ -57,15 +58,19 @@ pub(super) fn log_sigmoid(x: Term<'_>) -> Term<'_> {
 }
 
 fn softmaxes(table: &mut Table) {
-    table.composite("aten._softmax.default(Tensor self, int dim, bool half_to_float) -> Tensor", |c| {
-        over_lanes(c, |shifted, axes| {
-            let powers = shifted.exp();
-            powers / powers.sum(axes, true)
+    table
+        .composite("aten._softmax.default(Tensor self, int dim, bool half_to_float) -> Tensor", |c| {
+            over_lanes(c, |shifted, axes| {
+                let powers = shifted.exp();
+                powers / powers.sum(axes, true)
+            })
         })
-    });
-    table.composite("aten._log_softmax.default(Tensor self, int dim, bool half_to_float) -> Tensor", |c| {
-        over_lanes(c, |shifted, axes| shifted - shifted.exp().sum(axes, true).log())
-    });
+        .axes(axes::mixes_along_dim);
+    table
+        .composite("aten._log_softmax.default(Tensor self, int dim, bool half_to_float) -> Tensor", |c| {
+            over_lanes(c, |shifted, axes| shifted - shifted.exp().sum(axes, true).log())
+        })
+        .axes(axes::mixes_along_dim);
     table.composites(
         &[
             "aten.softmax.int(Tensor self, int dim, ScalarType? dtype=None) -> Tensor",

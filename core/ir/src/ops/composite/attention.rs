@@ -1,10 +1,11 @@
 use super::creation::diagonal_offsets;
 use super::join::interleave;
 use super::{Call, Table, Term};
+use crate::ops::axes;
 use crate::{DType, args};
 
 pub(super) fn register(table: &mut Table) {
-    table.composite("aten.scaled_dot_product_attention.default(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0., bool is_causal=False, *, float? scale=None, bool enable_gqa=False) -> Tensor", |c| attend(c, scores(c), c.flag("enable_gqa")));
+    table.composite("aten.scaled_dot_product_attention.default(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0., bool is_causal=False, *, float? scale=None, bool enable_gqa=False) -> Tensor", |c| attend(c, scores(c), c.flag("enable_gqa"))).axes(axes::attention);
     table.composite_many("aten._scaled_dot_product_flash_attention_for_cpu.default(Tensor query, Tensor key, Tensor value, float dropout_p=0., bool is_causal=False, *, Tensor? attn_mask=None, float? scale=None) -> (Tensor output, Tensor logsumexp)", |c| {
         let scores = scores(c);
         vec![attend(c, scores, true), scores.apply("logsumexp", args![[-1]])]

@@ -59,17 +59,23 @@ pub(super) fn register(table: &mut Table) {
 impl Table {
     /// Ops that share one definition.
     fn composites(&mut self, schemas: &[&str], expand: for<'c> fn(Call<'c>) -> Term<'c>) {
-        schemas.iter().for_each(|schema| self.composite(schema, expand));
+        for schema in schemas {
+            self.composite(schema, expand);
+        }
     }
 
     /// Ops that PyTorch computes in one kernel, so that on 16-bit floats only their result is rounded.
     fn rounding_once(&mut self, schemas: &[&str], expand: for<'c> fn(Call<'c>) -> Term<'c>) {
-        schemas.iter().for_each(|schema| self.composite(schema, move |c| c.rounding_once(expand)));
+        for schema in schemas {
+            self.composite(schema, move |c| c.rounding_once(expand));
+        }
     }
 
     /// Ops that share one definition and give a tuple.
     fn composites_many(&mut self, schemas: &[&str], expand: for<'c> fn(Call<'c>) -> Vec<Term<'c>>) {
-        schemas.iter().for_each(|schema| self.composite_many(schema, expand));
+        for schema in schemas {
+            self.composite_many(schema, expand);
+        }
     }
 
     /// An op that is another under a different name, or with only some of its arguments.

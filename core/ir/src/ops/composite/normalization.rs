@@ -1,5 +1,6 @@
 use super::moments::{Centred, centre};
 use super::{Call, Table, Term};
+use crate::ops::axes;
 use crate::{DType, Dim, args};
 
 const INSTANCE_NORM_FUNCTIONAL: &str = "depute.instance_norm_functional.default(Tensor input, Tensor? weight, Tensor? bias, \
@@ -11,7 +12,7 @@ pub(super) fn register(table: &mut Table) {
     table.composite_many("aten.native_layer_norm.default(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)", |c| {
         let (normalized, mean, scale) = standardize(c, widen(c.input()), &trailing_axes(c));
         vec![affine(c, normalized, |x| x), statistic(c, mean), statistic(c, scale)]
-    });
+    }).axes(axes::layer_norm);
     table.composite("aten.rms_norm.default(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, float? eps=None) -> Tensor", |c| rms_norm(c)[0]);
     table.composite_many("aten._fused_rms_norm.default(Tensor input, int[] normalized_shape, Tensor? weight, float? eps) -> (Tensor, Tensor)", |c| rms_norm(c).into());
     table.composite("aten.group_norm.default(Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, bool cudnn_enabled=True) -> Tensor", |c| {
@@ -56,10 +57,13 @@ fn statistic<'c>(c: Call<'c>, value: Term<'c>) -> Term<'c> {
 pub(super) fn trailing_axes(c: Call<'_>) -> Vec<i64> {
     let x = c.tensor("input");
     let shape = c.sizes("normalized_shape");
-    let fits = crate::val::shapes_may_equal(&x.sizes(x.rank().saturating_sub(shape.len()), usize::MAX), &shape);
+    let fits = crate::graph::val::shapes_may_equal(&x.sizes(x.rank().saturating_sub(shape.len()), usize::MAX), &shape);
     c.require(fits, "the normalized shape does not end the input's");
     for parameter in ["weight", "bias"].into_iter().filter_map(|name| c.optional(name)) {
-        c.require(crate::val::shapes_may_equal(&parameter.shape(), &shape), "a parameter lacks the normalized shape");
+        c.require(
+            crate::graph::val::shapes_may_equal(&parameter.shape(), &shape),
+            "a parameter lacks the normalized shape",
+        );
     }
     (-(shape.len() as i64)..0).collect()
 }

@@ -2,6 +2,7 @@
 
 use super::{Args, Kernel, Table, kernel};
 use crate::error::{ensure, invalid, unsupported};
+use crate::ops::axes;
 use crate::{Arg, DType, Dim, Result, Scalar, TensorType, Val};
 
 pub(super) fn register(table: &mut Table) {
@@ -12,7 +13,9 @@ pub(super) fn register(table: &mut Table) {
             arange(args.float("start")?, args.float("step")?)
         }
     });
-    table.primitive("aten.cat.default(Tensor[] tensors, int dim=0) -> Tensor", cat_shape, cat);
+    table
+        .primitive("aten.cat.default(Tensor[] tensors, int dim=0) -> Tensor", cat_shape, cat)
+        .axes(axes::moves_along_dim);
 }
 
 fn is_integral(args: &Args<'_>) -> bool {

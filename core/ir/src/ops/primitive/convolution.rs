@@ -1,10 +1,11 @@
 use super::window::per_axis;
 use super::{Args, Kernel, Table, Window, kernel};
 use crate::error::{ensure, unsupported};
+use crate::ops::axes;
 use crate::{Dim, Result, Scalar, Sizes, Strided, TensorType, Val};
 
 pub(super) fn register(table: &mut Table) {
-    table.contraction("aten.convolution.default(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups) -> Tensor", shape, terms, |args| by_class!(args.tensor("input")?.dtype, convolve(args)));
+    table.contraction("aten.convolution.default(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups) -> Tensor", shape, terms, |args| by_class!(args.tensor("input")?.dtype, convolve(args))).axes(axes::convolution);
 }
 
 /// The arguments of `aten.convolution`, checked and with one entry for each spatial dim.

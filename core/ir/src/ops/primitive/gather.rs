@@ -2,14 +2,17 @@
 
 use super::{Args, Kernel, Lanes, Table, checked_index, kernel, like_self};
 use crate::error::{ensure, invalid};
+use crate::ops::axes;
 use crate::{DType, Result, Scalar, Strided, TensorType, Val};
 
 pub(super) fn register(table: &mut Table) {
-    table.primitive(
-        "aten.index_select.default(Tensor self, int dim, Tensor index) -> Tensor",
-        index_select_shape,
-        index_select,
-    );
+    table
+        .primitive(
+            "aten.index_select.default(Tensor self, int dim, Tensor index) -> Tensor",
+            index_select_shape,
+            index_select,
+        )
+        .axes(axes::lookup);
     table.primitive(
         "aten.gather.default(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor",
         |args| Ok(index_type(args)?.with_dtype(args.tensor("self")?.dtype).into()),

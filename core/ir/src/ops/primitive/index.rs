@@ -5,9 +5,9 @@ use std::ops::Range;
 use super::sizes::true_positions;
 use super::{Args, Kernel, Table, checked_index, kernel, like_self};
 use crate::error::{ensure, invalid};
+use crate::graph::val::shapes_may_equal;
 use crate::ops::FreshSizes;
 use crate::ops::promotion::broadcast;
-use crate::val::shapes_may_equal;
 use crate::{DType, Dim, NodeId, Result, Scalar, Strided, TensorRef, TensorType, Val};
 
 pub(super) fn register(table: &mut Table) {

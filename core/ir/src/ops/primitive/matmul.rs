@@ -1,6 +1,7 @@
 use super::{Args, Kernel, Table, kernel};
 use crate::error::ensure;
-use crate::val::shapes_may_equal;
+use crate::graph::val::shapes_may_equal;
+use crate::ops::axes;
 use crate::{DType, Dim, Result, Scalar, TensorType, Val};
 
 pub(super) fn register(table: &mut Table) {
@@ -8,15 +9,17 @@ pub(super) fn register(table: &mut Table) {
         ("aten.mm.default(Tensor self, Tensor mat2) -> Tensor", 2),
         ("aten.bmm.default(Tensor self, Tensor mat2) -> Tensor", 3),
     ] {
-        table.contraction(
-            schema,
-            move |args| shape(args, rank),
-            terms,
-            |args| match args.tensor("self")?.dtype {
-                DType::F32 => single_precision(args),
-                dtype => by_class!(dtype, any_precision(args)),
-            },
-        );
+        table
+            .contraction(
+                schema,
+                move |args| shape(args, rank),
+                terms,
+                |args| match args.tensor("self")?.dtype {
+                    DType::F32 => single_precision(args),
+                    dtype => by_class!(dtype, any_precision(args)),
+                },
+            )
+            .axes(axes::matmul);
     }
 }
 

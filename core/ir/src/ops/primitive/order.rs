@@ -4,20 +4,23 @@ use std::cmp::Ordering;
 
 use super::{Args, Kernel, Lanes, Table, kernel};
 use crate::error::{ensure, unsupported};
-use crate::val::shapes_may_equal;
+use crate::graph::val::shapes_may_equal;
+use crate::ops::axes;
 use crate::{DType, Result, Scalar, TensorType, Val};
 
 pub(super) fn register(table: &mut Table) {
-    table.primitive(
-        "aten.sort.default(Tensor self, int dim=-1, bool descending=False) -> (Tensor values, Tensor indices)",
-        sort_shape,
-        |args| by_class!(args.tensor("self")?.dtype, sort(args, "descending")),
-    );
+    table
+        .primitive(
+            "aten.sort.default(Tensor self, int dim=-1, bool descending=False) -> (Tensor values, Tensor indices)",
+            sort_shape,
+            |args| by_class!(args.tensor("self")?.dtype, sort(args, "descending")),
+        )
+        .axes(axes::mixes_along_dim);
     table.primitive(
         "aten.topk.default(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True) -> (Tensor values, Tensor indices)",
         sort_shape,
         |args| by_class!(args.tensor("self")?.dtype, sort(args, "largest")),
-    );
+    ).axes(axes::mixes_along_dim);
     table.primitive("aten.searchsorted.Tensor(Tensor sorted_sequence, Tensor self, *, bool out_int32=False, bool right=False, str? side=None, Tensor? sorter=None) -> Tensor", search_shape, |args| {
         by_class!(args.tensor("self")?.dtype.promote(args.tensor("sorted_sequence")?.dtype), search(args))
     });

@@ -2,6 +2,7 @@
 
 use super::{Args, Kernel, Table, Window, kernel, like_self};
 use crate::error::{ensure, invalid};
+use crate::ops::axes;
 use crate::{DType, Dim, Result, Scalar, Sizes, TensorType, Val};
 
 pub(super) fn register(table: &mut Table) {
@@ -21,9 +22,11 @@ pub(super) fn register(table: &mut Table) {
         let shape = move |args: &Args<'_>| {
             pooled(args, count).map(|values| [values.clone(), values.with_dtype(DType::I64)].into())
         };
-        table.primitive(schema, shape, move |args| {
-            by_class!(args.tensor("self")?.dtype, maximum(Patches::new(args, count)?))
-        });
+        table
+            .primitive(schema, shape, move |args| {
+                by_class!(args.tensor("self")?.dtype, maximum(Patches::new(args, count)?))
+            })
+            .axes(axes::pool(count));
     }
     for (schema, count) in [
         (
@@ -37,11 +40,13 @@ pub(super) fn register(table: &mut Table) {
         ("aten._adaptive_avg_pool2d.default(Tensor self, SymInt[2] output_size) -> Tensor", 2),
         ("aten._adaptive_avg_pool3d.default(Tensor self, SymInt[3] output_size) -> Tensor", 3),
     ] {
-        table.primitive(
-            schema,
-            move |args| pooled(args, count).map(Val::from),
-            move |args| average(Patches::new(args, count)?),
-        );
+        table
+            .primitive(
+                schema,
+                move |args| pooled(args, count).map(Val::from),
+                move |args| average(Patches::new(args, count)?),
+            )
+            .axes(axes::pool(count));
     }
     for schema in [
         "aten.avg_pool2d_backward.default(Tensor grad_output, Tensor self, int[2] kernel_size, int[2] stride, int[2] padding, bool ceil_mode, bool count_include_pad, int? divisor_override) -> Tensor",

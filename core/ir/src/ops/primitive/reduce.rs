@@ -3,6 +3,7 @@
 use super::gather::Combine;
 use super::{Args, Kernel, Lanes, Table, kernel};
 use crate::error::ensure;
+use crate::ops::axes;
 use crate::{DType, Dim, Result, Scalar, Strided, TensorType, Val};
 
 pub(super) fn register(table: &mut Table) {
@@ -18,11 +19,13 @@ pub(super) fn register(table: &mut Table) {
         ),
     ];
     for (schema, combine) in totals {
-        table.primitive(
-            schema,
-            |args| reduced(args, total_dtype(args)?),
-            move |args| by_class!(total_dtype(args)?, reduce(args, combine)),
-        );
+        table
+            .primitive(
+                schema,
+                |args| reduced(args, total_dtype(args)?),
+                move |args| by_class!(total_dtype(args)?, reduce(args, combine)),
+            )
+            .axes(axes::reduction);
     }
     for (values, indices, combine) in [
         (
@@ -36,26 +39,32 @@ pub(super) fn register(table: &mut Table) {
             Combine::Min,
         ),
     ] {
-        table.primitive(
-            values,
-            |args| extreme_shape(args, args.tensor("self")?.dtype),
-            move |args| by_class!(args.tensor("self")?.dtype, reduce(args, combine)),
-        );
-        table.primitive(
-            indices,
-            |args| extreme_shape(args, DType::I64),
-            move |args| by_class!(args.tensor("self")?.dtype, locate(args, combine)),
-        );
+        table
+            .primitive(
+                values,
+                |args| extreme_shape(args, args.tensor("self")?.dtype),
+                move |args| by_class!(args.tensor("self")?.dtype, reduce(args, combine)),
+            )
+            .axes(axes::reduction);
+        table
+            .primitive(
+                indices,
+                |args| extreme_shape(args, DType::I64),
+                move |args| by_class!(args.tensor("self")?.dtype, locate(args, combine)),
+            )
+            .axes(axes::reduction);
     }
     for (schema, combine) in [
         ("aten.cumsum.default(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor", Combine::Sum),
         ("aten.cumprod.default(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor", Combine::Product),
     ] {
-        table.primitive(
-            schema,
-            |args| Ok(running_type(args, total_dtype(args)?)?.into()),
-            move |args| by_class!(total_dtype(args)?, accumulate(args, combine)),
-        );
+        table
+            .primitive(
+                schema,
+                |args| Ok(running_type(args, total_dtype(args)?)?.into()),
+                move |args| by_class!(total_dtype(args)?, accumulate(args, combine)),
+            )
+            .axes(axes::mixes_along_dim);
     }
     for (schema, combine) in [
         ("aten.cummax.default(Tensor self, int dim) -> (Tensor values, Tensor indices)", Combine::Max),

@@ -1,0 +1,296 @@
+//! Runs a fused loop's expression on one block, an instruction at a time. The block stays in the first-level cache,
+//! and the cost of interpreting is spread over it.
+
+use depute_fusion::{Expression, Instruction};
+use depute_ir::formula::{Binary, Step, Unary};
+use depute_ir::{DType, Error, Result, Sizes};
+
+use super::activation::{Activate, Activation};
+use super::convert::{narrow, rounded, widen};
+use super::idioms;
+use crate::kernels::movement::copy::Move;
+use crate::kernels::walk::{BLOCK, Grid};
+use crate::options::Arithmetic;
+use crate::simd::{Routine, Vector, math};
+
+/// An expression for known sizes.
+pub struct Code {
+    /// The last gives the result.
+    pub(in crate::kernels) operations: Vec<Operation>,
+}
+
+#[derive(Clone, Copy)]
+pub(in crate::kernels) enum Operation {
+    Load(usize),
+    /// The number in every lane of the widest vector.
+    Number([f32; 16]),
+    Unary(Unary, usize),
+    Binary(Binary, usize, usize),
+    Select(usize, usize, usize),
+    Narrow(DType, usize),
+    Activate(Activation, usize),
+}
+
+impl Operation {
+    fn for_each_source(&mut self, mut visit: impl FnMut(&mut usize)) {
+        match self {
+            Operation::Load(_) | Operation::Number(_) => {}
+            Operation::Unary(_, x) | Operation::Narrow(_, x) | Operation::Activate(_, x) => visit(x),
+            Operation::Binary(_, a, b) => [a, b].into_iter().for_each(visit),
+            Operation::Select(condition, a, b) => [condition, a, b].into_iter().for_each(visit),
+        }
+    }
+}
+
+/// The operations that the last one needs, renumbered.
+fn without_unused(mut operations: Vec<Operation>) -> Vec<Operation> {
+    let mut is_used = vec![false; operations.len()];
+    is_used[operations.len() - 1] = true;
+    for (index, operation) in operations.iter_mut().enumerate().rev() {
+        if is_used[index] {
+            operation.for_each_source(|source| is_used[*source] = true);
+        }
+    }
+    let mut kept = Vec::new();
+    let mut positions = Vec::new();
+    for (mut operation, is_used) in operations.into_iter().zip(is_used) {
+        operation.for_each_source(|source| *source = positions[*source]);
+        positions.push(kept.len());
+        kept.extend(is_used.then_some(operation));
+    }
+    kept
+}
+
+/// Where an operation's values are. The position is masked, so that a number reads the same lanes throughout.
+#[derive(Clone, Copy)]
+struct Source {
+    first: *const f32,
+    mask: usize,
+}
+
+impl Code {
+    /// `operands` is the number of grids that it will be given.
+    pub fn new(expression: &Expression, operands: usize, sizes: &Sizes, arithmetic: Arithmetic) -> Result<Code> {
+        let operation = |instruction: &Instruction| match *instruction {
+            Instruction::Step(Step::Operand(operand)) if operand < operands => Ok(Operation::Load(operand)),
+            Instruction::Step(Step::Float(value)) => Ok(Operation::Number([value as f32; 16])),
+            Instruction::Step(Step::Int(ref dim)) => Ok(Operation::Number([sizes.eval(dim)? as f32; 16])),
+            Instruction::Step(Step::Unary(function, x)) => Ok(Operation::Unary(function, x)),
+            Instruction::Step(Step::Binary(function, a, b)) => Ok(Operation::Binary(function, a, b)),
+            Instruction::Step(Step::Select(condition, a, b)) => Ok(Operation::Select(condition, a, b)),
+            Instruction::Narrow(dtype, x) => Ok(Operation::Narrow(dtype, x)),
+            _ => Err(Error::Invalid("a fused loop is malformed".into())),
+        };
+        let mut operations =
+            expression.instructions[..=expression.result].iter().map(operation).collect::<Result<Vec<_>>>()?;
+        idioms::recognize(&mut operations, arithmetic);
+        Ok(Code { operations: without_unused(operations) })
+    }
+
+    /// The floats that a run needs: a register for each operation, and the table of sources.
+    pub fn scratch(&self) -> usize {
+        self.operations.len() * (BLOCK + size_of::<Source>() / size_of::<f32>())
+    }
+}
+
+/// Every grid holds `rows` by `columns` elements, at most [`BLOCK`], and `scratch` holds [`Code::scratch`] floats. The
+/// output may be one of the operands, and otherwise overlaps none.
+pub struct Evaluate<'a> {
+    pub code: &'a Code,
+    pub operands: &'a [Grid],
+    pub output: Grid,
+    pub rows: usize,
+    pub columns: usize,
+    pub scratch: *mut f32,
+}
+
+/// Stores the expression for each vector of `$count` values, with the named sources loaded.
+macro_rules! each_vector {
+    ($target:ident[..$count:ident], [$($source:ident),+] => $value:expr) => {{
+        let whole = $count - $count % V::LANES;
+        let mut at = 0;
+        while at < whole {
+            $(let $source = V::load($source.first.add(at & $source.mask));)+
+            V::store($value, $target.add(at));
+            at += V::LANES;
+        }
+        if whole < $count {
+            $(let $source = V::load_first($source.first.add(whole & $source.mask), $count - whole);)+
+            V::store_first($value, $target.add(whole), $count - whole);
+        }
+    }};
+}
+
+impl Routine for Evaluate<'_> {
+    #[inline(always)]
+    unsafe fn run<V: Vector>(&self) {
+        let Evaluate { code, operands, output, rows, columns, scratch } = *self;
+        let count = rows * columns;
+        let writes_directly = output.dtype == DType::F32 && output.is_run(rows, columns);
+        // SAFETY: a register holds a block, an operation refers only to earlier ones, and those have set their sources.
+        unsafe {
+            let sources = scratch.add(code.operations.len() * BLOCK).cast::<Source>();
+            for (index, operation) in code.operations.iter().enumerate() {
+                let target = if index + 1 == code.operations.len() && writes_directly {
+                    output.first.cast()
+                } else {
+                    scratch.add(index * BLOCK)
+                };
+                let mut source = Source { first: target, mask: usize::MAX };
+                match operation {
+                    Operation::Number(lanes) => source = Source { first: lanes.as_ptr(), mask: 0 },
+                    Operation::Load(operand) => {
+                        source.first = self.load::<V>(operands[*operand], scratch.add(index * BLOCK))
+                    }
+                    Operation::Unary(function, x) => unary::<V>(*function, *sources.add(*x), target, count),
+                    Operation::Binary(function, a, b) => {
+                        binary::<V>(*function, *sources.add(*a), *sources.add(*b), target, count)
+                    }
+                    Operation::Narrow(dtype, x) => {
+                        let x = *sources.add(*x);
+                        match dtype {
+                            DType::Bool => each_vector!(target[..count], [x] => rounded(x, DType::Bool)),
+                            DType::F16 => each_vector!(target[..count], [x] => rounded(x, DType::F16)),
+                            _ => each_vector!(target[..count], [x] => rounded(x, DType::BF16)),
+                        }
+                    }
+                    Operation::Activate(activation, x) => {
+                        // It was found in terms of a value that is no number, and so has a whole block.
+                        let activation = *activation;
+                        let from = (*sources.add(*x)).first;
+                        Activate { activation, from, to: target, stride: count, rows: 1, columns: count }.run::<V>()
+                    }
+                    Operation::Select(condition, a, b) => {
+                        let condition = *sources.add(*condition);
+                        let a = *sources.add(*a);
+                        let b = *sources.add(*b);
+                        each_vector!(target[..count], [condition, a, b] => condition.if_equal(V::splat(0.0), b, a));
+                    }
+                }
+                *sources.add(index) = source;
+            }
+            self.store::<V>(*sources.add(code.operations.len() - 1));
+        }
+    }
+}
+
+impl Evaluate<'_> {
+    fn register(&self, first: *const f32, mask: usize) -> Grid {
+        Grid {
+            first: first.cast_mut().cast(),
+            dtype: DType::F32,
+            row_stride: self.columns & mask,
+            column_stride: 1 & mask,
+        }
+    }
+
+    /// The operand as a run of floats: itself if it is one, and otherwise a copy in `register`.
+    #[inline(always)]
+    unsafe fn load<V: Vector>(&self, from: Grid, register: *mut f32) -> *const f32 {
+        let rows = self.rows;
+        let columns = self.columns;
+        // SAFETY: the grid and the register both hold the block.
+        unsafe {
+            match from.dtype {
+                DType::F32 if from.is_run(rows, columns) => return from.first.cast(),
+                DType::F32 => Move { from, to: self.register(register, usize::MAX), rows, columns }.run::<V>(),
+                _ => {
+                    let (rows, columns) =
+                        if from.is_run(rows, columns) { (1, rows * columns) } else { (rows, columns) };
+                    let from = if columns == self.columns { from } else { Grid { column_stride: 1, ..from } };
+                    for row in 0..rows {
+                        widen::<V>(from.from(row, 0), register.add(row * columns), columns);
+                    }
+                }
+            }
+        }
+        register
+    }
+
+    #[inline(always)]
+    unsafe fn store<V: Vector>(&self, result: Source) {
+        let Evaluate { output, rows, columns, .. } = *self;
+        // SAFETY: the result and the output both hold the block.
+        unsafe {
+            if output.dtype != DType::F32 {
+                let columns = if result.mask == 0 { 1 } else { columns };
+                for (row, column) in
+                    (0..rows).flat_map(|row| (0..self.columns).step_by(columns).map(move |at| (row, at)))
+                {
+                    narrow::<V>(result.first.add((row * columns) & result.mask), output.from(row, column), columns);
+                }
+            } else if result.first != output.first.cast_const().cast() {
+                Move { from: self.register(result.first, result.mask), to: output, rows, columns }.run::<V>();
+            }
+        }
+    }
+}
+
+/// Whether every value is a number in `low..=high`.
+#[inline(always)]
+unsafe fn lies_in<V: Vector>(x: Source, count: usize, low: f32, high: f32) -> bool {
+    let mut outside = V::splat(0.0);
+    let whole = count - count % V::LANES;
+    // SAFETY: the source holds `count` values.
+    unsafe {
+        for at in (0..whole).step_by(V::LANES) {
+            let value = V::load(x.first.add(at & x.mask));
+            outside = outside + math::clamp(value, low, high).if_equal(value, V::splat(0.0), V::splat(1.0));
+        }
+        outside.sum() == 0.0 && (whole..count).all(|at| (low..=high).contains(&*x.first.add(at & x.mask)))
+    }
+}
+
+#[inline(always)]
+unsafe fn unary<V: Vector>(function: Unary, x: Source, target: *mut f32, count: usize) {
+    // SAFETY: the source and the target hold `count` values.
+    unsafe {
+        match function {
+            Unary::Neg => each_vector!(target[..count], [x] => x * V::splat(-1.0)),
+            Unary::Abs => each_vector!(target[..count], [x] => x.abs()),
+            Unary::Floor => each_vector!(target[..count], [x] => x.floor()),
+            Unary::Ceil => each_vector!(target[..count], [x] => (x * V::splat(-1.0)).floor() * V::splat(-1.0)),
+            Unary::Log => each_vector!(target[..count], [x] => math::log(x)),
+            Unary::Log2 => each_vector!(target[..count], [x] => math::log2(x)),
+            Unary::Log1p => each_vector!(target[..count], [x] => math::log1p(x)),
+            Unary::Expm1 => each_vector!(target[..count], [x] => math::expm1(x)),
+            Unary::Sin | Unary::Cos if lies_in::<V>(x, count, -math::LARGEST_ANGLE, math::LARGEST_ANGLE) => {
+                let quarters = if function == Unary::Cos { 1.0 } else { 0.0 };
+                each_vector!(target[..count], [x] => math::sin_after(quarters, x))
+            }
+            Unary::Sqrt => each_vector!(target[..count], [x] => x.sqrt()),
+            Unary::Exp => each_vector!(target[..count], [x] => math::exp(x)),
+            Unary::Sigmoid => each_vector!(target[..count], [x] => math::sigmoid(x)),
+            Unary::Tanh => each_vector!(target[..count], [x] => math::tanh(x)),
+            Unary::Erf => each_vector!(target[..count], [x] => math::erf(x)),
+            _ => {
+                (0..count).for_each(|at| *target.add(at) = function.apply(f64::from(*x.first.add(at & x.mask))) as f32)
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn binary<V: Vector>(function: Binary, a: Source, b: Source, target: *mut f32, count: usize) {
+    let yes = V::splat(1.0);
+    let no = V::splat(0.0);
+    // SAFETY: the sources and the target hold `count` values.
+    unsafe {
+        match function {
+            Binary::Add => each_vector!(target[..count], [a, b] => a + b),
+            Binary::Sub => each_vector!(target[..count], [a, b] => a - b),
+            Binary::Mul => each_vector!(target[..count], [a, b] => a * b),
+            Binary::Div => each_vector!(target[..count], [a, b] => a / b),
+            Binary::Min => each_vector!(target[..count], [a, b] => b.if_equal(b, b.min(a), b)),
+            Binary::Max => each_vector!(target[..count], [a, b] => b.if_equal(b, b.max(a), b)),
+            Binary::Equal => each_vector!(target[..count], [a, b] => a.if_equal(b, yes, no)),
+            Binary::NotEqual => each_vector!(target[..count], [a, b] => a.if_equal(b, no, yes)),
+            Binary::Less => each_vector!(target[..count], [a, b] => a.if_less(b, yes, no)),
+            Binary::LessEqual => each_vector!(target[..count], [a, b] => a.if_less_equal(b, yes, no)),
+            _ => (0..count).for_each(|at| {
+                *target.add(at) =
+                    function.apply(f64::from(*a.first.add(at & a.mask)), f64::from(*b.first.add(at & b.mask))) as f32;
+            }),
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! Kernels that move elements and compute nothing.
+
+pub mod copy;
+pub mod gather;

@@ -1,0 +1,5 @@
+//! Sums, extremes, norms and variances along rows.
+
+pub mod fold;
+pub mod normalize;
+pub mod variance;

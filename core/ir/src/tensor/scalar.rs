@@ -1,0 +1,49 @@
+//! The numbers that reference kernels compute with.
+
+/// The two types in which reference kernels compute: `f64` for every float, `i64` for every integer and bool.
+pub trait Scalar: Copy + PartialOrd + Default + Send + 'static {
+    /// Converts as a C cast does.
+    fn from_f64(value: f64) -> Self;
+    /// Converts as a C cast does.
+    fn from_i64(value: i64) -> Self;
+    /// Converts as a C cast does.
+    fn to_f64(self) -> f64;
+    /// Converts as a C cast does.
+    fn to_i64(self) -> i64;
+    /// The sum, wrapping for integers.
+    fn plus(self, other: Self) -> Self;
+    /// The product, wrapping for integers.
+    fn times(self, other: Self) -> Self;
+
+    /// Whether this is NaN.
+    fn is_nan(self) -> bool {
+        self.partial_cmp(&self).is_none()
+    }
+}
+
+macro_rules! scalar {
+    ($type:ty, $plus:expr, $times:expr) => {
+        impl Scalar for $type {
+            fn from_f64(value: f64) -> Self {
+                value as $type
+            }
+            fn from_i64(value: i64) -> Self {
+                value as $type
+            }
+            fn to_f64(self) -> f64 {
+                self as f64
+            }
+            fn to_i64(self) -> i64 {
+                self as i64
+            }
+            fn plus(self, other: Self) -> Self {
+                $plus(self, other)
+            }
+            fn times(self, other: Self) -> Self {
+                $times(self, other)
+            }
+        }
+    };
+}
+scalar!(f64, std::ops::Add::add, std::ops::Mul::mul);
+scalar!(i64, i64::wrapping_add, i64::wrapping_mul);

@@ -1,0 +1,7 @@
+//! From one graph to another. Every pass is written on the one rewriter.
+
+pub(crate) mod autocast;
+pub(crate) mod functionalize;
+pub(crate) mod nested_updates;
+pub mod passes;
+pub(crate) mod rewrite;

@@ -1,0 +1,219 @@
+//! The loop that runs one graph, in one session.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use depute_ir::{Buffer, TensorMut, TensorRef};
+
+use super::connection::DeviceBuffer;
+use super::control::Bodies;
+use super::fork::WritingState;
+use super::memory::Memory;
+use super::step::{Cache, Resources, mismatch};
+use crate::Result;
+use crate::plan::{Action, Plan, Step};
+
+pub(crate) struct Frame {
+    pub plan: Arc<Plan>,
+    pub memory: Memory,
+    steps: Vec<StepState>,
+    /// How many of the first steps may have overwritten state in this call. A child process may come to read it.
+    steps_to_undo: AtomicUsize,
+    /// The result buffers of the running step, taken out of `memory` so that the rest can be borrowed.
+    taken: Vec<Buffer>,
+    operands: Vec<TensorRef<'static>>,
+    results: Vec<TensorMut<'static>>,
+}
+
+enum StepState {
+    Plain(Cache),
+    Control(Box<Bodies>),
+}
+
+/// An empty vector that keeps the allocation of `used`. It lets a list of borrowed tensors be rebuilt on every call
+/// without allocating.
+pub fn recycle<T, U>(mut used: Vec<T>) -> Vec<U> {
+    used.clear();
+    used.into_iter().filter_map(|_| None).collect()
+}
+
+impl Frame {
+    pub fn new(plan: Arc<Plan>) -> Frame {
+        let state = |step: &Step| match &step.action {
+            Action::Control(control, bodies) => StepState::Control(Box::new(Bodies::new(*control, bodies))),
+            _ => StepState::Plain(Cache::default()),
+        };
+        let shapes = plan.values.iter().map(|value| value.tensor.static_shape().unwrap_or_default()).collect();
+        let memory = Memory {
+            buffers: (0..plan.buffer_count).map(|_| Buffer::default()).collect(),
+            device_buffers: vec![DeviceBuffer::default(); plan.buffer_count],
+            shapes,
+        };
+        let steps = plan.steps.iter().map(state).collect();
+        Frame {
+            steps,
+            steps_to_undo: AtomicUsize::new(0),
+            plan,
+            memory,
+            taken: Vec::new(),
+            operands: Vec::new(),
+            results: Vec::new(),
+        }
+    }
+
+    pub fn output<'a>(&'a self, position: usize, inputs: &[TensorRef<'a>]) -> TensorRef<'a> {
+        self.memory.tensor(&self.plan, self.plan.outputs[position], inputs)
+    }
+
+    /// Runs every step. What delegates overwrite in the state must then be committed or undone.
+    pub fn run(&mut self, inputs: &[TensorRef<'_>], resources: &mut Resources) -> Result<()> {
+        let plan = self.plan.clone();
+        self.steps_to_undo.store(0, Ordering::Release);
+        for (position, (value, input)) in plan.inputs.iter().zip(inputs).enumerate() {
+            let Some(value) = *value else { continue };
+            if !resources.fits(&plan.values[value].tensor.shape, input.shape)
+                && let Some(node) = plan.graph.inputs().nth(position)
+            {
+                return Err(mismatch(&plan.values[value].tensor, input.shape, node));
+            }
+            input.shape.clone_into(&mut self.memory.shapes[value]);
+        }
+        for (index, step) in plan.steps.iter().enumerate() {
+            resources.interrupt.check()?;
+            self.prepare(index, step, inputs, resources)?;
+            let writing = step.overwrites_state.then(WritingState::begin);
+            if writing.is_some() {
+                self.steps_to_undo.store(index + 1, Ordering::Release);
+            }
+            self.execute(index, step, inputs, resources)?;
+        }
+        Ok(())
+    }
+
+    /// Gives the state the values that the latest run made for it.
+    pub fn commit(&mut self, inputs: &[TensorRef<'_>], resources: &mut Resources) -> Result<()> {
+        let _writing = (!self.plan.state.is_empty()).then(WritingState::begin);
+        self.steps_to_undo.store(0, Ordering::Release);
+        for &(target, value) in &self.plan.write_backs {
+            self.memory.copy(&self.plan, [value, target], inputs, &mut resources.connections)?;
+        }
+        Ok(())
+    }
+
+    /// Takes the state of a frame whose run a fork cut off, as it was before that run.
+    ///
+    /// It touches only what changes under [`WritingState`]: the state's buffers, and the steps that overwrote them.
+    pub fn take_state_from(&mut self, abandoned: &mut Frame, resources: &mut Resources) -> Result<()> {
+        let plan = &*self.plan;
+        let count = abandoned.steps_to_undo.load(Ordering::Acquire);
+        let to_undo = || (0..count).filter(|index| plan.steps[*index].overwrites_state);
+        for index in to_undo() {
+            if let StepState::Plain(cache) = &mut abandoned.steps[index]
+                && let Some(ready) = cache.latest()
+            {
+                self.memory.reserve(plan, &plan.steps[index], ready, resources)?;
+            }
+        }
+        for index in to_undo() {
+            std::mem::swap(&mut self.steps[index], &mut abandoned.steps[index]);
+        }
+        let state = 0..plan.state.len();
+        self.memory.buffers[state.clone()].swap_with_slice(&mut abandoned.memory.buffers[state]);
+        self.steps_to_undo.store(count, Ordering::Release);
+        self.undo(resources)
+    }
+
+    /// Undoes what the latest run overwrote in the state, the latest write first.
+    pub fn undo(&mut self, resources: &mut Resources) -> Result<()> {
+        let _writing = WritingState::begin();
+        let count = self.steps_to_undo.swap(0, Ordering::AcqRel);
+        let plan = &*self.plan;
+        let memory = &mut self.memory;
+        for (step, state) in plan.steps.iter().zip(&mut self.steps).take(count).rev() {
+            if let StepState::Plain(cache) = state
+                && let Some(ready) = cache.latest().filter(|_| step.overwrites_state)
+            {
+                memory.take_results(plan, step, &mut self.taken);
+                memory.locate(plan, step, &mut resources.addresses);
+                let mut results: Vec<_> = memory.results(plan, step, &mut self.taken).collect();
+                let outcome = ready.undo(step, &mut results, resources);
+                memory.return_results(plan, step, &mut self.taken);
+                outcome?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Finds the size that the step defines, makes room for its results and starts those that overwrite an operand.
+    /// A control-flow op does all that as it runs.
+    fn prepare(
+        &mut self,
+        index: usize,
+        step: &Step,
+        inputs: &[TensorRef<'_>],
+        resources: &mut Resources,
+    ) -> Result<()> {
+        let plan = &*self.plan;
+        let memory = &mut self.memory;
+        let node = plan.graph.node(step.node);
+        let StepState::Plain(cache) = &mut self.steps[index] else { return Ok(()) };
+        if let (Some(measure), [symbol], Action::Reference) = (node.measure(), node.node().defines(), &step.action) {
+            let mut operands = recycle(std::mem::take(&mut self.operands));
+            operands.extend(step.operands.iter().map(|value| memory.tensor(plan, *value, inputs)));
+            let size = measure(&operands);
+            self.operands = recycle(operands);
+            resources.define(symbol, size, node)?;
+        }
+        let ready = cache.ready(plan, step, &memory.shapes, resources)?;
+        memory.reserve(plan, step, ready, resources)?;
+        for (pair, _) in step.overwrites.iter().filter(|(_, shares)| !shares) {
+            memory.copy(
+                plan,
+                [step.operands[pair.input], step.results[pair.output]],
+                inputs,
+                &mut resources.connections,
+            )?;
+        }
+        Ok(())
+    }
+
+    fn execute(
+        &mut self,
+        index: usize,
+        step: &Step,
+        inputs: &[TensorRef<'_>],
+        resources: &mut Resources,
+    ) -> Result<()> {
+        let plan = &*self.plan;
+        let memory = &mut self.memory;
+        let node = plan.graph.node(step.node);
+        if let Action::Copy = step.action {
+            let start = resources.profile.as_ref().map(|_| std::time::Instant::now());
+            memory.copy(plan, [step.operands[0], step.results[0]], inputs, &mut resources.connections)?;
+            resources.profile.iter_mut().zip(start).for_each(|(profile, start)| profile.record_copy(node, start));
+            return Ok(());
+        }
+        memory.locate(plan, step, &mut resources.addresses);
+        memory.take_results(plan, step, &mut self.taken);
+        let mut operands = recycle(std::mem::take(&mut self.operands));
+        operands.extend(step.operands.iter().map(|value| memory.tensor(plan, *value, inputs)));
+        let outcome = match &mut self.steps[index] {
+            StepState::Control(bodies) => bodies.run(node, &operands, &mut self.taken, resources),
+            StepState::Plain(cache) => {
+                let mut results = recycle(std::mem::take(&mut self.results));
+                results.extend(memory.results(plan, step, &mut self.taken));
+                step.overwrites.iter().for_each(|(pair, _)| operands[pair.input].bytes = &[]);
+                let outcome =
+                    cache.latest().map_or(Ok(()), |ready| ready.run(node, step, &operands, &mut results, resources));
+                self.results = recycle(results);
+                outcome
+            }
+        };
+        self.operands = recycle(operands);
+        memory.return_results(plan, step, &mut self.taken);
+        if let StepState::Control(bodies) = &self.steps[index] {
+            step.results.iter().zip(&bodies.shapes).for_each(|(value, shape)| memory.shapes[*value].clone_from(shape));
+        }
+        outcome
+    }
+}
