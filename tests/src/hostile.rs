@@ -11,12 +11,12 @@ use depute::sharding::{Mesh, Placements, Request};
 use depute::{Backends, Plan, Program, Target, tensor_file, verify};
 use once_cell::sync::Lazy;
 
-type Outcome = Result<(), depute::Error>;
+type Attempt = Result<(), depute::Error>;
 /// Takes some bytes as one kind of file.
-pub type Reader = fn(&[u8]) -> Outcome;
+pub type FileReader = fn(&[u8]) -> Attempt;
 
 /// Each kind of input by name.
-pub const READERS: [(&str, Reader); 5] =
+pub const READERS: [(&str, FileReader); 5] =
     [("archive", archive), ("artifact", artifact), ("text", text), ("tensors", tensors), ("settings", settings)];
 
 const SEPARATOR: &[u8] = b"\n--entry--\n";
@@ -70,7 +70,7 @@ pub fn read(bytes: &[u8]) -> Result<Program, depute::Error> {
 }
 
 /// Takes a zip file, or what [`unzipped`] gives.
-fn archive(bytes: &[u8]) -> Outcome {
+fn archive(bytes: &[u8]) -> Attempt {
     if bytes.starts_with(b"PK") {
         return exercise(&read(bytes)?);
     }
@@ -86,7 +86,7 @@ fn archive(bytes: &[u8]) -> Outcome {
 }
 
 /// The checksum is put right first, as it would be in a file that was made to do harm.
-fn artifact(bytes: &[u8]) -> Outcome {
+fn artifact(bytes: &[u8]) -> Attempt {
     let mut bytes = bytes.to_vec();
     if let Some((header, rest)) = bytes.split_first_chunk_mut::<32>()
         && let Some(description) = rest.get(..u64::from_le_bytes(header.as_chunks().0[2]) as usize)
@@ -96,11 +96,11 @@ fn artifact(bytes: &[u8]) -> Outcome {
     exercise(&read(&bytes)?)
 }
 
-fn text(bytes: &[u8]) -> Outcome {
+fn text(bytes: &[u8]) -> Attempt {
     exercise(&String::from_utf8_lossy(bytes).parse()?)
 }
 
-fn tensors(bytes: &[u8]) -> Outcome {
+fn tensors(bytes: &[u8]) -> Attempt {
     let named = tensor_file::decode(bytes)?;
     let named = tensor_file::borrow(&named)?;
     BACKENDS.runtime().load(&SMALL)?.session()?.run(&depute::runtime::arrange(&SMALL, &named)?)?;
@@ -108,7 +108,7 @@ fn tensors(bytes: &[u8]) -> Outcome {
 }
 
 /// Takes a plan, a device profile, a mesh, placements or a target.
-fn settings(bytes: &[u8]) -> Outcome {
+fn settings(bytes: &[u8]) -> Attempt {
     let text = String::from_utf8_lossy(bytes);
     let mut request = Request::new("2".parse().unwrap(), depute::device_profile("cpu")?);
     if let Ok(plan) = serde_json::from_str::<Plan>(&text) {
@@ -165,7 +165,7 @@ fn work(graph: &Graph) -> u64 {
     total
 }
 
-fn run(program: &Program) -> Outcome {
+fn run(program: &Program) -> Attempt {
     let module = BACKENDS.runtime().load(program)?;
     let inputs = verify::generated_inputs(program)?;
     module.session()?.run(&inputs.iter().map(|input| input.as_ref()).collect::<Result<Vec<_>, _>>()?)?;
@@ -173,7 +173,7 @@ fn run(program: &Program) -> Outcome {
 }
 
 /// Every command's work on one program. It gives the first error.
-fn exercise(program: &Program) -> Outcome {
+fn exercise(program: &Program) -> Attempt {
     drop(format!("{program:#}").parse::<Program>());
     let is_small = work(program.graph()) < MOST_WORK;
     let request = Request::new("2".parse().unwrap(), depute::device_profile("cpu")?);

@@ -28,7 +28,8 @@ const AWKWARD_NUMBERS: [&str; 16] = [
     "-9223372036854775808",
 ];
 
-/// The text with no metadata, no inferable type and inputs for weights, so that a change spreads instead of being refused.
+/// The text with no metadata, no inferable type and inputs for weights, so that a change spreads instead of being
+/// refused.
 fn bare_text(program: &Program) -> String {
     let line = |line: &str| {
         let line =

@@ -15,7 +15,8 @@ use crate::standin::{StandIn, standin};
 const KERNEL: &str = "\nextern \"C\" __global__ ";
 const ROUTES: [&[&str]; 2] = [&["cuda"], &["cuda:source_fn=torch.nn.Linear", "cpu"]];
 
-/// The distinct kernels of some programs, a few hundred to a source, since starting a compiler costs more than a kernel.
+/// The distinct kernels of some programs, a few hundred to a source, since starting a compiler costs more than a
+/// kernel.
 fn batches(programs: impl Iterator<Item = Program>) -> Vec<String> {
     let mut prelude = String::new();
     let mut kernels = BTreeSet::new();

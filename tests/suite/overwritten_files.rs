@@ -32,7 +32,7 @@ fn set_time(path: &Path, time: SystemTime) {
 }
 
 /// Two versions of one model, of the same length and the same time.
-struct Versions {
+struct ModelVersions {
     _folder: tempfile::TempDir,
     loaded: PathBuf,
     other: PathBuf,
@@ -40,21 +40,21 @@ struct Versions {
 
 const SAVED_AT: Duration = Duration::from_secs(1_000_000);
 
-impl Versions {
-    fn saved_by(save: impl Fn(&Program, &Path)) -> Versions {
+impl ModelVersions {
+    fn saved_by(save: impl Fn(&Program, &Path)) -> ModelVersions {
         let folder = tempfile::tempdir().unwrap();
         let [loaded, other] = ["loaded", "other"].map(|name| folder.path().join(name));
         for (path, weight) in [(&loaded, 1.0), (&other, 2.0)] {
             save(&model(weight), path);
             set_time(path, SystemTime::UNIX_EPOCH + SAVED_AT);
         }
-        Versions { _folder: folder, loaded, other }
+        ModelVersions { _folder: folder, loaded, other }
     }
 
-    fn of_each_kind() -> [Versions; 2] {
+    fn of_each_kind() -> [ModelVersions; 2] {
         [
-            Versions::saved_by(|program, path| depute::save_pt2(program, path).unwrap()),
-            Versions::saved_by(|program, path| depute::save(&lower(program, &["cpu"]), path).unwrap()),
+            ModelVersions::saved_by(|program, path| depute::save_pt2(program, path).unwrap()),
+            ModelVersions::saved_by(|program, path| depute::save(&lower(program, &["cpu"]), path).unwrap()),
         ]
     }
 
@@ -78,8 +78,8 @@ impl Versions {
     }
 }
 
-const CHANGES: [fn(&Versions); 4] =
-    [Versions::copy_over, Versions::copy_over_with_time, Versions::truncate, Versions::patch];
+const CHANGES: [fn(&ModelVersions); 4] =
+    [ModelVersions::copy_over, ModelVersions::copy_over_with_time, ModelVersions::truncate, ModelVersions::patch];
 
 #[track_caller]
 fn assert_overwritten<T>(outcome: Result<T, impl ToString>) {
@@ -90,7 +90,7 @@ fn assert_overwritten<T>(outcome: Result<T, impl ToString>) {
 #[test]
 fn nothing_runs_or_is_saved_from_a_file_that_has_changed() {
     for change in CHANGES {
-        for versions in Versions::of_each_kind() {
+        for versions in ModelVersions::of_each_kind() {
             let program = depute::load(&versions.loaded).unwrap();
             let packed_later = lower(&program, &["cpu"]);
             let mut session = session(&program);
@@ -119,7 +119,7 @@ fn a_change_in_the_middle_of_a_call_fails_it_and_keeps_the_state() {
         %next = aten.add.Tensor(%count, 1)  write %count <- %next  return (%z)"#
     );
     for change in CHANGES {
-        let versions = Versions::saved_by(|_, path| {
+        let versions = ModelVersions::saved_by(|_, path| {
             let weight = if path.ends_with("loaded") { "1.0" } else { "2.0" };
             depute::save(&text.replace("1.0", weight).parse().unwrap(), path).unwrap();
         });
@@ -136,7 +136,7 @@ fn a_change_in_the_middle_of_a_call_fails_it_and_keeps_the_state() {
 
 #[test]
 fn an_output_that_is_a_weight_outlasts_a_change() {
-    let versions = Versions::saved_by(|program, path| {
+    let versions = ModelVersions::saved_by(|program, path| {
         let weight = program.graph().nodes().find_map(|node| node.as_constant().cloned()).unwrap();
         let mut builder = Builder::new();
         let weight = builder.constant("weight", weight);
@@ -150,7 +150,7 @@ fn an_output_that_is_a_weight_outlasts_a_change() {
 
 #[test]
 fn what_leaves_the_contents_alone_is_no_change() {
-    for versions in Versions::of_each_kind() {
+    for versions in ModelVersions::of_each_kind() {
         let mut session = session(&depute::load(&versions.loaded).unwrap());
         let link = versions.loaded.with_file_name("link");
         let mut read_only = fs::metadata(&versions.loaded).unwrap().permissions();

@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 
 #[derive(Clone, Debug)]
-struct Call {
+struct RandomCall {
     operands: [Index; 2],
     gives_tuple: bool,
     /// A backend's number, or a larger one for nobody.
@@ -18,7 +18,7 @@ struct Call {
 }
 
 /// Call `n` is named `n`. Also gives the calls that each call reads.
-fn build(calls: &[Call]) -> (Program, Vec<Vec<usize>>) {
+fn build(calls: &[RandomCall]) -> (Program, Vec<Vec<usize>>) {
     let mut builder = Builder::new();
     let mut values = vec![builder.input("x", TensorType::new(DType::F32, [2]))];
     let mut reads = Vec::new();
@@ -37,16 +37,16 @@ fn build(calls: &[Call]) -> (Program, Vec<Vec<usize>>) {
     (Program::new(builder.finish(values)).unwrap(), reads)
 }
 
-struct Owner<'a>(usize, &'a [Call], Simulator);
+struct RandomOwner<'a>(usize, &'a [RandomCall], Simulator);
 
-impl Partitioner for Owner<'_> {
+impl Partitioner for RandomOwner<'_> {
     fn backend(&self) -> &dyn Backend {
         &self.2
     }
 
     fn partition(&self, graph: GraphView<'_>, tags: &mut Tags) -> Result<(), PluginError> {
         let own = |group: usize| -> Vec<NodeId> {
-            let is_own = |call: &Call| (call.owner, call.group) == (self.0, group);
+            let is_own = |call: &RandomCall| (call.owner, call.group) == (self.0, group);
             graph
                 .candidates()
                 .filter(|node| is_own(&self.1[node.name.parse::<usize>().unwrap()]))
@@ -75,7 +75,7 @@ fn is_acyclic(reads: &[Vec<usize>], labels: &[usize]) -> bool {
 }
 
 /// Tries every way to put the taken calls into one region, then two, and so on.
-fn fewest_regions(calls: &[Call], reads: &[Vec<usize>], taken: &[usize]) -> usize {
+fn fewest_regions(calls: &[RandomCall], reads: &[Vec<usize>], taken: &[usize]) -> usize {
     let works = |count: usize, mut code: usize| {
         let mut labels: Vec<usize> = (count..count + calls.len()).collect();
         taken.iter().for_each(|call| (labels[*call], code) = (code % count, code / count));
@@ -87,10 +87,10 @@ fn fewest_regions(calls: &[Call], reads: &[Vec<usize>], taken: &[usize]) -> usiz
     (0..).find(|count: &usize| (0..count.pow(taken.len() as u32)).any(|code| works(*count, code))).unwrap()
 }
 
-fn calls(owners: usize, most: usize) -> impl Strategy<Value = Vec<Call>> {
+fn calls(owners: usize, most: usize) -> impl Strategy<Value = Vec<RandomCall>> {
     let call = (any::<[Index; 2]>(), prop::bool::weighted(0.2), 0..=owners, 0..6usize);
     prop::collection::vec(
-        call.prop_map(|(operands, gives_tuple, owner, group)| Call {
+        call.prop_map(|(operands, gives_tuple, owner, group)| RandomCall {
             operands,
             gives_tuple,
             owner,
@@ -101,10 +101,10 @@ fn calls(owners: usize, most: usize) -> impl Strategy<Value = Vec<Call>> {
 }
 
 /// Checks what must hold for any number of backends, and gives each region's calls.
-fn checked_regions(calls: &[Call], owners: usize) -> Vec<Vec<usize>> {
+fn checked_regions(calls: &[RandomCall], owners: usize) -> Vec<Vec<usize>> {
     let (program, reads) = build(calls);
-    let partitioners: Vec<Owner<'_>> =
-        (0..owners).map(|owner| Owner(owner, calls, Simulator::new(&format!("sim{owner}")))).collect();
+    let partitioners: Vec<RandomOwner<'_>> =
+        (0..owners).map(|owner| RandomOwner(owner, calls, Simulator::new(&format!("sim{owner}")))).collect();
     let (lowered, reports) =
         to_backends(&program, &partitioners.iter().map(|owner| owner as _).collect::<Vec<_>>(), Mode::DRY_RUN).unwrap();
     let mut labels: Vec<usize> = (0..calls.len()).collect();

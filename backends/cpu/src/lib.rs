@@ -56,7 +56,7 @@ impl Loader for CpuLoader {
     }
 
     fn load(&self, delegate: &Delegate) -> Result<Box<dyn Executable>, BackendError> {
-        Ok(Box::new(Loaded(Arc::new(plan::Source::load(delegate, self.instructions)?))))
+        Ok(Box::new(CpuExecutable(Arc::new(plan::CpuProgram::load(delegate, self.instructions)?))))
     }
 
     fn probe(&self) -> Result<String, BackendError> {
@@ -64,9 +64,9 @@ impl Loader for CpuLoader {
     }
 }
 
-struct Loaded(Arc<plan::Source>);
+struct CpuExecutable(Arc<plan::CpuProgram>);
 
-impl Executable for Loaded {
+impl Executable for CpuExecutable {
     fn prepare(&self, sizes: &Sizes, threads: usize) -> Result<Box<dyn Prepared>, BackendError> {
         Ok(Box::new(plan::schedule(&self.0, sizes, threads)?))
     }

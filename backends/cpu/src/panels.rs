@@ -7,7 +7,7 @@ use depute_ir::{DType, Recipe, Result, Storage, Strided, Tensor};
 use crate::fused::PANEL;
 use crate::kernels::pack_panel;
 
-/// `weight` is `[group, column, terms...]` with any strides. Only f32 takes a `scale` for each column.
+/// `weight` is `[group, column, depth...]` with any strides. Only f32 takes a `scale` for each column.
 pub fn packed(weight: Tensor, scale: Option<Vec<f64>>) -> Result<Tensor> {
     let dtype = weight.dtype();
     let shape = weight.shape();
@@ -44,11 +44,11 @@ impl Panels {
     fn write_as<const WIDTH: usize>(&self, sink: &mut dyn Write) -> io::Result<()> {
         let layout = self.weight.layout();
         let source = self.weight.storage().bytes().map_err(io::Error::other)?.as_chunks::<WIDTH>().0;
-        let terms: Vec<usize> = layout.permuted(&(2..layout.shape.len()).collect::<Vec<_>>()).positions().collect();
-        let mut panel = vec![[[0; WIDTH]; PANEL]; terms.len()];
+        let offsets: Vec<usize> = layout.permuted(&(2..layout.shape.len()).collect::<Vec<_>>()).positions().collect();
+        let mut panel = vec![[[0; WIDTH]; PANEL]; offsets.len()];
         let columns = layout.shape[1];
-        let is_even = |step: &usize| terms.windows(2).all(|pair| pair[0] + step == pair[1]);
-        let even_step = terms.get(1).map(|second| second - terms[0]).filter(is_even);
+        let is_even = |step: &usize| offsets.windows(2).all(|pair| pair[0] + step == pair[1]);
+        let even_step = offsets.get(1).map(|second| second - offsets[0]).filter(is_even);
         let even_step =
             even_step.filter(|_| WIDTH == 4 && source.as_ptr().addr() % 4 == 0 && panel.as_ptr().addr() % 4 == 0);
         for (group, first) in
@@ -57,12 +57,12 @@ impl Panels {
             let count = PANEL.min(columns - first);
             let start = group * layout.strides[0] + first * layout.strides[1];
             if let Some(step) = even_step.filter(|_| count == PANEL) {
-                let from = source[start + terms[0]..].as_flattened();
+                let from = source[start + offsets[0]..].as_flattened();
                 pack_panel(from, [step, layout.strides[1]], panel.as_flattened_mut().as_flattened_mut());
             } else {
-                for (row, term) in panel.iter_mut().zip(&terms) {
+                for (row, offset) in panel.iter_mut().zip(&offsets) {
                     row[count..].fill([0; WIDTH]);
-                    let sources = (0..count).map(|column| source[start + term + column * layout.strides[1]]);
+                    let sources = (0..count).map(|column| source[start + offset + column * layout.strides[1]]);
                     row.iter_mut().zip(sources).for_each(|(value, source)| *value = source);
                 }
             }

@@ -21,7 +21,7 @@ use depute_ir::Delegate;
 use depute_ir::once::OnceBox;
 use depute_runtime::{BackendError, Executable, Loader};
 
-use api::Search;
+use api::LibrarySearch;
 #[cfg(feature = "compile")]
 pub use compile::CudaBackend;
 pub use error::Error;
@@ -33,7 +33,7 @@ const NAME: &str = "cuda";
 /// Runs what [`CudaBackend`] compiled, on the first visible GPU. Clones share that GPU and the weights on it.
 #[derive(Clone)]
 pub struct CudaLoader {
-    search: Search,
+    search: LibrarySearch,
     cache: Option<PathBuf>,
     gpu: Arc<OnceBox<Arc<Gpu>>>,
 }
@@ -48,20 +48,20 @@ impl Default for CudaLoader {
                 .or_else(|| Some(variable("HOME")?.join(".cache")))
         };
         let cache = variable("DEPUTE_CACHE_DIR").or_else(|| Some(user()?.join("depute")));
-        CudaLoader { search: Search::Usual(Vec::new()), cache, gpu: Arc::default() }
+        CudaLoader { search: LibrarySearch::Usual(Vec::new()), cache, gpu: Arc::default() }
     }
 }
 
 impl CudaLoader {
     /// Takes NVIDIA's libraries from these folders and no others.
     pub fn only_in(self, folders: Vec<PathBuf>) -> CudaLoader {
-        CudaLoader { search: Search::Only(folders), gpu: Arc::default(), ..self }
+        CudaLoader { search: LibrarySearch::Only(folders), gpu: Arc::default(), ..self }
     }
 
     /// Also looks in a Python environment's `site-packages`, where PyTorch's wheels put the libraries.
     #[doc(hidden)]
     pub fn with_site_packages(self, folders: Vec<PathBuf>) -> CudaLoader {
-        CudaLoader { search: Search::Usual(folders), gpu: Arc::default(), ..self }
+        CudaLoader { search: LibrarySearch::Usual(folders), gpu: Arc::default(), ..self }
     }
 
     /// Keeps compiled kernels in this folder, or nowhere.

@@ -7,7 +7,7 @@ use crate::{Expression, FusedOp, LoopOp, MOST_OPERANDS};
 const MOST_CALLS: usize = 16;
 
 #[derive(Clone, Default)]
-struct Group {
+struct LoopGroup {
     /// The last call comes first.
     calls: Vec<NodeId>,
     operands: Vec<NodeId>,
@@ -15,33 +15,33 @@ struct Group {
 
 /// Who reads a value, as far as the graph has been seen from its end.
 #[derive(Clone, Copy, PartialEq)]
-enum Readers {
+enum ReadBy {
     Nobody,
     Group(usize),
     Several,
 }
 
-/// Makes a [`LOOP`](crate::LOOP) of every pointwise call that an [`Expression`] can hold. A call moves into the loop that reads it
-/// if nothing else reads it and it has that loop's shape, so nothing is computed twice.
+/// Makes a [`LOOP`](crate::LOOP) of every pointwise call that an [`Expression`] can hold. A call moves into the loop
+/// that reads it if nothing else reads it and it has that loop's shape, so nothing is computed twice.
 pub fn fuse_loops(graph: &Graph) -> Result<Graph> {
-    let mut readers = vec![Readers::Nobody; graph.node_count()];
-    graph.results().for_each(|id| readers[id.index()] = Readers::Several);
-    let mut groups = Vec::<Group>::new();
+    let mut readers = vec![ReadBy::Nobody; graph.node_count()];
+    graph.results().for_each(|id| readers[id.index()] = ReadBy::Several);
+    let mut groups = Vec::<LoopGroup>::new();
     let mut group_of = vec![None; graph.node_count()];
     for node in graph.nodes().rev() {
         let own = Expression::admits(node).then(|| match readers[node.id().index()] {
-            Readers::Group(reader) if groups[reader].join(node) => reader,
+            ReadBy::Group(reader) if groups[reader].join(node) => reader,
             _ => {
-                groups.push(Group::default());
+                groups.push(LoopGroup::default());
                 groups.last_mut().map(|group| group.join(node));
                 groups.len() - 1
             }
         });
         group_of[node.id().index()] = own;
         for operand in node.operands() {
-            let reader = own.map_or(Readers::Several, Readers::Group);
+            let reader = own.map_or(ReadBy::Several, ReadBy::Group);
             let seen = &mut readers[operand.index()];
-            *seen = if *seen == Readers::Nobody || *seen == reader { reader } else { Readers::Several };
+            *seen = if *seen == ReadBy::Nobody || *seen == reader { reader } else { ReadBy::Several };
         }
     }
     rewrite(graph, |rewriter, node| match group_of[node.id().index()].map(|group| &groups[group]) {
@@ -63,7 +63,7 @@ fn is_number(node: NodeView<'_>) -> bool {
     node.as_constant().is_some_and(|tensor| tensor.layout().numel() == 1 && !tensor.storage().is_absent())
 }
 
-impl Group {
+impl LoopGroup {
     fn join(&mut self, node: NodeView<'_>) -> bool {
         let mut operands: Vec<NodeId> = self.operands.iter().copied().filter(|id| *id != node.id()).collect();
         for input in node.inputs().filter(|input| !is_number(*input)) {

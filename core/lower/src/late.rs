@@ -6,7 +6,7 @@ use depute_ir::ops::{KeepWhole, Kind};
 use depute_ir::{Graph, NodeView, passes, rewrite};
 use hashbrown::{HashMap, HashSet};
 
-use crate::partition::{Partition, Request, partition, takes_whole};
+use crate::partition::{Partition, Turn, partition, takes_whole};
 use crate::{GraphView, Reason, Result};
 
 pub(crate) struct Settled {
@@ -21,7 +21,7 @@ pub(crate) struct Settled {
 type Roots = HashMap<Arc<str>, Arc<str>>;
 
 /// An op is put back whole, for a later backend, unless all its parts are taken or one that computes is.
-pub(crate) fn settle(view: GraphView<'_>, request: &Request<'_>, allowed: Option<usize>) -> Result<Settled> {
+pub(crate) fn settle(view: GraphView<'_>, request: &Turn<'_>, allowed: Option<usize>) -> Result<Settled> {
     let mut kept_whole = HashSet::new();
     loop {
         let (settled, roots) = expand_declined(view, request, allowed, &kept_whole)?;
@@ -46,7 +46,7 @@ fn is_view(node: NodeView<'_>) -> bool {
 
 fn expand_declined(
     original: GraphView<'_>,
-    request: &Request<'_>,
+    request: &Turn<'_>,
     allowed: Option<usize>,
     kept_whole: &HashSet<Arc<str>>,
 ) -> Result<(Settled, Roots)> {

@@ -36,7 +36,7 @@ struct Claims<'a> {
 }
 
 /// One partitioner's turn.
-pub(crate) struct Request<'a> {
+pub(crate) struct Turn<'a> {
     pub partitioner: &'a dyn Partitioner,
     pub later: &'a [&'a dyn Partitioner],
     pub settings: Settings,
@@ -45,7 +45,7 @@ pub(crate) struct Request<'a> {
 }
 
 /// At most `allowed` regions are kept.
-pub(crate) fn partition(view: GraphView<'_>, request: &Request<'_>, allowed: Option<usize>) -> Result<Partition> {
+pub(crate) fn partition(view: GraphView<'_>, request: &Turn<'_>, allowed: Option<usize>) -> Result<Partition> {
     let graph = view.graph;
     let partitioner = request.partitioner;
     let mut claims = Claims::of(view, partitioner, &request.uncompilable)?;

@@ -7,7 +7,7 @@ use crate::view::Region;
 
 /// Who reads one stretch of stored bytes.
 #[derive(Default)]
-struct Readers {
+struct WeightReaders {
     regions: HashSet<usize>,
     /// How each reads it. A node that is in no region reads the bytes as they are.
     ways: HashSet<Option<String>>,
@@ -15,7 +15,7 @@ struct Readers {
 
 /// Of each weight that the regions of one graph read.
 pub(crate) struct SharedWeights {
-    readers: HashMap<String, Readers>,
+    readers: HashMap<String, WeightReaders>,
     /// The storages that earlier delegates keep.
     kept: HashSet<String>,
 }
@@ -32,7 +32,7 @@ impl SharedWeights {
         for (number, region) in regions.iter().enumerate() {
             region.nodes.iter().for_each(|id| region_of[id.index()] = Some(number));
         }
-        let mut readers: HashMap<String, Readers> = HashMap::new();
+        let mut readers: HashMap<String, WeightReaders> = HashMap::new();
         for reader in graph.nodes() {
             let region = region_of[reader.id().index()];
             for input in reader.inputs() {
@@ -48,7 +48,7 @@ impl SharedWeights {
     }
 
     pub fn sharing_of(&self, tensor: &Tensor) -> Sharing {
-        let Some(Readers { regions, ways }) = self.readers.get(&tensor.stretch()) else { return Sharing::None };
+        let Some(WeightReaders { regions, ways }) = self.readers.get(&tensor.stretch()) else { return Sharing::None };
         if ways.contains(&None) || self.kept.contains(&tensor.storage().key()) {
             Sharing::Mixed
         } else if regions.len() == 1 {

@@ -5,7 +5,7 @@ use hashbrown::{HashMap, HashSet};
 
 use crate::late::{self, Settled};
 use crate::outline::{Replacer, extract, outline};
-use crate::partition::{Request, failure};
+use crate::partition::{Turn, failure};
 use crate::sharing::SharedWeights;
 use crate::view::Region;
 use crate::{
@@ -74,7 +74,7 @@ fn attempt(
     let notes = || if mode.dry_run { partitioner.notes(program) } else { Vec::new() };
     let asked = guarded(|| Ok((partitioner.warnings(program), notes(), partitioner.settings())));
     let (warnings, notes, settings) = asked.map_err(|cause| failure(partitioner, cause))?;
-    let mut request = Request { partitioner, later, settings, uncompilable: HashMap::new() };
+    let mut request = Turn { partitioner, later, settings, uncompilable: HashMap::new() };
     loop {
         let names = program.graph().delegates().into_iter().map(|delegate| delegate.name.clone()).collect();
         let backend = backend.clone();
@@ -93,7 +93,7 @@ fn attempt(
 }
 
 struct Lowering<'a> {
-    request: &'a Request<'a>,
+    request: &'a Turn<'a>,
     mode: Mode,
     names: HashSet<String>,
     report: Report,

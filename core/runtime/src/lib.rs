@@ -1,7 +1,7 @@
 //! Stores and runs programs. It links no compiler, so a deployed application needs only this and its backends' loaders.
 //!
-//! A [`Runtime`] turns a program into a [`Module`], which threads share. Each makes a [`Session`], which owns the memory
-//! and the model's state. What is not delegated runs on the reference kernels.
+//! A [`Runtime`] turns a program into a [`Module`], which threads share. Each makes a [`Session`], which owns the
+//! memory and the model's state. What is not delegated runs on the reference kernels.
 //!
 //! ```
 //! use depute_ir::{DType, Program, Tensor};

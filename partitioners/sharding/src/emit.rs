@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 
 use crate::Placement::{Partial, Sharded};
 use crate::mesh::stretch;
-use crate::redistribute::{self, Step};
+use crate::redistribute::{self, Redistribution};
 use crate::{Error, Mesh, Placements, Plan, Result, strategy};
 
 struct Rank<'a> {
@@ -109,7 +109,7 @@ impl Rank<'_> {
     }
 
     /// Collectives work on dim 0 and on equal parts, so other dims are moved there and uneven ones padded.
-    fn step(&mut self, value: NodeId, whole: &TensorType, step: Step) -> Result<NodeId> {
+    fn step(&mut self, value: NodeId, whole: &TensorType, step: Redistribution) -> Result<NodeId> {
         let parts = self.mesh.dims()[step.dim];
         let index = self.mesh.coordinate(self.rank, step.dim);
         let builder = self.rewriter.builder();
@@ -159,7 +159,7 @@ impl Rank<'_> {
 
 fn collective(
     builder: &mut Builder,
-    step: Step,
+    step: Redistribution,
     value: NodeId,
     named: impl IntoIterator<Item = (&'static str, depute_ir::Arg)>,
     shape: Vec<Dim>,

@@ -159,7 +159,7 @@ impl Model {
     /// Each use of a value pays for its own redistribution.
     fn add_edges(&mut self, graph: &Graph, request: &Request) {
         #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-        enum Reader {
+        enum Consumer {
             Operand(usize, usize),
             Like(usize),
             Given(Placements),
@@ -167,13 +167,13 @@ impl Model {
         let variable = |id: NodeId| self.variable_of[id.index()];
         let calls = graph.nodes().filter(|node| node.as_call().is_some());
         let operands = calls.flat_map(|node| {
-            node.operands().into_iter().zip(0..).map(move |(id, at)| (id, Reader::Operand(variable(node.id()), at)))
+            node.operands().into_iter().zip(0..).map(move |(id, at)| (id, Consumer::Operand(variable(node.id()), at)))
         });
         let outputs = graph.outputs().iter().zip(&self.outputs).map(|(id, wanted)| match wanted {
-            Wanted::Given(placements) => (*id, Reader::Given(*placements)),
-            Wanted::Like(parameter) => (*id, Reader::Like(variable(*parameter))),
+            Wanted::Given(placements) => (*id, Consumer::Given(*placements)),
+            Wanted::Like(parameter) => (*id, Consumer::Like(variable(*parameter))),
         });
-        let written = graph.write_backs().iter().map(|write| (write.value, Reader::Given(Placements::default())));
+        let written = graph.write_backs().iter().map(|write| (write.value, Consumer::Given(Placements::default())));
         let mut uses = BTreeMap::new();
         for (id, reader) in operands.chain(outputs).chain(written) {
             uses.entry((variable(id), reader)).or_insert((id, 0.0)).1 += 1.0;
@@ -182,11 +182,13 @@ impl Model {
         for ((maker, reader), (id, count)) in uses {
             let Some(tensor) = graph.node(id).tensor() else { continue };
             let (reader, wanted): (_, Vec<Placements>) = match reader {
-                Reader::Operand(reader, at) => {
+                Consumer::Operand(reader, at) => {
                     (Some(reader), self.strategies[reader].iter().map(|own| own.operands[at]).collect())
                 }
-                Reader::Like(reader) => (Some(reader), self.strategies[reader].iter().map(|own| own.result).collect()),
-                Reader::Given(placements) => (None, vec![placements]),
+                Consumer::Like(reader) => {
+                    (Some(reader), self.strategies[reader].iter().map(|own| own.result).collect())
+                }
+                Consumer::Given(placements) => (None, vec![placements]),
             };
             let known: &mut HashMap<_, f64> = priced.entry(tensor).or_default();
             let pairs =

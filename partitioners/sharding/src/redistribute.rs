@@ -7,13 +7,13 @@ use crate::{Placement, Placements, Request};
 
 /// A change along one mesh dim: an all-gather, an all-reduce, a reduce-scatter or, from replicated, a local slice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Step {
+pub struct Redistribution {
     pub dim: usize,
     pub before: Placements,
     pub to: Placement,
 }
 
-impl Step {
+impl Redistribution {
     pub fn after(self) -> Placements {
         let mut after = self.before;
         after.0[self.dim] = self.to;
@@ -47,14 +47,14 @@ impl Step {
 }
 
 /// `None` if there is no way, since nothing makes a value partial.
-pub fn steps(from: Placements, to: Placements) -> Option<Vec<Step>> {
+pub fn steps(from: Placements, to: Placements) -> Option<Vec<Redistribution>> {
     if (0..3).any(|dim| to.0[dim] == Partial && from.0[dim] != Partial) {
         return None;
     }
     let mut steps = Vec::new();
     let mut now = from;
     let mut change = |now: &mut Placements, dim, to| {
-        steps.push(Step { dim, before: *now, to });
+        steps.push(Redistribution { dim, before: *now, to });
         now.0[dim] = to;
     };
     // A later mesh dim cuts what an earlier one has left, so it is undone first and redone last.

@@ -34,17 +34,17 @@ impl Device for Board {
     }
 
     fn open(&self) -> Result<Box<dyn Queue>, BackendError> {
-        Ok(Box::new(Memory { board: self.clone(), buffers: HashMap::new(), latest: 0 }))
+        Ok(Box::new(SimulatedMemory { board: self.clone(), buffers: HashMap::new(), latest: 0 }))
     }
 }
 
-pub(crate) struct Memory {
+pub(crate) struct SimulatedMemory {
     board: Board,
     buffers: HashMap<Address, Buffer>,
     latest: Address,
 }
 
-impl Memory {
+impl SimulatedMemory {
     pub fn bytes(&mut self, address: Address, count: usize) -> Result<&mut [u8], BackendError> {
         let buffer = self.buffers.get_mut(&address).map_or(&mut [][..], |buffer| &mut **buffer);
         Ok(buffer.get_mut(..count).ok_or("an access outside the simulator's memory")?)
@@ -62,7 +62,7 @@ impl Memory {
     }
 }
 
-impl Queue for Memory {
+impl Queue for SimulatedMemory {
     fn allocate(&mut self, bytes: usize) -> Result<Address, BackendError> {
         self.latest += 1;
         self.buffers.entry(self.latest).or_insert(Buffer::zeroed(bytes)?).fill(0xff);

@@ -110,21 +110,21 @@ impl Loader for Simulator {
 
     fn load(&self, delegate: &Delegate) -> Result<Box<dyn Executable>, BackendError> {
         let module = Runtime::new().load(&artifact::embedded::read(&delegate.compiled)?)?;
-        Ok(Box::new(Loaded { board: self.board.clone(), module, symbols: delegate.symbols.clone() }))
+        Ok(Box::new(SimulatedExecutable { board: self.board.clone(), module, symbols: delegate.symbols.clone() }))
     }
 }
 
-struct Loaded {
+struct SimulatedExecutable {
     board: Arc<Board>,
     module: Module,
     symbols: Vec<Symbol>,
 }
 
-impl Executable for Loaded {
+impl Executable for SimulatedExecutable {
     fn prepare(&self, sizes: &Sizes, _: usize) -> Result<Box<dyn Prepared>, BackendError> {
         let size = |symbol: &Symbol| Tensor::from_values(DType::I64, &[], &[sizes.eval(&symbol.clone().into())?]);
         let sizes = self.symbols.iter().map(size).collect::<Result<_, _>>()?;
-        Ok(Box::new(Ready { session: self.module.session()?, sizes }))
+        Ok(Box::new(SimulatedRun { session: self.module.session()?, sizes }))
     }
 
     fn device(&self) -> Option<Arc<dyn Device>> {
@@ -132,12 +132,12 @@ impl Executable for Loaded {
     }
 }
 
-struct Ready {
+struct SimulatedRun {
     session: Session,
     sizes: Vec<Tensor>,
 }
 
-impl Prepared for Ready {
+impl Prepared for SimulatedRun {
     fn run(
         &mut self,
         inputs: &[TensorRef<'_>],

@@ -17,12 +17,12 @@ const VERSION: u32 = 1;
 #[serde(deny_unknown_fields)]
 pub struct Plan {
     version: u32,
-    steps: Vec<Step>,
+    steps: Vec<PinnedCall>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Step {
+struct PinnedCall {
     backend: String,
     #[serde(default, skip_serializing_if = "Options::is_empty")]
     options: Options,
@@ -35,7 +35,7 @@ struct Step {
 impl Plan {
     /// The plan that some calls of `to_backend` followed.
     pub fn of(reports: &[Report]) -> Plan {
-        let step = |report: &Report| Step {
+        let step = |report: &Report| PinnedCall {
             backend: report.backend.clone(),
             options: report.options.clone(),
             expand: report.expanded.iter().cloned().collect(),
@@ -117,7 +117,7 @@ impl Plan {
 
 struct Replay<'a> {
     backend: Arc<dyn Backend>,
-    step: &'a Step,
+    step: &'a PinnedCall,
 }
 
 impl Partitioner for Replay<'_> {

@@ -37,7 +37,7 @@ impl Backend for CpuBackend {
     }
 
     fn compile(&self, region: &Program, options: &Options) -> Result<Compiled, PluginError> {
-        let kernels = CpuKernels { region: region.graph(), arithmetic: Arithmetic::of(options)? };
+        let kernels = CpuKernelSet { region: region.graph(), arithmetic: Arithmetic::of(options)? };
         let program = Program::new(optimize(region.graph(), &kernels)?)?;
         log::debug!("compiled for the CPU:\n{program}");
         let mut compiled = artifact::embedded::write(&program)?;
@@ -57,13 +57,13 @@ impl Backend for CpuBackend {
     }
 }
 
-struct CpuKernels<'a> {
+struct CpuKernelSet<'a> {
     /// The region as it came, which says who else reads its weights.
     region: &'a Graph,
     arithmetic: Arithmetic,
 }
 
-impl KernelSet for CpuKernels<'_> {
+impl KernelSet for CpuKernelSet<'_> {
     fn has_fused_kernel(node: NodeView<'_>) -> bool {
         is_tuned(node)
     }

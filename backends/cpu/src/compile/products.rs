@@ -13,14 +13,14 @@ use crate::fused::{ConvolutionOp, DepthwiseOp, LookupOp, MatmulOp, PackOp};
 use crate::options::Arithmetic;
 use crate::panels;
 
-struct Selection {
+struct ProductSelector {
     readers: Vec<Option<NodeId>>,
     weights: WeightUses,
     arithmetic: Arithmetic,
 }
 
 pub fn select(graph: &Graph, weights: WeightUses, arithmetic: Arithmetic) -> Result<Graph> {
-    let selection = Selection { readers: only_readers(graph), weights, arithmetic };
+    let selection = ProductSelector { readers: only_readers(graph), weights, arithmetic };
     let selected = rewrite(graph, |rewriter, node| match (node.args(), node.tensor()) {
         _ if rewriter.has(node.id()) => Ok(()),
         (Some(args), Some(result)) if is_tuned(node) && result.numel() != 0 => match args.op().name() {
@@ -52,7 +52,7 @@ fn f32_operand(rewriter: &mut Rewriter, args: &Args<'_>, name: &str) -> Result<N
     rewriter.builder().cast(operand, DType::F32)
 }
 
-impl Selection {
+impl ProductSelector {
     fn channels(&self, weight: Option<&Tensor>, count: usize, are_last: bool) -> Channels {
         let can_scale = weight.is_some_and(|weight| {
             weight.dtype() == DType::F32 && self.weights.freedom(weight) == Freedom::PackAndScale

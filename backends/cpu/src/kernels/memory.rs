@@ -1,17 +1,17 @@
 use depute_ir::{DType, Strided};
 
-use super::Memory;
+use super::Buffers;
 
 /// The bytes of one buffer, for the length of a run.
 #[derive(Clone, Copy)]
-pub struct Span(pub *mut u8);
+pub struct BufferStart(pub *mut u8);
 
 // SAFETY: it is only an address. The tasks that share it write to disjoint elements.
-unsafe impl Send for Span {}
+unsafe impl Send for BufferStart {}
 // SAFETY: as above.
-unsafe impl Sync for Span {}
+unsafe impl Sync for BufferStart {}
 
-impl Span {
+impl BufferStart {
     pub fn start<T>(&self) -> *mut T {
         self.0.cast()
     }
@@ -19,13 +19,13 @@ impl Span {
 
 /// A tensor in one of a plan's buffers.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Value {
+pub struct PlannedTensor {
     pub buffer: usize,
     pub dtype: DType,
     pub layout: Strided,
 }
 
-impl Value {
+impl PlannedTensor {
     pub fn shape(&self) -> &[usize] {
         &self.layout.shape
     }
@@ -38,20 +38,20 @@ impl Value {
         self.layout.shape.len()
     }
 
-    pub fn with_layout(&self, layout: Strided) -> Value {
-        Value { layout, ..*self }
+    pub fn with_layout(&self, layout: Strided) -> PlannedTensor {
+        PlannedTensor { layout, ..*self }
     }
 
-    pub fn permuted(&self, axes: &[usize]) -> Value {
+    pub fn permuted(&self, axes: &[usize]) -> PlannedTensor {
         self.with_layout(self.layout.permuted(axes))
     }
 
-    pub fn broadcast_to(&self, shape: &[usize]) -> Value {
+    pub fn broadcast_to(&self, shape: &[usize]) -> PlannedTensor {
         self.with_layout(self.layout.broadcast_to(shape))
     }
 
     /// The part of dim `axis` from `start` on that is `length` long.
-    pub fn narrowed(&self, axis: usize, start: usize, length: usize) -> Value {
+    pub fn narrowed(&self, axis: usize, start: usize, length: usize) -> PlannedTensor {
         let mut part = self.clone();
         part.layout.shape[axis] = length;
         part.layout.offset += start * self.strides()[axis];
@@ -78,14 +78,14 @@ impl Value {
     }
 }
 
-impl Memory<'_> {
+impl Buffers<'_> {
     /// The address of a value's first element.
-    pub fn first<T>(self, value: &Value) -> *mut T {
+    pub fn first<T>(self, value: &PlannedTensor) -> *mut T {
         self.0[value.buffer].0.wrapping_add(value.layout.offset * value.dtype.size()).cast()
     }
 
     /// Like [`first`](Self::first), and null for no value.
-    pub fn first_or_null(self, value: Option<&Value>) -> *const f32 {
+    pub fn first_or_null(self, value: Option<&PlannedTensor>) -> *const f32 {
         value.map_or(std::ptr::null(), |value| self.first(value))
     }
 }

@@ -1,4 +1,5 @@
-//! The kernels. Each is made for fixed layouts, and touches only the elements of the [`Value`]s that it was made with.
+//! The kernels. Each is made for fixed layouts, and touches only the elements of the [`PlannedTensor`]s that it was
+//! made with.
 //!
 //! The planner checks that every value lies inside its buffer, and gives a kernel's result memory that none of its
 //! operands uses. Those two facts are what the `unsafe` blocks here rely on.
@@ -12,15 +13,15 @@ mod reduce;
 mod reference;
 mod walk;
 
-pub use conv::window::{Combine, Windowed};
+pub use conv::window::{WindowReduction, Windowed};
 pub use conv::winograd;
-pub use elementwise::code::Code;
+pub use elementwise::code::LoopCode;
 pub use elementwise::epilogue::Epilogue;
 pub use elementwise::pointwise::Pointwise;
 pub use gemm::attention::Attention;
 pub use gemm::pack::pack_panel;
-pub use gemm::product::{Left, Matmul, Weights};
-pub use memory::{Span, Value};
+pub use gemm::product::{Left, Matmul, RightMatrix};
+pub use memory::{BufferStart, PlannedTensor};
 pub use movement::copy::Copy;
 pub use movement::gather::{Gather, Lookup};
 pub use reduce::fold::{Fold, Reduce};
@@ -36,7 +37,7 @@ use crate::simd::InstructionSet;
 /// Less work than this, in elements touched, is not worth handing to another thread.
 const GRAIN: usize = 1 << 13;
 
-pub trait Kernel: Send {
+pub trait CpuKernel: Send {
     /// The number of floats that each thread needs for itself.
     fn scratch(&self) -> usize {
         0
@@ -49,27 +50,27 @@ pub trait Kernel: Send {
     /// Puts back what the latest run overwrote in an input.
     /// # Safety
     /// As for [`run`](Self::run), but only the outputs' buffers need be there.
-    unsafe fn undo(&mut self, _memory: Memory<'_>) {}
+    unsafe fn undo(&mut self, _memory: Buffers<'_>) {}
 }
 
 /// The buffers of one run.
 #[derive(Clone, std::marker::Copy)]
-pub struct Memory<'a>(pub &'a [Span]);
+pub struct Buffers<'a>(pub &'a [BufferStart]);
 
 /// What a kernel runs on.
 pub struct Machine<'a> {
-    pub memory: Memory<'a>,
+    pub memory: Buffers<'a>,
     pub instructions: InstructionSet,
     pub workers: &'a Workers,
     /// The threads' scratch, one stretch of `scratch_stride` floats for each.
-    pub scratch: Span,
+    pub scratch: BufferStart,
     pub scratch_stride: usize,
 }
 
 /// What one task of a kernel runs on.
 #[derive(Clone, std::marker::Copy)]
 pub struct Task<'a> {
-    pub memory: Memory<'a>,
+    pub memory: Buffers<'a>,
     pub instructions: InstructionSet,
     /// On a 64-byte boundary, and this task's alone.
     pub scratch: *mut f32,

@@ -6,7 +6,7 @@ use depute_ir::ops::{self, Written};
 use depute_ir::{Result, TensorMut, TensorRef};
 use depute_runtime::recycle;
 
-use super::{Kernel, Machine, Memory, Value};
+use super::{Buffers, CpuKernel, Machine, PlannedTensor};
 
 /// The elements that an update in place is about to overwrite.
 pub struct Journal {
@@ -33,36 +33,41 @@ pub enum Update {
 /// All its values are contiguous.
 pub struct Reference {
     kernel: ops::Kernel,
-    operands: Vec<Value>,
-    results: Vec<Value>,
+    operands: Vec<PlannedTensor>,
+    results: Vec<PlannedTensor>,
     update: Update,
     spare: (Vec<TensorRef<'static>>, Vec<TensorMut<'static>>),
 }
 
 impl Reference {
-    pub fn new(kernel: ops::Kernel, operands: Vec<Value>, results: Vec<Value>, update: Update) -> Reference {
+    pub fn new(
+        kernel: ops::Kernel,
+        operands: Vec<PlannedTensor>,
+        results: Vec<PlannedTensor>,
+        update: Update,
+    ) -> Reference {
         Reference { kernel, operands, results, update, spare: Default::default() }
     }
 }
 
-fn byte_count(value: &Value) -> usize {
+fn byte_count(value: &PlannedTensor) -> usize {
     value.layout.numel() * value.dtype.size()
 }
 
 /// An empty value's offset may lead anywhere, and even an empty slice needs a valid address.
-fn start(memory: Memory<'_>, value: &Value) -> *mut u8 {
+fn start(memory: Buffers<'_>, value: &PlannedTensor) -> *mut u8 {
     if byte_count(value) == 0 { std::ptr::dangling_mut() } else { memory.first(value) }
 }
 
 /// # Safety
 /// The value is contiguous, and nothing else refers to its memory meanwhile.
-unsafe fn writable<'a>(memory: Memory<'_>, value: &'a Value) -> TensorMut<'a> {
+unsafe fn writable<'a>(memory: Buffers<'_>, value: &'a PlannedTensor) -> TensorMut<'a> {
     // SAFETY: as above.
     let bytes = unsafe { std::slice::from_raw_parts_mut(start(memory, value), byte_count(value)) };
     TensorMut { dtype: value.dtype, shape: value.shape(), bytes }
 }
 
-impl Kernel for Reference {
+impl CpuKernel for Reference {
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
         let mut inputs = recycle(std::mem::take(&mut self.spare.0));
         let mut outputs = recycle(std::mem::take(&mut self.spare.1));
@@ -89,7 +94,7 @@ impl Kernel for Reference {
         outcome
     }
 
-    unsafe fn undo(&mut self, memory: Memory<'_>) {
+    unsafe fn undo(&mut self, memory: Buffers<'_>) {
         let Update::OfInput(journal) = &mut self.update else { return };
         // SAFETY: the result is an output of the delegate, which the caller lends again.
         let target = unsafe { writable(memory, &self.results[0]) };

@@ -3,7 +3,7 @@
 use depute_fusion::MOST_OPERANDS;
 use depute_ir::DType;
 
-use super::{Memory, Value};
+use super::{Buffers, PlannedTensor};
 
 /// The most elements in a block. A block of each register fits the first-level cache.
 pub const BLOCK: usize = 512;
@@ -38,28 +38,28 @@ impl Grid {
 }
 
 #[derive(Clone)]
-struct Axis {
+struct WalkAxis {
     size: usize,
     strides: Vec<usize>,
 }
 
 pub struct Walk {
     /// The last is the one that is written.
-    values: Vec<Value>,
-    outer: Vec<Axis>,
-    rows: Axis,
-    columns: Axis,
+    values: Vec<PlannedTensor>,
+    outer: Vec<WalkAxis>,
+    rows: WalkAxis,
+    columns: WalkAxis,
     block_rows: usize,
     block_columns: usize,
 }
 
 impl Walk {
     /// Follows the memory order of the last value, and merges dims that all the values step through evenly.
-    pub fn new(values: Vec<Value>) -> Walk {
-        let mut axes: Vec<Axis> = Vec::new();
+    pub fn new(values: Vec<PlannedTensor>) -> Walk {
+        let mut axes: Vec<WalkAxis> = Vec::new();
         let written = &values[values.len() - 1];
         for axis in written.order().into_iter().filter(|axis| written.shape()[*axis] != 1) {
-            let inner = Axis {
+            let inner = WalkAxis {
                 size: written.shape()[axis],
                 strides: values.iter().map(|value| value.strides()[axis]).collect(),
             };
@@ -71,16 +71,16 @@ impl Walk {
                         .zip(&inner.strides)
                         .all(|(outer, stride)| *outer == stride * inner.size) =>
                 {
-                    *outer = Axis { size: outer.size * inner.size, ..inner };
+                    *outer = WalkAxis { size: outer.size * inner.size, ..inner };
                 }
                 _ => axes.push(inner),
             }
         }
-        let single = Axis { size: 1, strides: vec![0; values.len()] };
+        let single = WalkAxis { size: 1, strides: vec![0; values.len()] };
         let columns = axes.pop().unwrap_or(single.clone());
         // For an operand that is transposed, the rows follow its own memory, so that whole cache lines are used.
         let across =
-            |axis: &Axis| axis.strides.iter().zip(&columns.strides).any(|(row, column)| *row == 1 && *column > 1);
+            |axis: &WalkAxis| axis.strides.iter().zip(&columns.strides).any(|(row, column)| *row == 1 && *column > 1);
         let transposed = axes.iter().position(across);
         let rows = transposed.or(axes.len().checked_sub(1)).map_or(single, |axis| axes.remove(axis));
         let block_columns =
@@ -96,7 +96,7 @@ impl Walk {
     /// Calls `visit(grids, rows, columns)` for some of the blocks. Different blocks are disjoint in the last value.
     pub fn visit(
         &self,
-        memory: Memory<'_>,
+        memory: Buffers<'_>,
         blocks: std::ops::Range<usize>,
         mut visit: impl FnMut(&[Grid], usize, usize),
     ) {
@@ -122,7 +122,7 @@ impl Walk {
         }
     }
 
-    fn plane(&self, memory: Memory<'_>, value: usize, mut plane: usize) -> Grid {
+    fn plane(&self, memory: Buffers<'_>, value: usize, mut plane: usize) -> Grid {
         let mut offset = 0;
         let dtype = self.values[value].dtype;
         for axis in self.outer.iter().rev() {

@@ -4,19 +4,19 @@ use depute_fusion::{EpilogueLoop, Windows};
 use depute_ir::ops::Window;
 use depute_ir::{DType, NodeId, Result, Strided, Tensor};
 
-use super::planner::Planner;
+use super::planner::CpuPlanner;
 use super::products::{ProductOutput, RightOperands, mismatch, multiply};
 use super::require;
 use crate::fused::{ConvolutionOp, DepthwiseOp, PANEL, PoolMode, PoolOp};
 use crate::kernels::winograd::{self, Winograd};
-use crate::kernels::{Combine, Epilogue, Left, Value, Windowed};
+use crate::kernels::{Epilogue, Left, PlannedTensor, WindowReduction, Windowed};
 use crate::options::Arithmetic;
 
 fn channels_last(rank: usize) -> Vec<usize> {
     [0].into_iter().chain(2..rank).chain([1]).collect()
 }
 
-pub fn convolution(planner: &mut Planner<'_>, op: &ConvolutionOp, shape: &[usize]) -> Result<Value> {
+pub fn convolution(planner: &mut CpuPlanner<'_>, op: &ConvolutionOp, shape: &[usize]) -> Result<PlannedTensor> {
     let input = planner.f32_value(op.input)?;
     let Windows(windows) = &op.windows;
     let count = windows.len();
@@ -80,7 +80,12 @@ fn looks_learned(filter: &[f32]) -> bool {
 }
 
 /// `None` if the convolution is of another kind, or too small to gain.
-fn by_winograd(planner: &mut Planner<'_>, op: &ConvolutionOp, input: &Value, shape: &[usize]) -> Result<Option<Value>> {
+fn by_winograd(
+    planner: &mut CpuPlanner<'_>,
+    op: &ConvolutionOp,
+    input: &PlannedTensor,
+    shape: &[usize],
+) -> Result<Option<PlannedTensor>> {
     let source = planner.source;
     let Windows(windows) = &op.windows;
     let weight = op.weight;
@@ -118,7 +123,12 @@ fn by_winograd(planner: &mut Planner<'_>, op: &ConvolutionOp, input: &Value, sha
 }
 
 /// A channels-last image with dense channels, and with zeros as far around it as `counts` windows reach.
-fn padded(planner: &mut Planner<'_>, image: Value, windows: &[Window], counts: &[usize]) -> Result<Value> {
+fn padded(
+    planner: &mut CpuPlanner<'_>,
+    image: PlannedTensor,
+    windows: &[Window],
+    counts: &[usize],
+) -> Result<PlannedTensor> {
     let mut shape = image.shape().to_vec();
     for ((window, count), size) in windows.iter().zip(counts).zip(&mut shape[1..]) {
         *size = (*size + window.padding).max((count - 1).saturating_mul(window.stride).saturating_add(window.span()));
@@ -142,7 +152,7 @@ fn padded(planner: &mut Planner<'_>, image: Value, windows: &[Window], counts: &
 /// The input of a depthwise convolution or a pool, as a batch of two-dimensional images.
 struct Images {
     /// `[batch, height, width, channel]`, with dense channels.
-    value: Value,
+    value: PlannedTensor,
     windows: [Window; 2],
     /// The result's height and width.
     result_size: [usize; 2],
@@ -152,7 +162,7 @@ struct Images {
 
 impl Images {
     /// `shape` is the result's: `[batch, channel, height, width]`, which may lack either the batch or the height.
-    fn new(planner: &mut Planner<'_>, input: NodeId, Windows(windows): &Windows, shape: &[usize]) -> Result<Images> {
+    fn new(planner: &mut CpuPlanner<'_>, input: NodeId, Windows(windows): &Windows, shape: &[usize]) -> Result<Images> {
         let input = planner.f32_value(input)?;
         let count = windows.len();
         let leading = shape.len().wrapping_sub(count);
@@ -175,10 +185,16 @@ impl Images {
     }
 
     /// Adds the kernel that combines each window.
-    fn slide(self, planner: &mut Planner<'_>, how: Combine, epilogue: &EpilogueLoop, shape: &[usize]) -> Result<Value> {
+    fn slide(
+        self,
+        planner: &mut CpuPlanner<'_>,
+        how: WindowReduction,
+        epilogue: &EpilogueLoop,
+        shape: &[usize],
+    ) -> Result<PlannedTensor> {
         let mut output = ProductOutput::new(planner, epilogue, shape, &self.order)?;
         let mut touched = [&[self.value.clone(), output.matrix.clone()], &output.extras[..]].concat();
-        if let Combine::Weighted { weight, bias } = &how {
+        if let WindowReduction::Weighted { weight, bias } = &how {
             touched.push(weight.clone());
             touched.extend(bias.clone());
         }
@@ -189,20 +205,20 @@ impl Images {
     }
 }
 
-pub fn depthwise(planner: &mut Planner<'_>, op: &DepthwiseOp, shape: &[usize]) -> Result<Value> {
+pub fn depthwise(planner: &mut CpuPlanner<'_>, op: &DepthwiseOp, shape: &[usize]) -> Result<PlannedTensor> {
     let images = Images::new(planner, op.input, &op.windows, shape)?;
     let channels = images.value.shape()[3];
     let taps = images.windows[0].kernel * images.windows[1].kernel;
     let weight = planner.vector(op.weight, taps * channels)?;
     let bias = planner.optional_vector(op.bias, channels)?;
-    images.slide(planner, Combine::Weighted { weight, bias }, &op.epilogue, shape)
+    images.slide(planner, WindowReduction::Weighted { weight, bias }, &op.epilogue, shape)
 }
 
-pub fn pool(planner: &mut Planner<'_>, op: &PoolOp, shape: &[usize]) -> Result<Value> {
+pub fn pool(planner: &mut CpuPlanner<'_>, op: &PoolOp, shape: &[usize]) -> Result<PlannedTensor> {
     let images = Images::new(planner, op.input, &op.windows, shape)?;
     let combine = match op.mode {
-        PoolMode::Max => Combine::Max,
-        PoolMode::Mean => Combine::Mean {
+        PoolMode::Max => WindowReduction::Max,
+        PoolMode::Mean => WindowReduction::Mean {
             counts_padding: op.count_include_pad.unwrap_or(false),
             divisor: op.divisor_override.map(|divisor| divisor as f32),
         },

@@ -4,29 +4,30 @@ use depute_fusion::{LoopOp, MOST_OPERANDS};
 use depute_ir::ops::{Args, Kind, Specialized};
 use depute_ir::{DType, NodeView, Result, Sizes};
 
-use super::planner::Planner;
+use super::planner::CpuPlanner;
 use super::{malformed, require};
-use crate::kernels::{Code, Fold, Gather, Journal, Pointwise, Reduce, Reference, Update, Value};
+use crate::kernels::{Fold, Gather, Journal, LoopCode, PlannedTensor, Pointwise, Reduce, Reference, Update};
 
-pub fn fused_loop(planner: &mut Planner<'_>, op: &LoopOp, dtype: DType, shape: &[usize]) -> Result<Value> {
+pub fn fused_loop(planner: &mut CpuPlanner<'_>, op: &LoopOp, dtype: DType, shape: &[usize]) -> Result<PlannedTensor> {
     let operands =
         op.operands.iter().map(|id| planner.broadcast(planner.value(*id)?, shape)).collect::<Result<Vec<_>>>()?;
     require(operands.len() <= MOST_OPERANDS, "a loop has too many operands")?;
     // The result lies as its fullest operand does, so that a channels-last image stays so.
-    let moving = |value: &Value| {
+    let moving = |value: &PlannedTensor| {
         value.shape().iter().zip(value.strides()).filter(|(size, stride)| **size > 1 && **stride > 0).count()
     };
     let leader = operands.iter().rev().max_by_key(|value| (moving(value), planner.is_temporary(value)));
     let is_output = planner.source.last_readers[planner.current.index()] == usize::MAX;
     let leader = leader.filter(|_| !is_output);
-    let output = planner.allocate_in(dtype, shape, &leader.map_or_else(|| (0..shape.len()).collect(), Value::order))?;
+    let output =
+        planner.allocate_in(dtype, shape, &leader.map_or_else(|| (0..shape.len()).collect(), PlannedTensor::order))?;
     let kernel = Pointwise::new(code(planner, operands.len())?, operands.clone(), output.clone());
     planner.push(kernel, operands.iter().chain([&output])).map(|()| output)
 }
 
 /// The expression of the node being planned.
-pub fn code(planner: &Planner<'_>, operands: usize) -> Result<Code> {
-    Code::new(
+pub fn code(planner: &CpuPlanner<'_>, operands: usize) -> Result<LoopCode> {
+    LoopCode::new(
         planner.source.expressions.get(&planner.current).ok_or_else(|| malformed("a loop has no body"))?,
         operands,
         planner.sizes,
@@ -34,7 +35,7 @@ pub fn code(planner: &Planner<'_>, operands: usize) -> Result<Code> {
     )
 }
 
-pub fn call(planner: &mut Planner<'_>, node: NodeView<'_>) -> Result<Vec<Value>> {
+pub fn call(planner: &mut CpuPlanner<'_>, node: NodeView<'_>) -> Result<Vec<PlannedTensor>> {
     let call = node.specialize(planner.sizes)?;
     let args = call.args();
     let shapes = call.shapes();
@@ -64,7 +65,7 @@ pub fn call(planner: &mut Planner<'_>, node: NodeView<'_>) -> Result<Vec<Value>>
     Ok(vec![value])
 }
 
-fn view(planner: &mut Planner<'_>, args: &Args<'_>, mut operand: Value) -> Result<Value> {
+fn view(planner: &mut CpuPlanner<'_>, args: &Args<'_>, mut operand: PlannedTensor) -> Result<PlannedTensor> {
     let mut layout = args.view_of(&operand.layout.symbolic())?;
     if layout.is_none() {
         operand = planner.contiguous(operand)?;
@@ -73,9 +74,14 @@ fn view(planner: &mut Planner<'_>, args: &Args<'_>, mut operand: Value) -> Resul
     Ok(operand.with_layout(layout.ok_or_else(|| malformed("a view"))?.eval(&Sizes::new())?))
 }
 
-fn cat(planner: &mut Planner<'_>, args: &Args<'_>, parts: Vec<Value>, shape: &[usize]) -> Result<Value> {
-    let stored = |part: &&Value| (planner.is_temporary(part), part.layout.end() - part.layout.offset);
-    let order = parts.iter().max_by_key(stored).map(Value::order).unwrap_or_default();
+fn cat(
+    planner: &mut CpuPlanner<'_>,
+    args: &Args<'_>,
+    parts: Vec<PlannedTensor>,
+    shape: &[usize],
+) -> Result<PlannedTensor> {
+    let stored = |part: &&PlannedTensor| (planner.is_temporary(part), part.layout.end() - part.layout.offset);
+    let order = parts.iter().max_by_key(stored).map(PlannedTensor::order).unwrap_or_default();
     let whole = planner.allocate_in(parts[0].dtype, shape, &order)?;
     let axis = args.axis("dim", shape.len())?;
     let mut start = 0;
@@ -87,7 +93,12 @@ fn cat(planner: &mut Planner<'_>, args: &Args<'_>, parts: Vec<Value>, shape: &[u
     Ok(whole)
 }
 
-fn index_select(planner: &mut Planner<'_>, args: &Args<'_>, operands: &[Value], shape: &[usize]) -> Result<Value> {
+fn index_select(
+    planner: &mut CpuPlanner<'_>,
+    args: &Args<'_>,
+    operands: &[PlannedTensor],
+    shape: &[usize],
+) -> Result<PlannedTensor> {
     let order = operands[0].order();
     let axis = args.axis("dim", shape.len())?;
     let source = operands[0].permuted(&order);
@@ -102,7 +113,13 @@ fn index_select(planner: &mut Planner<'_>, args: &Args<'_>, operands: &[Value], 
         .map(|()| output)
 }
 
-fn reduce(planner: &mut Planner<'_>, args: &Args<'_>, fold: Fold, input: &Value, shape: &[usize]) -> Result<Value> {
+fn reduce(
+    planner: &mut CpuPlanner<'_>,
+    args: &Args<'_>,
+    fold: Fold,
+    input: &PlannedTensor,
+    shape: &[usize],
+) -> Result<PlannedTensor> {
     let reduced = args.reduced_axes("dim", input.rank())?;
     let mut outer = input.order();
     let kept_shape: Vec<usize> =
@@ -115,23 +132,23 @@ fn reduce(planner: &mut Planner<'_>, args: &Args<'_>, fold: Fold, input: &Value,
     while let Some(axis) = outer.pop_if(|axis| input.strides()[*axis] == run && reduced.contains(axis) == folds_runs) {
         run *= input.shape()[axis];
     }
-    let (terms, starts): (Vec<usize>, Vec<usize>) = outer.iter().partition(|axis| reduced.contains(axis));
+    let (offsets, starts): (Vec<usize>, Vec<usize>) = outer.iter().partition(|axis| reduced.contains(axis));
     let starts = input.offsets(starts);
-    let terms = input.offsets(terms);
+    let offsets = input.offsets(offsets);
     planner.push(
-        Reduce { fold, input: input.clone(), starts, terms, run, folds_runs, output: output.clone() },
+        Reduce { fold, input: input.clone(), starts, offsets, run, folds_runs, output: output.clone() },
         [input, &output],
     )?;
     planner.reshaped(output, shape)
 }
 
 fn reference(
-    planner: &mut Planner<'_>,
+    planner: &mut CpuPlanner<'_>,
     call: &Specialized,
-    operands: Vec<Value>,
+    operands: Vec<PlannedTensor>,
     dtypes: &[DType],
     overwrites_operand: bool,
-) -> Result<Vec<Value>> {
+) -> Result<Vec<PlannedTensor>> {
     let operands = operands.into_iter().map(|operand| planner.contiguous(operand)).collect::<Result<Vec<_>>>()?;
     let written = if planner.source.in_place.contains(&planner.current) { call.written()? } else { None };
     let update = match written {

@@ -1,7 +1,8 @@
 //! From a compiled program and a set of sizes to a list of kernels.
 //!
-//! Every tensor is a [`Value`](crate::kernels::Value): strides over a buffer. A view makes a new one and no work.
-//! A kernel says which layouts it can read, and a copy is made only where the one at hand is not among them.
+//! Every tensor is a [`PlannedTensor`](crate::kernels::PlannedTensor): strides over a buffer. A view makes a new one
+//! and no work. A kernel says which layouts it can read, and a copy is made only where the one at hand is not among
+//! them.
 
 mod convolution;
 mod general;
@@ -27,11 +28,11 @@ use crate::fused::{ConvolutionOp, DepthwiseOp, LookupOp, MatmulOp, PackOp, PoolO
 use crate::options::Arithmetic;
 #[cfg(feature = "compile")]
 pub use convolution::saved_by_winograd;
-use planner::Planner;
-pub use schedule::Schedule;
+use planner::CpuPlanner;
+pub use schedule::CpuSchedule;
 
 /// What all the plans of one delegate share.
-pub struct Source {
+pub struct CpuProgram {
     program: Program,
     instructions: InstructionSet,
     arithmetic: Arithmetic,
@@ -54,8 +55,8 @@ fn require(holds: bool, what: &str) -> Result<()> {
     if holds { Ok(()) } else { Err(malformed(what)) }
 }
 
-impl Source {
-    pub fn load(delegate: &Delegate, instructions: InstructionSet) -> Result<Source, BackendError> {
+impl CpuProgram {
+    pub fn load(delegate: &Delegate, instructions: InstructionSet) -> Result<CpuProgram, BackendError> {
         let program = without_composites(artifact::embedded::program_of(delegate)?)?;
         let graph = program.graph();
         let overwrites = delegate.compiled.overwrites.clone();
@@ -79,7 +80,7 @@ impl Source {
         let transformed = constants.keys().map(|id| (*id, OnceBox::new())).collect();
         let arithmetic = Arithmetic::of(&delegate.options)?;
         let last_readers = last_readers(graph);
-        Ok(Source {
+        Ok(CpuProgram {
             program,
             instructions,
             arithmetic,
@@ -114,8 +115,8 @@ fn last_readers(graph: &Graph) -> Vec<usize> {
     last
 }
 
-pub fn schedule(source: &Arc<Source>, sizes: &Sizes, threads: usize) -> Result<Schedule> {
-    let mut planner = Planner::new(source, sizes, threads);
+pub fn schedule(source: &Arc<CpuProgram>, sizes: &Sizes, threads: usize) -> Result<CpuSchedule> {
+    let mut planner = CpuPlanner::new(source, sizes, threads);
     let mut inputs = 0..;
     for node in source.program.graph().nodes() {
         planner.current = node.id();
@@ -133,7 +134,7 @@ pub fn schedule(source: &Arc<Source>, sizes: &Sizes, threads: usize) -> Result<S
     planner.finish(source.clone())
 }
 
-fn call(planner: &mut Planner<'_>, node: NodeView<'_>) -> Result<Vec<crate::kernels::Value>> {
+fn call(planner: &mut CpuPlanner<'_>, node: NodeView<'_>) -> Result<Vec<crate::kernels::PlannedTensor>> {
     let args = node.args().ok_or_else(|| malformed("a node is no call"))?;
     if !args.op().is_opaque() {
         return general::call(planner, node);

@@ -4,19 +4,19 @@ use depute_ir::{DType, Error, NodeId, NodeView, Result, Sizes, Strided, Tensor};
 use depute_runtime::{Lifetime, Slots};
 
 use super::red_zones::RED_ZONE;
-use super::schedule::{Home, PlannedBuffer, PlannedKernel, Schedule};
-use super::{Source, malformed, require};
-use crate::kernels::{self, Kernel, Value};
+use super::schedule::{CpuSchedule, Home, PlannedBuffer, PlannedKernel};
+use super::{CpuProgram, malformed, require};
+use crate::kernels::{self, CpuKernel, PlannedTensor};
 
 /// Scratch is handed out in whole cache lines.
 pub const LINE: usize = 64;
 
-pub struct Planner<'a> {
-    pub source: &'a Source,
+pub struct CpuPlanner<'a> {
+    pub source: &'a CpuProgram,
     pub sizes: &'a Sizes,
     pub threads: usize,
     /// What each node so far gives.
-    pub values: Vec<Vec<Value>>,
+    pub values: Vec<Vec<PlannedTensor>>,
     /// The node being planned.
     pub current: NodeId,
     /// One in scratch has no offset until the end.
@@ -27,9 +27,9 @@ pub struct Planner<'a> {
     kernels: Vec<PlannedKernel>,
 }
 
-impl<'a> Planner<'a> {
-    pub fn new(source: &'a Source, sizes: &'a Sizes, threads: usize) -> Self {
-        Planner {
+impl<'a> CpuPlanner<'a> {
+    pub fn new(source: &'a CpuProgram, sizes: &'a Sizes, threads: usize) -> Self {
+        CpuPlanner {
             source,
             sizes,
             threads,
@@ -43,7 +43,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Notes what the current node gives.
-    pub fn record(&mut self, values: Vec<Value>) {
+    pub fn record(&mut self, values: Vec<PlannedTensor>) {
         values.iter().for_each(|value| self.holders[value.buffer].push(self.current));
         self.values.push(values);
     }
@@ -80,7 +80,7 @@ impl<'a> Planner<'a> {
         Ok(true)
     }
 
-    pub fn input(&mut self, node: NodeView<'_>, position: usize) -> Result<Value> {
+    pub fn input(&mut self, node: NodeView<'_>, position: usize) -> Result<PlannedTensor> {
         let tensor = node.tensor().ok_or_else(|| malformed("an input is no tensor"))?;
         let overwritten = self.source.overwrites.iter().find(|pair| pair.input == position);
         self.dense(
@@ -90,31 +90,31 @@ impl<'a> Planner<'a> {
         )
     }
 
-    pub fn constant(&mut self, tensor: &Tensor) -> Value {
+    pub fn constant(&mut self, tensor: &Tensor) -> PlannedTensor {
         let buffer = self.buffer(Home::Constant(tensor.storage().clone()), tensor.dtype(), tensor.storage().size());
-        Value { buffer, dtype: tensor.dtype(), layout: tensor.layout().clone() }
+        PlannedTensor { buffer, dtype: tensor.dtype(), layout: tensor.layout().clone() }
     }
 
     /// A new contiguous value.
-    pub fn allocate(&mut self, dtype: DType, shape: &[usize]) -> Result<Value> {
+    pub fn allocate(&mut self, dtype: DType, shape: &[usize]) -> Result<PlannedTensor> {
         self.dense(Home::Scratch(0), dtype, shape)
     }
 
     /// A new value whose dims lie in memory in `order`, outermost first.
-    pub fn allocate_in(&mut self, dtype: DType, shape: &[usize], order: &[usize]) -> Result<Value> {
+    pub fn allocate_in(&mut self, dtype: DType, shape: &[usize], order: &[usize]) -> Result<PlannedTensor> {
         let dense = self.allocate(dtype, &order.iter().map(|axis| shape[*axis]).collect::<Vec<_>>())?;
         let mut back: Vec<usize> = (0..order.len()).collect();
         back.sort_by_key(|position| order[*position]);
         Ok(dense.permuted(&back))
     }
 
-    fn dense(&mut self, home: Home, dtype: DType, shape: &[usize]) -> Result<Value> {
+    fn dense(&mut self, home: Home, dtype: DType, shape: &[usize]) -> Result<PlannedTensor> {
         let bytes = shape
             .iter()
             .try_fold(dtype.size(), |bytes, size| bytes.checked_mul(*size))
             .filter(|bytes| *bytes < 1 << 40);
         let bytes = bytes.ok_or_else(|| Error::Invalid(format!("a tensor of the shape {shape:?} is too large")))?;
-        Ok(Value { buffer: self.buffer(home, dtype, bytes), dtype, layout: Strided::contiguous(shape) })
+        Ok(PlannedTensor { buffer: self.buffer(home, dtype, bytes), dtype, layout: Strided::contiguous(shape) })
     }
 
     fn buffer(&mut self, home: Home, dtype: DType, bytes: usize) -> usize {
@@ -124,37 +124,37 @@ impl<'a> Planner<'a> {
         self.buffers.len() - 1
     }
 
-    pub fn is_temporary(&self, value: &Value) -> bool {
+    pub fn is_temporary(&self, value: &PlannedTensor) -> bool {
         matches!(self.buffers[value.buffer].home, Home::Scratch(_))
     }
 
-    pub fn is_output(&self, value: &Value) -> bool {
+    pub fn is_output(&self, value: &PlannedTensor) -> bool {
         matches!(self.buffers[value.buffer].home, Home::Output(_))
     }
 
-    pub fn value(&self, id: NodeId) -> Result<Value> {
+    pub fn value(&self, id: NodeId) -> Result<PlannedTensor> {
         self.values[id.index()].first().cloned().ok_or_else(|| malformed("an operand is no tensor"))
     }
 
-    pub fn f32_value(&self, id: NodeId) -> Result<Value> {
+    pub fn f32_value(&self, id: NodeId) -> Result<PlannedTensor> {
         let value = self.value(id)?;
         require(value.dtype == DType::F32, "an operand of a fused op is not f32")?;
         Ok(value)
     }
 
     /// A bias or the like, as `length` contiguous f32 values.
-    pub fn vector(&mut self, id: NodeId, length: usize) -> Result<Value> {
+    pub fn vector(&mut self, id: NodeId, length: usize) -> Result<PlannedTensor> {
         let value = self.f32_value(id)?;
         require(value.layout.numel() == length, "a weight or a bias has the wrong length")?;
         self.contiguous(value)
     }
 
-    pub fn optional_vector(&mut self, id: Option<NodeId>, length: usize) -> Result<Option<Value>> {
+    pub fn optional_vector(&mut self, id: Option<NodeId>, length: usize) -> Result<Option<PlannedTensor>> {
         id.map(|id| self.vector(id, length)).transpose()
     }
 
     /// The value itself if it is contiguous, and otherwise a copy.
-    pub fn contiguous(&mut self, value: Value) -> Result<Value> {
+    pub fn contiguous(&mut self, value: PlannedTensor) -> Result<PlannedTensor> {
         if value.layout.is_contiguous() {
             return Ok(value.with_layout(Strided { offset: value.layout.offset, ..Strided::contiguous(value.shape()) }));
         }
@@ -163,12 +163,12 @@ impl<'a> Planner<'a> {
     }
 
     /// The value itself if its last dim is dense, and otherwise a contiguous copy.
-    pub fn with_dense_rows(&mut self, value: Value) -> Result<Value> {
+    pub fn with_dense_rows(&mut self, value: PlannedTensor) -> Result<PlannedTensor> {
         if value.rank() == 0 || value.is_dense_along(value.rank() - 1) { Ok(value) } else { self.contiguous(value) }
     }
 
     /// The same elements under another shape, copied only if strides cannot express that.
-    pub fn reshaped(&mut self, value: Value, shape: &[usize]) -> Result<Value> {
+    pub fn reshaped(&mut self, value: PlannedTensor, shape: &[usize]) -> Result<PlannedTensor> {
         require(value.layout.numel() == Strided::contiguous(shape).numel(), "a reshape")?;
         if let Some(layout) = value.layout.reshaped(shape) {
             return Ok(value.with_layout(layout));
@@ -177,7 +177,7 @@ impl<'a> Planner<'a> {
     }
 
     /// The value repeated to fill `shape`. Sizes that were only assumed to fit are checked here.
-    pub fn broadcast(&self, value: Value, shape: &[usize]) -> Result<Value> {
+    pub fn broadcast(&self, value: PlannedTensor, shape: &[usize]) -> Result<PlannedTensor> {
         let fits = value.rank() <= shape.len()
             && value.shape().iter().rev().zip(shape.iter().rev()).all(|(own, size)| own == size || *own == 1);
         if fits {
@@ -187,7 +187,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    pub fn copy(&mut self, from: Value, to: Value) -> Result<()> {
+    pub fn copy(&mut self, from: PlannedTensor, to: PlannedTensor) -> Result<()> {
         require((from.dtype, from.shape()) == (to.dtype, to.shape()), "a copy")?;
         if to.layout.numel() == 0 {
             return Ok(());
@@ -199,8 +199,8 @@ impl<'a> Planner<'a> {
     /// and kept apart in memory.
     pub fn push<'v>(
         &mut self,
-        kernel: impl Kernel + 'static,
-        touched: impl IntoIterator<Item = &'v Value>,
+        kernel: impl CpuKernel + 'static,
+        touched: impl IntoIterator<Item = &'v PlannedTensor>,
     ) -> Result<()> {
         let mut buffers = Vec::new();
         for value in touched {
@@ -218,7 +218,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Has each output made in the runtime's memory, or else copied there, and lays the rest out in scratch.
-    pub fn finish(mut self, source: Arc<Source>) -> Result<Schedule> {
+    pub fn finish(mut self, source: Arc<CpuProgram>) -> Result<CpuSchedule> {
         for (position, id) in source.program.graph().outputs().iter().enumerate() {
             let value = self.value(*id)?;
             let declared = source.program.graph().node(*id);
@@ -236,7 +236,7 @@ impl<'a> Planner<'a> {
             }
         }
         let value_bytes = self.lay_out_scratch();
-        Schedule::new(source, self.buffers, self.kernels, value_bytes, self.threads)
+        CpuSchedule::new(source, self.buffers, self.kernels, value_bytes, self.threads)
     }
 
     /// Gives each temporary its offset, and returns the bytes that they take together.

@@ -4,23 +4,28 @@ use depute_fusion::{EpilogueLoop, MOST_OPERANDS};
 use depute_ir::{DType, Error, NodeId, Result, Strided};
 
 use super::general::code;
-use super::planner::Planner;
+use super::planner::CpuPlanner;
 use super::require;
 use crate::fused::{MatmulOp, PANEL, is_tuned_dtype};
-use crate::kernels::{Code, Epilogue, Left, Matmul, Value, Weights};
+use crate::kernels::{Epilogue, Left, LoopCode, Matmul, PlannedTensor, RightMatrix};
 
 /// A product's result, as the rest of the graph sees it and as the matrix that the kernel fills.
 pub struct ProductOutput {
-    pub whole: Value,
-    pub matrix: Value,
+    pub whole: PlannedTensor,
+    pub matrix: PlannedTensor,
     /// The epilogue's code, and its extra operands as matrices of the same shape.
-    epilogue: Option<Code>,
-    pub extras: Vec<Value>,
+    epilogue: Option<LoopCode>,
+    pub extras: Vec<PlannedTensor>,
 }
 
 impl ProductOutput {
     /// The last dim of `order` makes the columns.
-    pub fn new(planner: &mut Planner<'_>, epilogue: &EpilogueLoop, shape: &[usize], order: &[usize]) -> Result<Self> {
+    pub fn new(
+        planner: &mut CpuPlanner<'_>,
+        epilogue: &EpilogueLoop,
+        shape: &[usize],
+        order: &[usize],
+    ) -> Result<Self> {
         let whole = planner.allocate_in(DType::F32, shape, order)?;
         let columns = order.last().map_or(1, |axis| shape[*axis]);
         let matrix = whole.with_layout(Strided::contiguous(&[whole.layout.numel() / columns, columns]));
@@ -35,7 +40,7 @@ impl ProductOutput {
         Ok(ProductOutput { whole, matrix, epilogue, extras })
     }
 
-    pub fn epilogue(&mut self, make: fn(Code, Vec<Value>) -> Epilogue) -> Epilogue {
+    pub fn epilogue(&mut self, make: fn(LoopCode, Vec<PlannedTensor>) -> Epilogue) -> Epilogue {
         self.epilogue.take().map(|code| make(code, self.extras.clone())).unwrap_or_default()
     }
 }
@@ -47,18 +52,18 @@ pub struct RightOperands {
     pub bias: Option<NodeId>,
 }
 
-pub fn mismatch(input: &Value, shape: &[usize]) -> Error {
+pub fn mismatch(input: &PlannedTensor, shape: &[usize]) -> Error {
     Error::Invalid(format!("an operand of the shape {:?} cannot give a result of the shape {shape:?}", input.shape()))
 }
 
 /// With `side_by_side` each batch fills some columns of the output, and otherwise some rows.
 pub fn multiply(
-    planner: &mut Planner<'_>,
+    planner: &mut CpuPlanner<'_>,
     left: Left,
     right: RightOperands,
     mut output: ProductOutput,
     side_by_side: bool,
-) -> Result<Value> {
+) -> Result<PlannedTensor> {
     let batches = left.batches.len();
     let depth = left.segments.len() * left.length;
     let width = output.matrix.shape()[1];
@@ -78,8 +83,8 @@ pub fn multiply(
         return Err(mismatch(&left.value, output.whole.shape()));
     }
     let weights = match right.packed {
-        true => Weights::Packed(weight.clone()),
-        false => Weights::Plain(weight.broadcast_to(&[batches, depth, columns])),
+        true => RightMatrix::Packed(weight.clone()),
+        false => RightMatrix::Plain(weight.broadcast_to(&[batches, depth, columns])),
     };
     let bias = planner.optional_vector(right.bias, width)?;
     let input = left.value.clone();
@@ -90,7 +95,7 @@ pub fn multiply(
     Ok(output.whole)
 }
 
-pub fn matmul(planner: &mut Planner<'_>, op: &MatmulOp, shape: &[usize]) -> Result<Value> {
+pub fn matmul(planner: &mut CpuPlanner<'_>, op: &MatmulOp, shape: &[usize]) -> Result<PlannedTensor> {
     let value = planner.with_dense_rows(planner.f32_value(op.input)?)?;
     let rank = value.rank();
     require(matches!(rank, 2 | 3) && !shape.is_empty(), "a product's rank")?;

@@ -3,19 +3,19 @@
 use depute_fusion::{AttentionOp, NormOp};
 use depute_ir::{DType, Error, Result, Strided};
 
-use super::planner::Planner;
+use super::planner::CpuPlanner;
 use super::{malformed, require};
 use crate::fused::{LookupOp, PANEL, VarianceOp};
-use crate::kernels::{Attention, Lookup, Normalize, Value, Variance};
+use crate::kernels::{Attention, Lookup, Normalize, PlannedTensor, Variance};
 use crate::options::Arithmetic;
 
-pub fn attention(planner: &mut Planner<'_>, op: &AttentionOp, shape: &[usize]) -> Result<Value> {
+pub fn attention(planner: &mut CpuPlanner<'_>, op: &AttentionOp, shape: &[usize]) -> Result<PlannedTensor> {
     let query = planner.with_dense_rows(planner.f32_value(op.query)?)?;
     let key = planner.f32_value(op.key)?;
     let value = planner.f32_value(op.value)?;
     let rank = shape.len();
     require([rank, query.rank(), key.rank(), value.rank()].iter().all(|rank| *rank >= 2), "attention's rank")?;
-    let size = |value: &Value, from_end: usize| value.shape()[value.rank() - from_end];
+    let size = |value: &PlannedTensor, from_end: usize| value.shape()[value.rank() - from_end];
     let queries = shape[rank - 2];
     let keys = size(&key, 2);
     let depth = size(&query, 1);
@@ -27,7 +27,7 @@ pub fn attention(planner: &mut Planner<'_>, op: &AttentionOp, shape: &[usize]) -
             value.shape()
         )));
     }
-    let heads = |planner: &Planner<'_>, value: Value, matrix: [usize; 2]| {
+    let heads = |planner: &CpuPlanner<'_>, value: PlannedTensor, matrix: [usize; 2]| {
         per_head(planner, value, &[&shape[..rank - 2], &matrix].concat())
     };
     let mut mask = None;
@@ -58,7 +58,7 @@ pub fn attention(planner: &mut Planner<'_>, op: &AttentionOp, shape: &[usize]) -
 }
 
 /// One matrix for each head of `shape`. If there are fewer, each serves several heads in a row, on a dim of their own.
-fn per_head(planner: &Planner<'_>, value: Value, shape: &[usize]) -> Result<Value> {
+fn per_head(planner: &CpuPlanner<'_>, value: PlannedTensor, shape: &[usize]) -> Result<PlannedTensor> {
     let rank = shape.len();
     let own = value.rank();
     if own < 3 || rank < 3 || shape[rank - 3].checked_rem(value.shape()[own - 3]) != Some(0) {
@@ -75,7 +75,7 @@ fn per_head(planner: &Planner<'_>, value: Value, shape: &[usize]) -> Result<Valu
 /// A value as dense rows.
 struct DenseRows {
     /// The dims that number the rows, and then one along each row.
-    value: Value,
+    value: PlannedTensor,
     starts: Vec<usize>,
     length: usize,
     /// The original dims in that order.
@@ -83,7 +83,7 @@ struct DenseRows {
 }
 
 /// Each row runs over the dims `inner`.
-fn dense_rows(planner: &mut Planner<'_>, input: &Value, inner: &[usize]) -> Result<DenseRows> {
+fn dense_rows(planner: &mut CpuPlanner<'_>, input: &PlannedTensor, inner: &[usize]) -> Result<DenseRows> {
     let outer: Vec<usize> = input.order().into_iter().filter(|axis| !inner.contains(axis)).collect();
     let order = [&outer[..], inner].concat();
     let length = inner.iter().map(|axis| input.shape()[*axis]).product();
@@ -93,7 +93,7 @@ fn dense_rows(planner: &mut Planner<'_>, input: &Value, inner: &[usize]) -> Resu
     Ok(DenseRows { starts: value.offsets(0..outer.len()), value, length, order })
 }
 
-pub fn variance(planner: &mut Planner<'_>, op: &VarianceOp, shape: &[usize]) -> Result<Value> {
+pub fn variance(planner: &mut CpuPlanner<'_>, op: &VarianceOp, shape: &[usize]) -> Result<PlannedTensor> {
     let whole = planner.f32_value(op.input)?;
     let inner = op.dim.positions(whole.rank())?;
     let DenseRows { value: input, starts: rows, length, order } = dense_rows(planner, &whole, &inner)?;
@@ -107,7 +107,7 @@ pub fn variance(planner: &mut Planner<'_>, op: &VarianceOp, shape: &[usize]) -> 
     planner.reshaped(output, shape)
 }
 
-pub fn normalize(planner: &mut Planner<'_>, op: &NormOp, shape: &[usize]) -> Result<Value> {
+pub fn normalize(planner: &mut CpuPlanner<'_>, op: &NormOp, shape: &[usize]) -> Result<PlannedTensor> {
     let whole = planner.f32_value(op.input)?;
     require(whole.shape() == shape, "a norm's shape")?;
     let inner = op.dim.positions(shape.len())?;
@@ -115,14 +115,14 @@ pub fn normalize(planner: &mut Planner<'_>, op: &NormOp, shape: &[usize]) -> Res
     let output = planner.allocate_in(DType::F32, shape, &order)?;
     let weight = planner.optional_vector(op.weight, length)?;
     let bias = planner.optional_vector(op.bias, length)?;
-    let touched: Vec<Value> = [&input, &output].into_iter().chain(&weight).chain(&bias).cloned().collect();
+    let touched: Vec<PlannedTensor> = [&input, &output].into_iter().chain(&weight).chain(&bias).cloned().collect();
     let epsilon = op.eps as f32;
     let kernel = Normalize { mode: op.mode, input, rows, length, weight, bias, epsilon, output: output.clone() };
     planner.push(kernel, &touched)?;
     Ok(output)
 }
 
-pub fn lookup(planner: &mut Planner<'_>, op: &LookupOp, shape: &[usize]) -> Result<Value> {
+pub fn lookup(planner: &mut CpuPlanner<'_>, op: &LookupOp, shape: &[usize]) -> Result<PlannedTensor> {
     let packed = planner.value(op.weight)?;
     let count = planner.sizes.count(&op.count)?;
     let indices = planner.contiguous(planner.value(op.index)?)?;

@@ -6,10 +6,10 @@ use std::time::Instant;
 use depute_ir::{Error, NodeId, Result, Storage, TensorMut, TensorRef};
 use depute_runtime::{BackendError, Context, Prepared};
 
-use super::Source;
+use super::CpuProgram;
 use super::planner::LINE;
 use super::red_zones::{RED_ZONE, RedZones};
-use crate::kernels::{Kernel, Machine, Memory, Span};
+use crate::kernels::{BufferStart, Buffers, CpuKernel, Machine};
 
 /// Where a buffer is.
 pub enum Home {
@@ -28,27 +28,27 @@ pub struct PlannedBuffer {
 }
 
 impl PlannedBuffer {
-    fn check(&self, given: Option<&[u8]>) -> Result<Span> {
+    fn check(&self, given: Option<&[u8]>) -> Result<BufferStart> {
         let given = given.filter(|given| given.len() == self.bytes).ok_or_else(|| unfit("a tensor's size"))?;
         if !given.is_empty() && !given.as_ptr().addr().is_multiple_of(self.alignment) {
             return Err(unfit("a tensor's alignment"));
         }
-        Ok(Span(given.as_ptr().cast_mut()))
+        Ok(BufferStart(given.as_ptr().cast_mut()))
     }
 }
 
 pub struct PlannedKernel {
     pub node: NodeId,
-    pub kernel: Box<dyn Kernel>,
+    pub kernel: Box<dyn CpuKernel>,
     /// Those that it reads or writes.
     pub buffers: Vec<usize>,
 }
 
-pub struct Schedule {
-    source: Arc<Source>,
+pub struct CpuSchedule {
+    source: Arc<CpuProgram>,
     buffers: Vec<PlannedBuffer>,
     /// Where each buffer starts in the latest run.
-    spans: Vec<Span>,
+    spans: Vec<BufferStart>,
     kernels: Vec<PlannedKernel>,
     /// The threads' own scratch follows the values.
     value_bytes: usize,
@@ -62,30 +62,30 @@ fn unfit(what: &str) -> Error {
     Error::Invalid(format!("{what} is not what the delegate was prepared for"))
 }
 
-impl Schedule {
+impl CpuSchedule {
     pub fn new(
-        source: Arc<Source>,
+        source: Arc<CpuProgram>,
         buffers: Vec<PlannedBuffer>,
         kernels: Vec<PlannedKernel>,
         value_bytes: usize,
         threads: usize,
-    ) -> Result<Schedule> {
+    ) -> Result<CpuSchedule> {
         let span = |buffer: &PlannedBuffer| match &buffer.home {
-            Home::Constant(storage) => storage.bytes().map(|bytes| Span(bytes.as_ptr().cast_mut())),
-            _ => Ok(Span(std::ptr::null_mut())),
+            Home::Constant(storage) => storage.bytes().map(|bytes| BufferStart(bytes.as_ptr().cast_mut())),
+            _ => Ok(BufferStart(std::ptr::null_mut())),
         };
         let spans = buffers.iter().map(span).collect::<Result<_>>()?;
         let most_floats = kernels.iter().map(|planned| planned.kernel.scratch()).max().unwrap_or(0);
         // Processors fetch cache lines in pairs, so two threads should not share a pair.
         let thread_bytes = (most_floats * size_of::<f32>() + RED_ZONE).next_multiple_of(2 * LINE);
-        Ok(Schedule { source, buffers, spans, kernels, value_bytes, thread_bytes, threads, begun: 0 })
+        Ok(CpuSchedule { source, buffers, spans, kernels, value_bytes, thread_bytes, threads, begun: 0 })
     }
 
     fn bind_outputs(&mut self, outputs: &mut [TensorMut<'_>]) -> Result<()> {
         for (buffer, span) in self.buffers.iter().zip(&mut self.spans) {
             if let Home::Output(position) = buffer.home {
                 buffer.check(outputs.get(position).map(|output| &*output.bytes))?;
-                *span = Span(outputs[position].bytes.as_mut_ptr());
+                *span = BufferStart(outputs[position].bytes.as_mut_ptr());
             }
         }
         Ok(())
@@ -102,7 +102,7 @@ impl Schedule {
         let scratch = scratch.as_mut_ptr();
         for (buffer, span) in self.buffers.iter().zip(&mut self.spans) {
             match buffer.home {
-                Home::Scratch(offset) => *span = Span(scratch.wrapping_add(offset)),
+                Home::Scratch(offset) => *span = BufferStart(scratch.wrapping_add(offset)),
                 Home::Input(position) => *span = buffer.check(inputs.get(position).map(|input| input.bytes))?,
                 Home::Output(_) | Home::Constant(_) => {}
             }
@@ -122,7 +122,7 @@ impl Schedule {
     }
 }
 
-impl Prepared for Schedule {
+impl Prepared for CpuSchedule {
     fn scratch_bytes(&self) -> usize {
         self.value_bytes + self.threads * self.thread_bytes
     }
@@ -140,10 +140,10 @@ impl Prepared for Schedule {
         self.bind_outputs(outputs)?;
         let scratch = self.bind_inputs_and_scratch(inputs, context.scratch)?;
         let machine = Machine {
-            memory: Memory(&self.spans),
+            memory: Buffers(&self.spans),
             instructions: self.source.instructions,
             workers: context.workers,
-            scratch: Span(scratch.wrapping_add(self.value_bytes)),
+            scratch: BufferStart(scratch.wrapping_add(self.value_bytes)),
             scratch_stride: self.thread_bytes / size_of::<f32>(),
         };
         for index in 0..self.kernels.len() {
@@ -174,7 +174,7 @@ impl Prepared for Schedule {
         let begun = std::mem::take(&mut self.begun);
         for planned in self.kernels[..begun].iter_mut().rev() {
             // SAFETY: the outputs have just been bound and checked.
-            unsafe { planned.kernel.undo(Memory(&self.spans)) };
+            unsafe { planned.kernel.undo(Buffers(&self.spans)) };
         }
     }
 }

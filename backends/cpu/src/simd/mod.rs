@@ -19,6 +19,11 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     /// How many panels of a packed matrix a tile of the matrix product spans.
     const TILE_PANELS: usize;
 
+    /// Runs a routine as a function of its own. Inlined, many large ones make one that takes minutes to compile.
+    /// # Safety
+    /// As for [`Routine::run`].
+    unsafe fn call(routine: &impl Routine);
+
     fn splat(value: f32) -> Self;
     /// # Safety
     /// `LANES` values must be readable.
@@ -151,9 +156,9 @@ impl InstructionSet {
             Set::Avx512 => ("avx512", x86::Avx512::TILE_PANELS),
             #[cfg(target_arch = "x86_64")]
             Set::Avx2 => ("avx2", x86::Avx2::TILE_PANELS),
-            Set::Portable => ("portable", portable::Lanes::<4>::TILE_PANELS),
+            Set::Portable => ("portable", portable::PortableVector::<4>::TILE_PANELS),
             #[cfg(feature = "wide-portable")]
-            Set::WidePortable => ("wide-portable", portable::Lanes::<16>::TILE_PANELS),
+            Set::WidePortable => ("wide-portable", portable::PortableVector::<16>::TILE_PANELS),
         }
     }
 
@@ -178,21 +183,21 @@ impl InstructionSet {
 
 /// A level of the cache.
 #[derive(Clone, Copy)]
-pub enum Cache {
+pub enum CacheLevel {
     First,
     Second,
 }
 
 /// Asks for a line to be brought into a cache. Any address will do.
 #[inline(always)]
-pub fn prefetch(address: *const u8, into: Cache) {
+pub fn prefetch(address: *const u8, into: CacheLevel) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, and every x86-64 processor has it.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
         match into {
-            Cache::First => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
-            Cache::Second => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+            CacheLevel::First => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+            CacheLevel::Second => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
         }
     }
     #[cfg(not(target_arch = "x86_64"))]

@@ -3,14 +3,14 @@
 use super::{LOWEST_MANTISSA, Routine, Vector};
 
 #[derive(Clone, Copy)]
-pub struct Lanes<const N: usize>([f32; N]);
+pub struct PortableVector<const N: usize>([f32; N]);
 
 /// # Safety
 /// As for [`Routine::run`].
 #[inline(never)]
 pub unsafe fn with_lanes<const N: usize>(routine: &impl Routine) {
     // SAFETY: the caller answers for the routine.
-    unsafe { routine.run::<Lanes<N>>() }
+    unsafe { routine.run::<PortableVector<N>>() }
 }
 
 /// A vector whose every lane is the expression. A plain loop is what the compiler vectorizes best.
@@ -20,13 +20,13 @@ macro_rules! each {
         for $lane in 0..N {
             lanes[$lane] = $value;
         }
-        Lanes(lanes)
+        PortableVector(lanes)
     }};
 }
 
 macro_rules! arithmetic {
     ($($operator:ident $method:ident),*) => {$(
-        impl<const N: usize> std::ops::$operator for Lanes<N> {
+        impl<const N: usize> std::ops::$operator for PortableVector<N> {
             type Output = Self;
             #[inline(always)]
             fn $method(self, other: Self) -> Self {
@@ -46,19 +46,25 @@ macro_rules! selections {
     )*};
 }
 
-impl<const N: usize> Vector for Lanes<N> {
+impl<const N: usize> Vector for PortableVector<N> {
     const LANES: usize = N;
     const TILE_PANELS: usize = if N == 16 { 4 } else { 1 };
 
     #[inline(always)]
+    unsafe fn call(routine: &impl Routine) {
+        // SAFETY: the caller answers for the routine.
+        unsafe { with_lanes::<N>(routine) }
+    }
+
+    #[inline(always)]
     fn splat(value: f32) -> Self {
-        Lanes([value; N])
+        PortableVector([value; N])
     }
 
     #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
         // SAFETY: the caller says that `N` values are there.
-        Lanes(unsafe { from.cast::<[f32; N]>().read() })
+        PortableVector(unsafe { from.cast::<[f32; N]>().read() })
     }
 
     #[inline(always)]

@@ -12,6 +12,7 @@ pub struct Avx512(__m512);
 
 /// # Safety
 /// The processor must have these features, and the routine's pointers must be valid.
+#[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe fn with_avx2(routine: &impl Routine) {
     // SAFETY: the caller answers for both.
@@ -20,6 +21,7 @@ pub unsafe fn with_avx2(routine: &impl Routine) {
 
 /// # Safety
 /// The processor must have these features, and the routine's pointers must be valid.
+#[inline(never)]
 #[target_feature(enable = "avx512f,avx2,fma,f16c")]
 pub unsafe fn with_avx512(routine: &impl Routine) {
     // SAFETY: the caller answers for both.
@@ -69,79 +71,88 @@ impl Vector for Avx2 {
     const TILE_PANELS: usize = 1;
 
     intrinsics! {
-            fn splat(value: f32) -> Self { Avx2(_mm256_set1_ps(value)) }
-            unsafe fn load(from: *const f32) -> Self { Avx2(_mm256_loadu_ps(from)) }
-            unsafe fn store(self, to: *mut f32) { _mm256_storeu_ps(to, self.0) }
-            unsafe fn load_first(from: *const f32, count: usize) -> Self { Avx2(_mm256_maskload_ps(from, Avx2::first_lanes(count))) }
-            // A masked store is very slow on AMD's processors.
-            unsafe fn store_first(self, to: *mut f32, count: usize) {
-                let (mut rest, high) = self.halves();
-                if count & 4 != 0 {
-                    _mm_storeu_ps(to, rest);
-                    rest = high;
-                }
-                if count & 2 != 0 {
-                    to.add(count & 4).cast::<f64>().write_unaligned(_mm_cvtsd_f64(_mm_castps_pd(rest)));
-                    rest = _mm_movehl_ps(rest, rest);
-                }
-                if count & 1 != 0 {
-                    _mm_store_ss(to.add(count & 6), rest);
-                }
+        unsafe fn call(routine: &impl Routine) { with_avx2(routine) }
+        fn splat(value: f32) -> Self { Avx2(_mm256_set1_ps(value)) }
+        unsafe fn load(from: *const f32) -> Self { Avx2(_mm256_loadu_ps(from)) }
+        unsafe fn store(self, to: *mut f32) { _mm256_storeu_ps(to, self.0) }
+        unsafe fn load_first(from: *const f32, count: usize) -> Self {
+            Avx2(_mm256_maskload_ps(from, Avx2::first_lanes(count)))
+        }
+        // A masked store is very slow on AMD's processors.
+        unsafe fn store_first(self, to: *mut f32, count: usize) {
+            let (mut rest, high) = self.halves();
+            if count & 4 != 0 {
+                _mm_storeu_ps(to, rest);
+                rest = high;
             }
-            unsafe fn load_f16(from: *const u16) -> Self { Avx2(_mm256_cvtph_ps(_mm_loadu_si128(from.cast()))) }
-            unsafe fn load_bf16(from: *const u16) -> Self {
-                Avx2(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())))))
+            if count & 2 != 0 {
+                to.add(count & 4).cast::<f64>().write_unaligned(_mm_cvtsd_f64(_mm_castps_pd(rest)));
+                rest = _mm_movehl_ps(rest, rest);
             }
-            unsafe fn store_f16(self, to: *mut u16) { _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0)) }
-            fn split_exponent(self) -> (Self, Self) {
-                let bits = _mm256_castps_si256(self.0);
-                let exponent = _mm256_srai_epi32::<23>(_mm256_sub_epi32(bits, _mm256_set1_epi32(LOWEST_MANTISSA)));
-                (Avx2(_mm256_castsi256_ps(_mm256_sub_epi32(bits, _mm256_slli_epi32::<23>(exponent)))), Avx2(_mm256_cvtepi32_ps(exponent)))
-            }
-            fn mul_add(self, factor: Self, addend: Self) -> Self { Avx2(_mm256_fmadd_ps(self.0, factor.0, addend.0)) }
-            fn max(self, other: Self) -> Self { Avx2(_mm256_max_ps(self.0, other.0)) }
-            fn min(self, other: Self) -> Self { Avx2(_mm256_min_ps(self.0, other.0)) }
-            fn sqrt(self) -> Self { Avx2(_mm256_sqrt_ps(self.0)) }
-            fn abs(self) -> Self { Avx2(_mm256_andnot_ps(_mm256_set1_ps(-0.0), self.0)) }
-            fn floor(self) -> Self { Avx2(_mm256_floor_ps(self.0)) }
-            fn pow2(self) -> Self { Avx2(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256((self + Self::splat(BIASED)).0)))) }
-            fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
-                Avx2(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0)))
-            }
-            fn if_less_equal(self, other: Self, then: Self, otherwise: Self) -> Self {
-                Avx2(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LE_OQ>(self.0, other.0)))
-            }
-            fn if_equal(self, other: Self, then: Self, otherwise: Self) -> Self {
-                Avx2(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_EQ_OQ>(self.0, other.0)))
-            }
-            fn sum(self) -> f32 {
-                let four = _mm_add_ps(self.halves().0, self.halves().1);
-                let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
-                _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
-            }
-            fn greatest(self) -> f32 {
-                let four = _mm_max_ps(self.halves().0, self.halves().1);
-                let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
-                _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
-            }
-            unsafe fn transpose(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
-                for half in [0, 4] {
-                    // Each vector holds four columns of a row and of the row four below it.
-                    let mut rows = [_mm256_setzero_ps(); 4];
-                    for (index, row) in rows.iter_mut().enumerate() {
-                        *row = _mm256_loadu2_m128(from.add((index + 4) * from_stride + half), from.add(index * from_stride + half));
-                    }
-                    let low_ab = _mm256_unpacklo_ps(rows[0], rows[1]);
-    let low_cd = _mm256_unpacklo_ps(rows[2], rows[3]);
-                    let high_ab = _mm256_unpackhi_ps(rows[0], rows[1]);
-    let high_cd = _mm256_unpackhi_ps(rows[2], rows[3]);
-                    _mm256_storeu_ps(to.add(half * to_stride), _mm256_shuffle_ps::<0x44>(low_ab, low_cd));
-                    _mm256_storeu_ps(to.add((half + 1) * to_stride), _mm256_shuffle_ps::<0xEE>(low_ab, low_cd));
-                    _mm256_storeu_ps(to.add((half + 2) * to_stride), _mm256_shuffle_ps::<0x44>(high_ab, high_cd));
-                    _mm256_storeu_ps(to.add((half + 3) * to_stride), _mm256_shuffle_ps::<0xEE>(high_ab, high_cd));
-                }
+            if count & 1 != 0 {
+                _mm_store_ss(to.add(count & 6), rest);
             }
         }
+        unsafe fn load_f16(from: *const u16) -> Self { Avx2(_mm256_cvtph_ps(_mm_loadu_si128(from.cast()))) }
+        unsafe fn load_bf16(from: *const u16) -> Self {
+            Avx2(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())))))
+        }
+        unsafe fn store_f16(self, to: *mut u16) {
+            _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0))
+        }
+        fn split_exponent(self) -> (Self, Self) {
+            let bits = _mm256_castps_si256(self.0);
+            let exponent = _mm256_srai_epi32::<23>(_mm256_sub_epi32(bits, _mm256_set1_epi32(LOWEST_MANTISSA)));
+            let mantissa = _mm256_sub_epi32(bits, _mm256_slli_epi32::<23>(exponent));
+            (Avx2(_mm256_castsi256_ps(mantissa)), Avx2(_mm256_cvtepi32_ps(exponent)))
+        }
+        fn mul_add(self, factor: Self, addend: Self) -> Self { Avx2(_mm256_fmadd_ps(self.0, factor.0, addend.0)) }
+        fn max(self, other: Self) -> Self { Avx2(_mm256_max_ps(self.0, other.0)) }
+        fn min(self, other: Self) -> Self { Avx2(_mm256_min_ps(self.0, other.0)) }
+        fn sqrt(self) -> Self { Avx2(_mm256_sqrt_ps(self.0)) }
+        fn abs(self) -> Self { Avx2(_mm256_andnot_ps(_mm256_set1_ps(-0.0), self.0)) }
+        fn floor(self) -> Self { Avx2(_mm256_floor_ps(self.0)) }
+        fn pow2(self) -> Self {
+            Avx2(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256((self + Self::splat(BIASED)).0))))
+        }
+        fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
+            Avx2(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0)))
+        }
+        fn if_less_equal(self, other: Self, then: Self, otherwise: Self) -> Self {
+            Avx2(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LE_OQ>(self.0, other.0)))
+        }
+        fn if_equal(self, other: Self, then: Self, otherwise: Self) -> Self {
+            Avx2(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_EQ_OQ>(self.0, other.0)))
+        }
+        fn sum(self) -> f32 {
+            let four = _mm_add_ps(self.halves().0, self.halves().1);
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+        fn greatest(self) -> f32 {
+            let four = _mm_max_ps(self.halves().0, self.halves().1);
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+        unsafe fn transpose(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+            for half in [0, 4] {
+                // Each vector holds four columns of a row and of the row four below it.
+                let mut rows = [_mm256_setzero_ps(); 4];
+                for (index, row) in rows.iter_mut().enumerate() {
+                    let upper = from.add(index * from_stride + half);
+                    *row = _mm256_loadu2_m128(upper.add(4 * from_stride), upper);
+                }
+                let low_ab = _mm256_unpacklo_ps(rows[0], rows[1]);
+                let low_cd = _mm256_unpacklo_ps(rows[2], rows[3]);
+                let high_ab = _mm256_unpackhi_ps(rows[0], rows[1]);
+                let high_cd = _mm256_unpackhi_ps(rows[2], rows[3]);
+                _mm256_storeu_ps(to.add(half * to_stride), _mm256_shuffle_ps::<0x44>(low_ab, low_cd));
+                _mm256_storeu_ps(to.add((half + 1) * to_stride), _mm256_shuffle_ps::<0xEE>(low_ab, low_cd));
+                _mm256_storeu_ps(to.add((half + 2) * to_stride), _mm256_shuffle_ps::<0x44>(high_ab, high_cd));
+                _mm256_storeu_ps(to.add((half + 3) * to_stride), _mm256_shuffle_ps::<0xEE>(high_ab, high_cd));
+            }
+        }
+    }
 }
 
 impl Vector for Avx512 {
@@ -149,20 +160,29 @@ impl Vector for Avx512 {
     const TILE_PANELS: usize = 4;
 
     intrinsics! {
+        unsafe fn call(routine: &impl Routine) { with_avx512(routine) }
         fn splat(value: f32) -> Self { Avx512(_mm512_set1_ps(value)) }
         unsafe fn load(from: *const f32) -> Self { Avx512(_mm512_loadu_ps(from)) }
         unsafe fn store(self, to: *mut f32) { _mm512_storeu_ps(to, self.0) }
-        unsafe fn load_first(from: *const f32, count: usize) -> Self { Avx512(_mm512_maskz_loadu_ps((1u16 << count) - 1, from)) }
-        unsafe fn store_first(self, to: *mut f32, count: usize) { _mm512_mask_storeu_ps(to, (1u16 << count) - 1, self.0) }
+        unsafe fn load_first(from: *const f32, count: usize) -> Self {
+            Avx512(_mm512_maskz_loadu_ps((1u16 << count) - 1, from))
+        }
+        unsafe fn store_first(self, to: *mut f32, count: usize) {
+            _mm512_mask_storeu_ps(to, (1u16 << count) - 1, self.0)
+        }
         unsafe fn load_f16(from: *const u16) -> Self { Avx512(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))) }
         unsafe fn load_bf16(from: *const u16) -> Self {
-            Avx512(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())))))
+            let widened = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
+            Avx512(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(widened)))
         }
-        unsafe fn store_f16(self, to: *mut u16) { _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0)) }
+        unsafe fn store_f16(self, to: *mut u16) {
+            _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0))
+        }
         fn split_exponent(self) -> (Self, Self) {
             let bits = _mm512_castps_si512(self.0);
             let exponent = _mm512_srai_epi32::<23>(_mm512_sub_epi32(bits, _mm512_set1_epi32(LOWEST_MANTISSA)));
-            (Avx512(_mm512_castsi512_ps(_mm512_sub_epi32(bits, _mm512_slli_epi32::<23>(exponent)))), Avx512(_mm512_cvtepi32_ps(exponent)))
+            let mantissa = _mm512_sub_epi32(bits, _mm512_slli_epi32::<23>(exponent));
+            (Avx512(_mm512_castsi512_ps(mantissa)), Avx512(_mm512_cvtepi32_ps(exponent)))
         }
         fn mul_add(self, factor: Self, addend: Self) -> Self { Avx512(_mm512_fmadd_ps(self.0, factor.0, addend.0)) }
         fn max(self, other: Self) -> Self { Avx512(_mm512_max_ps(self.0, other.0)) }
@@ -170,7 +190,9 @@ impl Vector for Avx512 {
         fn sqrt(self) -> Self { Avx512(_mm512_sqrt_ps(self.0)) }
         fn abs(self) -> Self { Avx512(_mm512_abs_ps(self.0)) }
         fn floor(self) -> Self { Avx512(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(self.0)) }
-        fn pow2(self) -> Self { Avx512(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512((self + Self::splat(BIASED)).0)))) }
+        fn pow2(self) -> Self {
+            Avx512(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512((self + Self::splat(BIASED)).0))))
+        }
         fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
             Avx512(_mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0), otherwise.0, then.0))
         }

@@ -7,7 +7,7 @@ use depute_ir::DType;
 use depute_runtime::Address;
 
 use super::driver::Current;
-use super::{Handle, Search, call, functions, versions};
+use super::{Handle, LibrarySearch, call, functions, versions};
 use crate::{Error, Result};
 
 /// What a product may use for itself.
@@ -72,7 +72,7 @@ pub struct Matrix {
 pub struct ProductShape {
     pub dtype: DType,
     pub allows_tf32: bool,
-    /// Batches, rows, terms and columns.
+    /// Batches, rows, depth and columns.
     pub sizes: [usize; 4],
     pub left: Matrix,
     pub right: Matrix,
@@ -80,7 +80,7 @@ pub struct ProductShape {
 }
 
 /// A product for which cuBLASLt has chosen an algorithm.
-pub struct Product {
+pub struct BlasProduct {
     blas: Arc<Blas>,
     shape: ProductShape,
     description: Handle,
@@ -100,7 +100,7 @@ macro_rules! set {
 
 impl Blas {
     /// No later than the major release `newest`. The error says why it is not there.
-    pub fn open(search: &Search, newest: u32, _: &Current<'_>) -> Result<Blas, String> {
+    pub fn open(search: &LibrarySearch, newest: u32, _: &Current<'_>) -> Result<Blas, String> {
         let table =
             Table::of(search.open(&versions(newest, "libcublasLt", |major| format!("cublasLt64_{major}.dll")))?)?;
         let mut handle = Handle::NULL;
@@ -146,10 +146,10 @@ fn stored([rows, columns]: [usize; 2], matrix: Matrix) -> Option<(bool, [usize; 
         .or(fits(rows, down, columns, across).map(|layout| (true, layout)))
 }
 
-impl Product {
+impl BlasProduct {
     /// `None` if cuBLASLt cannot take these layouts or has no algorithm for them. Buffers start on 256-byte boundaries.
-    pub fn plan(blas: &Arc<Blas>, shape: ProductShape, _: &Current<'_>) -> Result<Option<Product>> {
-        let [batches, rows, terms, columns] = shape.sizes;
+    pub fn plan(blas: &Arc<Blas>, shape: ProductShape, _: &Current<'_>) -> Result<Option<BlasProduct>> {
+        let [batches, rows, depth, columns] = shape.sizes;
         let (data_type, compute, scale_type) = match shape.dtype {
             DType::F32 => (0, if shape.allows_tf32 { COMPUTE_32F_FAST_TF32 } else { COMPUTE_32F }, 0),
             DType::F16 => (2, COMPUTE_32F, 0),
@@ -162,8 +162,8 @@ impl Product {
             .is_some_and(|addend| batches == 1 && addend.strides[1..] == [0, 1] && shape.dtype != DType::F64);
         let addend = shape.addend.filter(|_| !adds_bias).unwrap_or(result);
         let matrices = [
-            ([terms, columns], shape.right),
-            ([rows, terms], shape.left),
+            ([depth, columns], shape.right),
+            ([rows, depth], shape.left),
             ([rows, columns], addend),
             ([rows, columns], result),
         ];
@@ -179,7 +179,7 @@ impl Product {
         let null = Handle::NULL;
         let choice = Choice::default();
         let mut found = 0;
-        let mut own = Product {
+        let mut own = BlasProduct {
             blas: blas.clone(),
             shape,
             description: null,
@@ -188,7 +188,8 @@ impl Product {
             adds_bias,
             choice,
         };
-        // SAFETY: a context is current, each attribute has the type that the header gives, and `own` frees what is made.
+        // SAFETY: a context is current, each attribute has the type that the header gives, and `own` frees what is
+        // made.
         let status = unsafe {
             call!(blas.cublasLtMatmulDescCreate(&mut own.description, compute, scale_type))?;
             call!(blas.cublasLtMatmulPreferenceCreate(&mut own.preference))?;
@@ -296,7 +297,7 @@ impl Product {
     }
 }
 
-impl Drop for Product {
+impl Drop for BlasProduct {
     fn drop(&mut self) {
         if super::process::is_forked() {
             return;

@@ -5,7 +5,7 @@ use std::ptr::{null, null_mut};
 
 use depute_runtime::Address;
 
-use super::{Handle, Search, call, functions, process};
+use super::{Handle, LibrarySearch, call, functions, process};
 use crate::{Error, Result};
 
 const OUT_OF_MEMORY: c_int = 2;
@@ -73,7 +73,7 @@ pub struct Current<'a> {
 }
 
 impl Driver {
-    pub fn open(search: &Search) -> Result<Driver> {
+    pub fn open(search: &LibrarySearch) -> Result<Driver> {
         process::check_not_forked()?;
         let library = search.open(&[if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" }.to_owned()]);
         let table = library

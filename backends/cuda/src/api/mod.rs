@@ -11,7 +11,7 @@ mod process;
 use std::ffi::c_void;
 use std::path::{Path, PathBuf};
 
-pub use blas::{Blas, Matrix, Product, ProductShape, WORKSPACE_BYTES};
+pub use blas::{Blas, BlasProduct, Matrix, ProductShape, WORKSPACE_BYTES};
 pub use driver::{Current, Driver};
 pub use fault::{Fault, FaultRecord};
 use libloading::Library;
@@ -38,7 +38,7 @@ impl Handle {
 
 /// Where the libraries are.
 #[derive(Clone)]
-pub enum Search {
+pub enum LibrarySearch {
     /// In the usual places, or else under these Python `site-packages` folders.
     Usual(Vec<PathBuf>),
     Only(Vec<PathBuf>),
@@ -50,12 +50,12 @@ fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     paths.into_iter()
 }
 
-impl Search {
+impl LibrarySearch {
     /// An empty path leaves the search to the system.
     fn folders(&self) -> Vec<PathBuf> {
         let given = match self {
-            Search::Only(folders) => return folders.clone(),
-            Search::Usual(site_packages) => site_packages.iter().cloned(),
+            LibrarySearch::Only(folders) => return folders.clone(),
+            LibrarySearch::Usual(site_packages) => site_packages.iter().cloned(),
         };
         let variables = |names: [&'static str; 2]| names.into_iter().filter_map(std::env::var_os).map(PathBuf::from);
         let own = std::env::var_os("DEPUTE_CUDA_PATH").unwrap_or_default();

@@ -3,7 +3,7 @@
 use std::ffi::{CString, c_char, c_int};
 use std::ptr::null;
 
-use super::{Handle, Search, call, functions, versions};
+use super::{Handle, LibrarySearch, call, functions, versions};
 use crate::error::malformed;
 use crate::{Error, Result};
 
@@ -29,11 +29,12 @@ pub struct Nvrtc {
     pub capabilities: Vec<u32>,
 }
 
-type Product = (unsafe extern "C" fn(Handle, *mut usize) -> c_int, unsafe extern "C" fn(Handle, *mut u8) -> c_int);
+type OutputGetters =
+    (unsafe extern "C" fn(Handle, *mut usize) -> c_int, unsafe extern "C" fn(Handle, *mut u8) -> c_int);
 
 impl Nvrtc {
     /// No later than the major release `newest`.
-    pub fn open(search: &Search, newest: u32) -> Result<Nvrtc> {
+    pub fn open(search: &LibrarySearch, newest: u32) -> Result<Nvrtc> {
         let library = search.open(&versions(newest, "libnvrtc", |major| format!("nvrtc64_{major}0_0.dll")));
         let table = library.and_then(Table::of).map_err(|cause| {
             Error::Unusable(format!(
@@ -67,11 +68,11 @@ impl Nvrtc {
         let mut program = Handle::NULL;
         let options = [target.as_ptr(), c"--std=c++17".as_ptr(), c"--disable-warnings".as_ptr()];
         let table = &self.table;
-        // SAFETY: the strings outlive the calls, the program is live until it is destroyed, and each buffer has the size
-        // that NVRTC asked for.
+        // SAFETY: the strings outlive the calls, the program is live until it is destroyed, and each buffer has the
+        // size that NVRTC asked for.
         unsafe {
             call!(self.nvrtcCreateProgram(&mut program, source.as_ptr(), c"delegate.cu".as_ptr(), 0, null(), null()))?;
-            let fetch = move |(measure, copy): Product| {
+            let fetch = move |(measure, copy): OutputGetters| {
                 let mut size = 0;
                 self.check("nvrtcGetSize", measure(program, &mut size))?;
                 let mut bytes = vec![0; size];

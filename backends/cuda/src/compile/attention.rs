@@ -4,9 +4,9 @@ use depute_fusion::{AttentionOp, FusedOp};
 use depute_ir::ops::Args;
 use depute_ir::{Dim, NodeView, Result};
 
-use super::kernel::{Kernel, code};
+use super::kernel::{KernelText, code};
 use super::scalar::float;
-use super::{Planner, Value};
+use super::{CudaPlanner, SymbolicTensor};
 
 /// The queries of one block, and its threads.
 const BAND: usize = 16;
@@ -25,14 +25,14 @@ pub fn fits(node: NodeView<'_>) -> bool {
     !node.is("aten.scaled_dot_product_attention") || node.inputs().take(3).all(is_narrow)
 }
 
-pub fn attention(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+pub fn attention(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
     let op = AttentionOp::decode(args)?;
     let query = planner.value(op.query);
     let key = planner.value(op.key);
     let value = planner.value(op.value);
     let result = &node.val.tensors()[0];
     let rank = result.rank();
-    let from_end = |value: &Value, back: usize| value.shape()[value.rank() - back].clone();
+    let from_end = |value: &SymbolicTensor, back: usize| value.shape()[value.rank() - back].clone();
     let heads = &result.shape[..rank - 2];
     let queries = &result.shape[rank - 2];
     let keys = from_end(&key, 2);
@@ -44,7 +44,7 @@ pub fn attention(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>)
     let stored: Vec<Dim> = order.iter().map(|axis| result.shape[*axis].clone()).collect();
     let output = planner.buffer(result.dtype, &stored, false).permuted(&order);
 
-    let mut kernel = Kernel::default();
+    let mut kernel = KernelText::default();
     let bands = queries.ceil_div(BAND);
     let mut head = kernel.split("(I)blockIdx.x", &[heads, std::slice::from_ref(&bands)].concat());
     let band = head.pop().unwrap_or_default();

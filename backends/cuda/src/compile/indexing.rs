@@ -5,12 +5,20 @@
 use depute_ir::ops::{Args, Indexing};
 use depute_ir::{DType, Dim, Error, NodeView, Result};
 
-use super::kernel::{Kernel, Point, code};
+use super::kernel::{KernelText, Point, code};
 use super::scalar::class;
-use super::{Planner, Value};
+use super::{CudaPlanner, SymbolicTensor};
 
-/// The position that an element of `index` stands for in a dim of `size`. If it is out of range, the kernel does `skip`.
-fn position(kernel: &mut Kernel, index: &Value, at: &[String], size: &Dim, wraps: bool, skip: &str) -> String {
+/// The position that an element of `index` stands for in a dim of `size`. If it is out of range, the kernel does
+/// `skip`.
+fn position(
+    kernel: &mut KernelText,
+    index: &SymbolicTensor,
+    at: &[String],
+    size: &Dim,
+    wraps: bool,
+    skip: &str,
+) -> String {
     let given = kernel.load(index, at);
     let size = kernel.size(size);
     let position = kernel.bind("I", &format!("checked((i64){given}, {size}, {wraps}, fault, site)"));
@@ -19,14 +27,14 @@ fn position(kernel: &mut Kernel, index: &Value, at: &[String], size: &Dim, wraps
 }
 
 /// `aten.gather` and `aten.index_select`.
-pub fn gather(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+pub fn gather(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
     let source = planner.operand(args, "self")?.with_a_dim();
     let index = planner.operand(args, "index")?.with_a_dim();
     let results = planner.results(node);
     let axis = args.axis("dim", source.rank())?;
     let result = results[0].with_a_dim();
 
-    let (mut kernel, point) = Kernel::over(result.shape());
+    let (mut kernel, point) = KernelText::over(result.shape());
     let mut from = point.clone();
     let at = if node.is("aten.gather") { &point[..] } else { &point[axis..=axis] };
     if node.is("aten.gather") {
@@ -40,7 +48,12 @@ pub fn gather(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) ->
 }
 
 /// Requires `index` to be no larger than `whole`, but along `free`.
-fn covers(planner: &mut Planner<'_>, whole: &Value, index: &Value, free: Option<usize>) -> Result<()> {
+fn covers(
+    planner: &mut CudaPlanner<'_>,
+    whole: &SymbolicTensor,
+    index: &SymbolicTensor,
+    free: Option<usize>,
+) -> Result<()> {
     let message = format!("an index of shape {:?} does not fit the shape {:?}", index.shape(), whole.shape());
     if whole.rank() != index.rank() {
         return Err(Error::Invalid(message));
@@ -56,10 +69,10 @@ fn covers(planner: &mut Planner<'_>, whole: &Value, index: &Value, free: Option<
 
 /// The place in `whole` for a position among those that `pattern` selects.
 fn selected(
-    planner: &Planner<'_>,
-    kernel: &mut Kernel,
+    planner: &CudaPlanner<'_>,
+    kernel: &mut KernelText,
     pattern: &Indexing,
-    whole: &Value,
+    whole: &SymbolicTensor,
     point: &[String],
     skip: &str,
 ) -> Point {
@@ -79,10 +92,10 @@ fn selected(
     place
 }
 
-pub fn index(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+pub fn index(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
     let source = planner.operand(args, "self")?;
     let results = planner.results(node);
-    let (mut kernel, point) = Kernel::over(results[0].shape());
+    let (mut kernel, point) = KernelText::over(results[0].shape());
     let from = selected(planner, &mut kernel, &Indexing::of(args)?, &source, &point, "return");
     let element = kernel.load(&source, &from);
     kernel.store(&results[0], &point, &element);
@@ -91,12 +104,12 @@ pub fn index(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> 
 }
 
 /// What an update writes into: its first operand itself, or a copy.
-fn target(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Value> {
+fn target(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<SymbolicTensor> {
     let old = planner.operand(args, "self")?;
     Ok(if planner.in_place.contains(&node.id()) { old } else { planner.copy_of(&old) })
 }
 
-fn write(kernel: &mut Kernel, whole: &Value, place: &[String], new: &str, combine: Option<&str>) {
+fn write(kernel: &mut KernelText, whole: &SymbolicTensor, place: &[String], new: &str, combine: Option<&str>) {
     let c_type = class(whole.dtype);
     let combined = combine.map_or(new.to_owned(), |combine| {
         format!("{combine}(({c_type}){}, ({c_type}){new})", kernel.load(whole, place))
@@ -104,7 +117,7 @@ fn write(kernel: &mut Kernel, whole: &Value, place: &[String], new: &str, combin
     kernel.store(whole, place, &combined);
 }
 
-pub fn index_put(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+pub fn index_put(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
     let pattern = Indexing::of(args)?;
     let whole = target(planner, node, args)?;
     let values = planner.operand(args, "values")?;
@@ -123,7 +136,7 @@ pub fn index_put(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>)
         .contains(&node.id())
         .then(|| [DType::I64, whole.dtype].map(|dtype| planner.buffer(dtype, &entries, true)));
 
-    let (mut kernel, lane) = Kernel::over(&lanes);
+    let (mut kernel, lane) = KernelText::over(&lanes);
     let entry = ["at".to_owned(), "thread".to_owned()];
     code!(kernel, "for (I at = 0; at < {}; ++at) {{", kernel.size(&count));
     journal.iter().for_each(|[places, _]| kernel.store(places, &entry, "-1"));
@@ -142,7 +155,7 @@ pub fn index_put(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>)
     planner.launch_over(kernel, &lanes);
 
     if let Some([places, saved]) = &journal {
-        let (mut kernel, _) = Kernel::over(&lanes);
+        let (mut kernel, _) = KernelText::over(&lanes);
         code!(kernel, "for (I at = {} - 1; at >= 0; --at) {{", kernel.size(&count));
         let place = kernel.load(places, &entry);
         let old = kernel.load(saved, &entry);
@@ -153,7 +166,7 @@ pub fn index_put(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>)
     Ok(vec![whole])
 }
 
-pub fn scatter(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+pub fn scatter(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
     let index = planner.operand(args, "index")?.with_a_dim();
     let source = planner.operand(args, "src")?.with_a_dim();
     let result = target(planner, node, args)?;
@@ -174,7 +187,7 @@ pub fn scatter(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -
         Some(other) => return Err(Error::Invalid(format!("unknown reduction {other:?}"))),
     };
     let length = std::mem::replace(&mut lanes[axis], 1.into());
-    let (mut kernel, mut point) = Kernel::over(&lanes);
+    let (mut kernel, mut point) = KernelText::over(&lanes);
     point[axis] = "at".into();
     code!(kernel, "for (I at = 0; at < {}; ++at) {{", kernel.size(&length));
     let mut place = point.clone();
@@ -186,7 +199,11 @@ pub fn scatter(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -
     Ok(vec![result])
 }
 
-pub fn scatter_through_view(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+pub fn scatter_through_view(
+    planner: &mut CudaPlanner<'_>,
+    node: NodeView<'_>,
+    args: &Args<'_>,
+) -> Result<Vec<SymbolicTensor>> {
     let whole = target(planner, node, args)?;
     let source = planner.operand(args, "src")?;
     let region = whole.with_layout(args.scatter_region()?);

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use depute_ir::{DType, Dim, Layout, NodeId};
 
-use super::Value;
+use super::SymbolicTensor;
 use super::scalar::{converted, storage_type};
 
 /// The threads in a block, unless a kernel needs another number.
@@ -16,7 +16,7 @@ const NARROW: i64 = 1 << 30;
 pub type Point = Vec<String>;
 
 #[derive(Default)]
-pub struct Kernel {
+pub struct KernelText {
     /// With whether it writes them.
     pub buffers: Vec<(NodeId, DType, bool)>,
     pub sizes: Vec<Dim>,
@@ -36,7 +36,7 @@ macro_rules! code {
 }
 pub(super) use code;
 
-impl Kernel {
+impl KernelText {
     /// Ends all but the first `count` threads, and names each one's number `thread`.
     pub fn only_threads_below(&mut self, count: &Dim) {
         code!(self, "const I thread = (I)blockIdx.x * {THREADS} + threadIdx.x;");
@@ -44,8 +44,8 @@ impl Kernel {
     }
 
     /// A kernel with one thread for each position in `shape`, and that position.
-    pub fn over(shape: &[Dim]) -> (Kernel, Point) {
-        let mut kernel = Kernel::default();
+    pub fn over(shape: &[Dim]) -> (KernelText, Point) {
+        let mut kernel = KernelText::default();
         kernel.only_threads_below(&Dim::product(shape));
         let point = kernel.split("thread", shape);
         (kernel, point)
@@ -118,7 +118,7 @@ impl Kernel {
     }
 
     /// The name of the pointer to a value's buffer.
-    pub fn pointer(&mut self, value: &Value, writes: bool) -> String {
+    pub fn pointer(&mut self, value: &SymbolicTensor, writes: bool) -> String {
         let position = self.buffers.iter().position(|(known, ..)| *known == value.buffer).unwrap_or_else(|| {
             self.buffers.push((value.buffer, value.dtype, false));
             self.buffers.len() - 1
@@ -128,18 +128,18 @@ impl Kernel {
     }
 
     /// An element, in its own storage type.
-    pub fn load(&mut self, value: &Value, point: &[String]) -> String {
+    pub fn load(&mut self, value: &SymbolicTensor, point: &[String]) -> String {
         format!("{}[{}]", self.pointer(value, false), self.offset(&value.layout, point))
     }
 
-    pub fn store(&mut self, value: &Value, point: &[String], expression: &str) {
+    pub fn store(&mut self, value: &SymbolicTensor, point: &[String], expression: &str) {
         let pointer = self.pointer(value, true);
         let offset = self.offset(&value.layout, point);
         code!(self, "{pointer}[{offset}] = {};", converted(value.dtype, expression));
     }
 
     /// Declares `name` as a function. `body` adds its lines, and gives what it returns, or nothing for `void`.
-    pub fn function(&mut self, name: &str, signature: &str, body: impl FnOnce(&mut Kernel) -> String) {
+    pub fn function(&mut self, name: &str, signature: &str, body: impl FnOnce(&mut KernelText) -> String) {
         code!(self, "auto {name} = [&]{signature} {{");
         let known = self.splits.len();
         let result = body(self);

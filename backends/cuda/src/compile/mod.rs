@@ -1,7 +1,7 @@
 //! From a region to CUDA C and a launch plan.
 //!
-//! Every tensor is a [`Value`]: symbolic strides over a buffer. A view makes a new one and no work, since a generated
-//! kernel reads any strides.
+//! Every tensor is a [`SymbolicTensor`]: symbolic strides over a buffer. A view makes a new one and no work, since a
+//! generated kernel reads any strides.
 
 mod attention;
 mod backend;
@@ -22,13 +22,13 @@ use depute_runtime::artifact;
 
 use crate::plan::BLOB_VERSION;
 pub use backend::CudaBackend;
-use planner::Planner;
+use planner::CudaPlanner;
 use products::{GemmOp, ImplicitGemmOp};
-use value::Value;
+use value::SymbolicTensor;
 
-struct CudaKernels;
+struct CudaKernelSet;
 
-impl KernelSet for CudaKernels {
+impl KernelSet for CudaKernelSet {
     fn has_fused_kernel(node: NodeView<'_>) -> bool {
         let fits_f32 = node.tensor().is_some_and(|tensor| tensor.dtype.is_float() && tensor.dtype != DType::F64);
         fits_f32 && attention::fits(node)
@@ -44,9 +44,9 @@ impl KernelSet for CudaKernels {
 }
 
 fn region(region: &Program, allows_tf32: bool) -> crate::Result<Compiled> {
-    let graph = optimize(region.graph(), &CudaKernels)?;
+    let graph = optimize(region.graph(), &CudaKernelSet)?;
     let overwrites = overwrites(&graph);
-    let mut planner = Planner::new(&graph, &overwrites, allows_tf32);
+    let mut planner = CudaPlanner::new(&graph, &overwrites, allows_tf32);
     region.graph().nodes().for_each(|node| planner.check_later(node));
     for node in graph.nodes() {
         planner.begin(node);
@@ -65,10 +65,10 @@ fn region(region: &Program, allows_tf32: bool) -> crate::Result<Compiled> {
     Ok(compiled)
 }
 
-type Lower = fn(&mut Planner<'_>, NodeView<'_>, &Args<'_>) -> Result<Vec<Value>>;
+type Lowering = fn(&mut CudaPlanner<'_>, NodeView<'_>, &Args<'_>) -> Result<Vec<SymbolicTensor>>;
 
 /// The one list of what has a kernel.
-fn lowering(args: &Args<'_>) -> Option<Lower> {
+fn lowering(args: &Args<'_>) -> Option<Lowering> {
     Some(match args.op().family() {
         _ if args.op().kind() == Kind::View => pointwise::view,
         _ if args.op().kind() == Kind::Pointwise => pointwise::typed,
@@ -99,7 +99,7 @@ fn lowering(args: &Args<'_>) -> Option<Lower> {
     })
 }
 
-fn call(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+fn call(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
     let results = node.val.tensors();
     if !results.is_empty() && results.iter().all(|result| result.numel() == 0) {
         return Ok(if planner.in_place.contains(&node.id()) {

@@ -10,16 +10,16 @@ use depute_ir::{
 };
 use hashbrown::{HashMap, HashSet};
 
-use super::Value;
-use super::kernel::{Kernel, THREADS};
+use super::SymbolicTensor;
+use super::kernel::{KernelText, THREADS};
 use crate::plan::{BufferOp, LaunchOp};
 
-pub struct Planner<'a> {
+pub struct CudaPlanner<'a> {
     pub graph: &'a Graph,
     pub allows_tf32: bool,
     pub use_counts: Vec<u32>,
     /// What each node so far gives. A loop that is left to its reader gives nothing.
-    pub values: Vec<Vec<Value>>,
+    pub values: Vec<Vec<SymbolicTensor>>,
     pub in_place: HashSet<NodeId>,
     /// Whether the launches that follow only serve to undo a run.
     undoing: bool,
@@ -32,9 +32,9 @@ pub struct Planner<'a> {
     constants: HashMap<(String, DType), NodeId>,
 }
 
-impl<'a> Planner<'a> {
+impl<'a> CudaPlanner<'a> {
     pub fn new(graph: &'a Graph, overwrites: &'a [Overwrite], allows_tf32: bool) -> Self {
-        Planner {
+        CudaPlanner {
             graph,
             allows_tf32,
             use_counts: graph.use_counts(),
@@ -100,40 +100,40 @@ impl<'a> Planner<'a> {
     }
 
     /// A constant is its whole storage, so that every view of it shares one upload.
-    pub fn leaf(&mut self, node: NodeView<'_>) -> Result<Value> {
+    pub fn leaf(&mut self, node: NodeView<'_>) -> Result<SymbolicTensor> {
         let tensor = node.tensor().ok_or_else(|| Error::Unsupported("an input is no tensor".into()))?;
         let Some(constant) = node.as_constant() else {
             let buffer = self.plan.input(&node.name, tensor.clone());
-            return Ok(Value { buffer, dtype: tensor.dtype, layout: Layout::contiguous(&tensor.shape) });
+            return Ok(SymbolicTensor { buffer, dtype: tensor.dtype, layout: Layout::contiguous(&tensor.shape) });
         };
         let storage = constant.storage();
         let dtype = constant.dtype();
         let whole = constant.with_layout(Strided::contiguous(&[storage.size() / dtype.size()]))?;
         let buffer =
             *self.constants.entry((storage.key(), dtype)).or_insert_with(|| self.plan.constant(&node.name, whole));
-        Ok(Value { buffer, dtype, layout: constant.layout().symbolic() })
+        Ok(SymbolicTensor { buffer, dtype, layout: constant.layout().symbolic() })
     }
 
-    pub fn value(&self, id: NodeId) -> Value {
+    pub fn value(&self, id: NodeId) -> SymbolicTensor {
         self.values[id.index()][0].clone()
     }
 
-    pub fn operand(&self, args: &Args<'_>, name: &str) -> Result<Value> {
+    pub fn operand(&self, args: &Args<'_>, name: &str) -> Result<SymbolicTensor> {
         Ok(self.value(args.operand(name)?))
     }
 
-    pub fn optional(&self, args: &Args<'_>, name: &str) -> Option<Value> {
+    pub fn optional(&self, args: &Args<'_>, name: &str) -> Option<SymbolicTensor> {
         args.get(name).as_operand().map(|id| self.value(id))
     }
 
     /// A new contiguous value. One that is `kept` outlasts the run.
-    pub fn buffer(&mut self, dtype: DType, shape: &[Dim], kept: bool) -> Value {
+    pub fn buffer(&mut self, dtype: DType, shape: &[Dim], kept: bool) -> SymbolicTensor {
         let buffer = BufferOp { kept }.emit(&mut self.plan, TensorType::new(dtype, shape).into());
-        Value { buffer, dtype, layout: Layout::contiguous(shape) }
+        SymbolicTensor { buffer, dtype, layout: Layout::contiguous(shape) }
     }
 
     /// A new contiguous value for each of a node's results.
-    pub fn results(&mut self, node: NodeView<'_>) -> Vec<Value> {
+    pub fn results(&mut self, node: NodeView<'_>) -> Vec<SymbolicTensor> {
         node.val.tensors().iter().map(|tensor| self.buffer(tensor.dtype, &tensor.shape, false)).collect()
     }
 
@@ -141,7 +141,7 @@ impl<'a> Planner<'a> {
         op.emit(&mut self.plan, Val::Tuple(Arc::new([])));
     }
 
-    pub fn launch(&mut self, mut kernel: Kernel, blocks: Dim, threads: usize) {
+    pub fn launch(&mut self, mut kernel: KernelText, blocks: Dim, threads: usize) {
         if blocks == 0 {
             return;
         }
@@ -160,20 +160,20 @@ impl<'a> Planner<'a> {
     }
 
     /// Launches a kernel that has a thread for each position in `shape`.
-    pub fn launch_over(&mut self, kernel: Kernel, shape: &[Dim]) {
+    pub fn launch_over(&mut self, kernel: KernelText, shape: &[Dim]) {
         self.launch(kernel, Dim::product(shape).ceil_div(THREADS), THREADS);
     }
 
     /// `from` is broadcast and converted.
-    pub fn copy(&mut self, from: &Value, to: &Value) {
-        let (mut kernel, point) = Kernel::over(to.shape());
+    pub fn copy(&mut self, from: &SymbolicTensor, to: &SymbolicTensor) {
+        let (mut kernel, point) = KernelText::over(to.shape());
         let element = kernel.load(&from.broadcast_to(to.shape()), &point);
         kernel.store(to, &point, &element);
         self.launch_over(kernel, to.shape());
     }
 
     /// A contiguous copy.
-    pub fn copy_of(&mut self, value: &Value) -> Value {
+    pub fn copy_of(&mut self, value: &SymbolicTensor) -> SymbolicTensor {
         let copy = self.buffer(value.dtype, value.shape(), false);
         self.copy(value, &copy);
         copy

@@ -3,18 +3,18 @@
 use depute_ir::ops::{Args, Window};
 use depute_ir::{Layout, NodeView, Result};
 
-use super::kernel::{Kernel, code};
+use super::kernel::{KernelText, code};
 use super::scalar::class;
-use super::{Planner, Value};
+use super::{CudaPlanner, SymbolicTensor};
 
-pub fn pool(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+pub fn pool(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
     let input = planner.operand(args, "self")?;
     let results = planner.results(node);
     let count = if args.op().family().contains("3d") { 3 } else { 2 };
     let windows = args.has("kernel_size").then(|| Window::of_pool(args, count)).transpose()?;
     let leading = input.rank() - count;
     let takes_maximum = results.len() == 2;
-    let (mut kernel, point) = Kernel::over(results[0].shape());
+    let (mut kernel, point) = KernelText::over(results[0].shape());
     let c_type = class(input.dtype);
     code!(
         kernel,

@@ -7,9 +7,9 @@ typedef unsigned long long u64;
 #define NOT_A_NUMBER __int_as_float(0x7fc00000)
 #define ALL_LANES 0xffffffffu
 
-struct Half {
+struct F16 {
     unsigned short bits;
-    __device__ explicit Half(float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
+    __device__ explicit F16(float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
     __device__ operator float() const {
         float x;
         asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
@@ -17,9 +17,9 @@ struct Half {
     }
 };
 
-struct Brain {
+struct BF16 {
     unsigned short bits;
-    __device__ explicit Brain(float x) {
+    __device__ explicit BF16(float x) {
         unsigned all = __float_as_uint(x);
         bits = x != x ? 0x7fc0 : (all + 0x7fff + (all >> 16 & 1)) >> 16;
     }
@@ -122,9 +122,9 @@ __device__ inline S fold(I count, S identity, Term term, Combine combine) {
 #define BY(function) [](auto a, auto b) { return function(a, b); }
 
 // One tile of a matrix product, by 256 threads that each sum SPAN by SPAN results. Neighbouring threads read along the
-// terms of a side whose flag is set, and otherwise across them.
+// depth of a side whose flag is set, and otherwise across them.
 template <class S, int SPAN, bool LEFT_ALONG, bool RIGHT_ALONG, class I, class Left, class Right, class Store>
-__device__ inline void multiply_tile(I rows, I terms, I columns, Left left, Right right, Store store) {
+__device__ inline void multiply_tile(I rows, I depth, I columns, Left left, Right right, Store store) {
     constexpr int TILE = 16 * SPAN, DEPTH = 128 / SPAN;
     __shared__ S lefts[DEPTH][TILE + 1];
     __shared__ S rights[DEPTH][TILE + 1];
@@ -132,20 +132,20 @@ __device__ inline void multiply_tile(I rows, I terms, I columns, Left left, Righ
     const I batch = tile / across / down, top = tile / across % down * TILE, side = tile % across * TILE;
     const int x = threadIdx.x % 16, y = threadIdx.x / 16;
     S sums[SPAN][SPAN] = {};
-    for (I first = 0; first < terms; first += DEPTH) {
+    for (I first = 0; first < depth; first += DEPTH) {
 #pragma unroll
         for (int pass = 0; pass < TILE * DEPTH / 256; ++pass) {
             const int at = pass * 256 + threadIdx.x;
             const int row = LEFT_ALONG ? at / DEPTH : at % TILE, of_row = LEFT_ALONG ? at % DEPTH : at / TILE;
             const int column = RIGHT_ALONG ? at / DEPTH : at % TILE, of_column = RIGHT_ALONG ? at % DEPTH : at / TILE;
-            lefts[of_row][row] = top + row < rows && first + of_row < terms ? left(batch, top + row, first + of_row) : S(0);
+            lefts[of_row][row] = top + row < rows && first + of_row < depth ? left(batch, top + row, first + of_row) : S(0);
             rights[of_column][column] =
-                side + column < columns && first + of_column < terms ? right(batch, first + of_column, side + column) : S(0);
+                side + column < columns && first + of_column < depth ? right(batch, first + of_column, side + column) : S(0);
         }
         __syncthreads();
-        const int depth = terms - first < DEPTH ? terms - first : DEPTH;
+        const int chunk = depth - first < DEPTH ? depth - first : DEPTH;
 #pragma unroll 8
-        for (int term = 0; term < depth; ++term) {
+        for (int term = 0; term < chunk; ++term) {
 #pragma unroll
             for (int at = 0; at < SPAN * SPAN; ++at) {
                 S& sum = sums[at / SPAN][at % SPAN];

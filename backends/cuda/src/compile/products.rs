@@ -4,10 +4,10 @@ use depute_fusion::{EpilogueLoop, FusedCall, FusedOp, Windows, fused_op};
 use depute_ir::ops::{Args, Convolution};
 use depute_ir::{Arg, DType, Dim, Graph, Layout, NodeId, NodeView, Result, passes, rewrite};
 
-use super::kernel::{Kernel, THREADS, code};
-use super::pointwise::Source;
+use super::kernel::{KernelText, THREADS, code};
+use super::pointwise::ElementSource;
 use super::scalar::{class, converted};
-use super::{Planner, Value};
+use super::{CudaPlanner, SymbolicTensor};
 use crate::plan::{BlasOp, MatrixLayout};
 
 fused_op! {
@@ -98,7 +98,7 @@ fn added_to_product<'a>(sum: NodeView<'a>, use_counts: &[u32]) -> Option<(NodeVi
 
 /// Launches a kernel that has declared `left`, `right` and `store`. `along` says of each side whether it is
 /// contiguous along the depth.
-fn multiply(planner: &mut Planner<'_>, mut kernel: Kernel, dtype: DType, shape: [Dim; 4], along: [bool; 2]) {
+fn multiply(planner: &mut CudaPlanner<'_>, mut kernel: KernelText, dtype: DType, shape: [Dim; 4], along: [bool; 2]) {
     let [batches, rows, depth, columns] = &shape;
     let sum = class(dtype);
     let height = kernel.size(rows);
@@ -132,13 +132,14 @@ fn names<const N: usize>(names: [&str; N]) -> Vec<String> {
     names.map(str::to_owned).into()
 }
 
-fn matrix_layout(batched: &Value) -> MatrixLayout {
+fn matrix_layout(batched: &SymbolicTensor) -> MatrixLayout {
     let Layout { offset, strides, .. } = &batched.layout;
     [offset, &strides[0], &strides[1], &strides[2]].map(Dim::clone)
 }
 
-pub fn matmul(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
-    let batched = |value: Value| value.broadcast_to(&[&[1.into()][..3 - value.rank()], value.shape()].concat());
+pub fn matmul(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
+    let batched =
+        |value: SymbolicTensor| value.broadcast_to(&[&[1.into()][..3 - value.rank()], value.shape()].concat());
     let op = GemmOp::decode(args)?;
     let left = batched(planner.value(op.left));
     let right = batched(planner.value(op.right));
@@ -160,7 +161,7 @@ pub fn matmul(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) ->
             allows_tf32: planner.allows_tf32,
         });
     }
-    let mut kernel = Kernel::default();
+    let mut kernel = KernelText::default();
     let sum = class(result.dtype);
     let signature = format!("(I batch, I row, I column) -> {sum}");
     let at = names(["batch", "row", "column"]);
@@ -176,14 +177,14 @@ pub fn matmul(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) ->
 }
 
 /// For each group, the filters times the image's windows, which are never stored.
-pub fn convolution(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+pub fn convolution(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
     let op = ImplicitGemmOp::decode(args)?;
     let ImplicitGemmOp { windows: Windows(ref windows), groups, transposed, .. } = op;
     let input = planner.value(op.input);
     let weight = planner.value(op.weight);
     let results = planner.results(node);
     let result = &results[0];
-    let mut kernel = Kernel::default();
+    let mut kernel = KernelText::default();
     let taken = input.shape()[1].floor_div(groups);
     let given = result.shape()[1].floor_div(groups);
     let window = [std::slice::from_ref(&taken), &weight.shape()[2..]].concat();
@@ -222,7 +223,7 @@ pub fn convolution(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_
         }
         kernel.load(&input, &at)
     });
-    let epilogue = Source::computing(planner, node, &op.epilogue.extras)?;
+    let epilogue = ElementSource::computing(planner, node, &op.epilogue.extras)?;
     let mut outcome = Ok(());
     let bias = op.bias.map(|bias| planner.value(bias));
     let bias = bias.map(|bias| if bias.rank() == 1 { bias } else { flattened(planner, &bias) });
@@ -246,6 +247,6 @@ pub fn convolution(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_
     Ok(results)
 }
 
-fn flattened(planner: &mut Planner<'_>, value: &Value) -> Value {
+fn flattened(planner: &mut CudaPlanner<'_>, value: &SymbolicTensor) -> SymbolicTensor {
     planner.copy_of(value).with_layout(Layout::contiguous(&[Dim::product(value.shape())]))
 }

@@ -4,10 +4,10 @@ use depute_fusion::{FusedOp, NormMode, NormOp};
 use depute_ir::ops::Args;
 use depute_ir::{DType, Dim, Layout, NodeView, Result};
 
-use super::kernel::{Kernel, Point, THREADS, code};
-use super::pointwise::Source;
+use super::kernel::{KernelText, Point, THREADS, code};
+use super::pointwise::ElementSource;
 use super::scalar::{class, float};
-use super::{Planner, Value};
+use super::{CudaPlanner, SymbolicTensor};
 
 /// Whether this is a reduction that reads each element once, and so may compute it too.
 pub fn reads_once(node: NodeView<'_>) -> bool {
@@ -15,8 +15,8 @@ pub fn reads_once(node: NodeView<'_>) -> bool {
 }
 
 /// A kernel in which `threads` threads share each row of a shape. A row runs over the `inner` dims.
-struct Rows {
-    kernel: Kernel,
+struct RowKernel {
+    kernel: KernelText,
     threads: usize,
     inner: Vec<usize>,
     inner_shape: Vec<Dim>,
@@ -27,9 +27,9 @@ struct Rows {
     length: String,
 }
 
-impl Rows {
+impl RowKernel {
     /// If rows are `interleaved` in memory and there are many, a thread for each reads best.
-    fn new(shape: &[Dim], inner: Vec<usize>, interleaved: bool) -> Rows {
+    fn new(shape: &[Dim], inner: Vec<usize>, interleaved: bool) -> RowKernel {
         let outer: Vec<Dim> =
             (0..shape.len()).map(|axis| if inner.contains(&axis) { 1.into() } else { shape[axis].clone() }).collect();
         let count = Dim::product(&outer);
@@ -42,12 +42,12 @@ impl Rows {
             Some(16384..) => 1024,
             _ => THREADS,
         };
-        let mut kernel = Kernel::default();
+        let mut kernel = KernelText::default();
         if threads == 1 {
             kernel.only_threads_below(&count);
         }
         let point = kernel.split(if threads == 1 { "thread" } else { "(I)blockIdx.x" }, &outer);
-        Rows { length: kernel.size(&length), kernel, threads, inner, inner_shape, point, count }
+        RowKernel { length: kernel.size(&length), kernel, threads, inner, inner_shape, point, count }
     }
 
     /// Declares `name(at)`, for the `at`th position of the row. `body` also gets that position within the row alone.
@@ -55,7 +55,7 @@ impl Rows {
         &mut self,
         name: &str,
         returns: &str,
-        body: impl FnOnce(&mut Kernel, &[String], &[String]) -> Result<String>,
+        body: impl FnOnce(&mut KernelText, &[String], &[String]) -> Result<String>,
     ) -> Result<()> {
         let mut outcome = Ok(());
         self.kernel.function(name, &format!("(I at) -> {returns}"), |kernel| {
@@ -76,7 +76,7 @@ impl Rows {
         self.kernel.bind(c_type, &call)
     }
 
-    fn launch(self, planner: &mut Planner<'_>) {
+    fn launch(self, planner: &mut CudaPlanner<'_>) {
         if self.threads == 1 {
             planner.launch_over(self.kernel, &[self.count])
         } else {
@@ -85,16 +85,16 @@ impl Rows {
     }
 }
 
-pub fn reduce(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+pub fn reduce(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
     let input = args.tensor("self")?;
-    let source = Source::of(planner, node.sibling(args.operand("self")?))?;
+    let source = ElementSource::of(planner, node.sibling(args.operand("self")?))?;
     let inner = args.reduced_axes("dim", input.rank())?;
     let results = planner.results(node);
     let kept: Vec<Dim> = (0..input.rank())
         .map(|axis| if inner.contains(&axis) { 1.into() } else { input.shape[axis].clone() })
         .collect();
     let interleaved = !inner.iter().any(|axis| source.is_dense_along(*axis));
-    let mut rows = Rows::new(&input.shape, inner, interleaved);
+    let mut rows = RowKernel::new(&input.shape, inner, interleaved);
     let name = args.op().family();
     let dtype = if matches!(name, "aten.sum" | "aten.prod") { results[0].dtype } else { input.dtype };
     let (identity, combine) = match (name, dtype.is_float()) {
@@ -121,7 +121,7 @@ pub fn reduce(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) ->
 
 /// The code for `x(at)` less the row's mean. A second pass takes out what rounding left in the mean, so that equal
 /// values deviate by exactly zero.
-fn centred(rows: &mut Rows) -> String {
+fn centred(rows: &mut RowKernel) -> String {
     let length = rows.length.clone();
     let mut distance = "x(at)".to_owned();
     for _ in 0..2 {
@@ -132,17 +132,17 @@ fn centred(rows: &mut Rows) -> String {
 }
 
 /// The code for `element` over the root of its mean square in the row.
-fn over_root_mean_square(rows: &mut Rows, element: &str, eps: f64) -> String {
+fn over_root_mean_square(rows: &mut RowKernel, element: &str, eps: f64) -> String {
     let squares = rows.fold("float", "0", &format!("{element} * {element}"), "plus");
     let factor = format!("1 / sqrtf({squares} / {} + (float){})", rows.length, float(eps));
     format!("{element} * {}", rows.kernel.bind("float", &factor))
 }
 
-pub fn normalize(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+pub fn normalize(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
     let op = NormOp::decode(args)?;
     let input = planner.value(op.input);
     let results = planner.results(node);
-    let mut rows = Rows::new(input.shape(), op.dim.positions(input.rank())?, false);
+    let mut rows = RowKernel::new(input.shape(), op.dim.positions(input.rank())?, false);
     rows.function("x", "float", |kernel, point, _| Ok(kernel.load(&input, point)))?;
     let length = rows.length.clone();
     let normalized = match op.mode {
@@ -172,13 +172,13 @@ pub fn normalize(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>)
 }
 
 /// A thread for each lane, which it walks in order.
-pub fn accumulate(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+pub fn accumulate(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
     let input = planner.operand(args, "self")?.with_a_dim();
     let results = planner.results(node);
     let axis = args.axis("dim", input.rank())?;
     let mut lanes = input.shape().to_vec();
     let length = std::mem::replace(&mut lanes[axis], 1.into());
-    let (mut kernel, mut point) = Kernel::over(&lanes);
+    let (mut kernel, mut point) = KernelText::over(&lanes);
     let total = class(if results[0].dtype.is_float() { DType::F64 } else { DType::I64 });
     let (identity, combine) = if node.is("aten.cumsum") { (0, "plus") } else { (1, "times") };
     point[axis] = "at".into();
@@ -191,12 +191,12 @@ pub fn accumulate(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>
 }
 
 /// Each element counts those that come before it, which is stable, and quadratic in the lane's length.
-pub fn sort(planner: &mut Planner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<Value>> {
+pub fn sort(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
     let input = planner.operand(args, "self")?.with_a_dim();
     let results = planner.results(node);
     let axis = args.axis("dim", input.rank())?;
     let c_type = class(input.dtype);
-    let (mut kernel, point) = Kernel::over(input.shape());
+    let (mut kernel, point) = KernelText::over(input.shape());
     let moved = |to: &str| [&point[..axis], &[to.to_owned()], &point[axis + 1..]].concat();
     let own = kernel.load(&input, &point);
     let length = kernel.size(&input.shape()[axis]);

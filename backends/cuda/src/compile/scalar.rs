@@ -4,7 +4,7 @@ use depute_fusion::{Expression, Instruction};
 use depute_ir::formula::{Binary, Formula, Step, Unary};
 use depute_ir::{DType, Error, Result};
 
-use super::kernel::Kernel;
+use super::kernel::KernelText;
 
 pub fn storage_type(dtype: DType) -> &'static str {
     match dtype {
@@ -13,8 +13,8 @@ pub fn storage_type(dtype: DType) -> &'static str {
         DType::I8 => "signed char",
         DType::I16 => "short",
         DType::I32 => "int",
-        DType::F16 => "Half",
-        DType::BF16 => "Brain",
+        DType::F16 => "F16",
+        DType::BF16 => "BF16",
         DType::F32 => "float",
         DType::F64 => "double",
         _ => "i64",
@@ -46,7 +46,7 @@ pub fn float(value: f64) -> String {
 }
 
 /// What a fused loop gives for these elements of its operands.
-pub fn expression(kernel: &mut Kernel, expression: &Expression, operands: &[String]) -> Result<String> {
+pub fn expression(kernel: &mut KernelText, expression: &Expression, operands: &[String]) -> Result<String> {
     let mut names: Vec<String> = Vec::new();
     for instruction in &expression.instructions {
         let text = match instruction {
@@ -61,7 +61,7 @@ pub fn expression(kernel: &mut Kernel, expression: &Expression, operands: &[Stri
 
 /// What one pointwise op gives, rounded after each step as its reference kernel does. An operand is an element with
 /// whether its tensor has no dims.
-pub fn formula(kernel: &mut Kernel, formula: &Formula, operands: &[(String, bool)]) -> Result<String> {
+pub fn formula(kernel: &mut KernelText, formula: &Formula, operands: &[(String, bool)]) -> Result<String> {
     let arithmetic = if formula.compute == DType::Bool { DType::I64 } else { formula.compute.arithmetic() };
     let of_numbers = if formula.result == DType::Bool { formula.compute } else { arithmetic };
     let elements: Vec<String> = operands.iter().map(|(element, _)| element.clone()).collect();
@@ -83,7 +83,7 @@ fn unknown() -> Error {
     Error::Unsupported("its formula has no CUDA form".into())
 }
 
-fn step(kernel: &mut Kernel, step: &Step, dtype: DType, operands: &[String], earlier: &[String]) -> Result<String> {
+fn step(kernel: &mut KernelText, step: &Step, dtype: DType, operands: &[String], earlier: &[String]) -> Result<String> {
     let suffix = if dtype == DType::F64 { "" } else { "f" };
     Ok(match *step {
         Step::Operand(operand) => operands[operand].clone(),

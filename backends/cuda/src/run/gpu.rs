@@ -10,49 +10,49 @@ use hashbrown::HashMap;
 use super::Compiler;
 use super::stream::{Stream, StreamQueue};
 use crate::Result;
-use crate::api::{Blas, Driver, Handle, Nvrtc, Search};
+use crate::api::{Blas, Driver, Handle, LibrarySearch, Nvrtc};
 
 pub struct Gpu {
     pub blas: Option<Arc<Blas>>,
     pub driver: Arc<Driver>,
     pub description: String,
     compiler: Compiler,
-    modules: Mutex<HashMap<String, Weak<Module>>>,
-    weights: Mutex<HashMap<String, Weak<Weight>>>,
+    modules: Mutex<HashMap<String, Weak<KernelModule>>>,
+    weights: Mutex<HashMap<String, Weak<DeviceWeight>>>,
 }
 
 /// Device memory, which is freed when it is dropped. Its owner must have waited for the work that uses it.
-pub struct Memory {
+pub struct DeviceMemory {
     driver: Arc<Driver>,
     pub address: Address,
     pub bytes: usize,
 }
 
-impl Memory {
-    pub fn new(driver: &Arc<Driver>, bytes: usize) -> Result<Memory> {
-        Ok(Memory { address: driver.enter()?.allocate(bytes.max(1))?, driver: driver.clone(), bytes })
+impl DeviceMemory {
+    pub fn new(driver: &Arc<Driver>, bytes: usize) -> Result<DeviceMemory> {
+        Ok(DeviceMemory { address: driver.enter()?.allocate(bytes.max(1))?, driver: driver.clone(), bytes })
     }
 }
 
-impl Drop for Memory {
+impl Drop for DeviceMemory {
     fn drop(&mut self) {
         // SAFETY: this owns the memory, and the driver waits for queued work before it frees any.
         self.driver.clean_up(|current| unsafe { current.free(self.address) });
     }
 }
 
-pub struct Weight {
-    pub memory: Memory,
+pub struct DeviceWeight {
+    pub memory: DeviceMemory,
     /// Held so that no other storage comes to have its identity.
     _source: Storage,
 }
 
-pub struct Module {
+pub struct KernelModule {
     driver: Arc<Driver>,
     pub handle: Handle,
 }
 
-impl Drop for Module {
+impl Drop for KernelModule {
     fn drop(&mut self) {
         // SAFETY: this owns the module. A queue holds each delegate that ran on it until its stream is idle.
         self.driver.clean_up(|current| unsafe { current.unload_module(self.handle) });
@@ -72,7 +72,7 @@ fn shared<T>(live: &Mutex<HashMap<String, Weak<T>>>, key: String, make: impl FnO
 }
 
 impl Gpu {
-    pub fn open(search: &Search, cache: Option<PathBuf>) -> Result<Gpu> {
+    pub fn open(search: &LibrarySearch, cache: Option<PathBuf>) -> Result<Gpu> {
         let driver = Arc::new(Driver::open(search)?);
         let release = driver.version / 1000;
         let capability = driver.capability;
@@ -83,23 +83,23 @@ impl Gpu {
         Ok(Gpu { blas: blas.ok(), driver, description, compiler, modules: Mutex::default(), weights: Mutex::default() })
     }
 
-    pub fn module(&self, source: &str) -> Result<Arc<Module>> {
+    pub fn module(&self, source: &str) -> Result<Arc<KernelModule>> {
         shared(&self.modules, source.to_owned(), || {
             let image = self.compiler.image(source)?;
-            Ok(Module { handle: self.driver.enter()?.load_module(&image)?, driver: self.driver.clone() })
+            Ok(KernelModule { handle: self.driver.enter()?.load_module(&image)?, driver: self.driver.clone() })
         })
     }
 
     /// A weight that several delegates or modules use is on the device once.
-    pub fn weight(&self, storage: &Storage, stream: &Stream) -> Result<Arc<Weight>> {
+    pub fn weight(&self, storage: &Storage, stream: &Stream) -> Result<Arc<DeviceWeight>> {
         shared(&self.weights, storage.key(), || {
-            let memory = Memory::new(&self.driver, storage.size())?;
+            let memory = DeviceMemory::new(&self.driver, storage.size())?;
             let bytes = storage.bytes()?;
             if !bytes.is_empty() {
                 // Another thread may use it as soon as it is listed.
                 self.driver.enter()?.upload(bytes, memory.address, stream.handle).and_then(|()| stream.wait())?;
             }
-            Ok(Weight { memory, _source: storage.clone() })
+            Ok(DeviceWeight { memory, _source: storage.clone() })
         })
     }
 }

@@ -9,21 +9,21 @@ use depute_runtime::{BackendError, Device, Executable, Prepared, artifact};
 use hashbrown::HashMap;
 
 use super::Gpu;
-use super::gpu::{Module, Weight};
-use super::schedule::Schedule;
+use super::gpu::{DeviceWeight, KernelModule};
+use super::schedule::CudaSchedule;
 use super::stream::Stream;
 use crate::Result;
 use crate::api::Handle;
 use crate::error::malformed;
 use crate::plan::{self, LaunchOp};
 
-pub struct Loaded {
+pub struct CudaProgram {
     pub plan: Program,
     pub overwrites: Vec<Overwrite>,
     pub functions: HashMap<Arc<str>, Handle>,
-    pub weights: HashMap<NodeId, Arc<Weight>>,
+    pub weights: HashMap<NodeId, Arc<DeviceWeight>>,
     /// What the functions lie in.
-    _module: Arc<Module>,
+    _module: Arc<KernelModule>,
     pub gpu: Arc<Gpu>,
 }
 
@@ -44,15 +44,22 @@ pub fn load(gpu: &Arc<Gpu>, delegate: &Delegate) -> Result<impl Executable + use
         }
     }
     let overwrites = delegate.compiled.overwrites.clone();
-    Ok(Shared(Arc::new(Loaded { plan, overwrites, functions, weights, _module: module, gpu: gpu.clone() })))
+    Ok(CudaExecutable(Arc::new(CudaProgram {
+        plan,
+        overwrites,
+        functions,
+        weights,
+        _module: module,
+        gpu: gpu.clone(),
+    })))
 }
 
-struct Shared(Arc<Loaded>);
+struct CudaExecutable(Arc<CudaProgram>);
 
-impl Executable for Shared {
+impl Executable for CudaExecutable {
     fn prepare(&self, sizes: &Sizes, _: usize) -> Result<Box<dyn Prepared>, BackendError> {
         crate::api::check_not_forked()?;
-        Ok(Box::new(Schedule::new(&self.0, sizes)?))
+        Ok(Box::new(CudaSchedule::new(&self.0, sizes)?))
     }
 
     fn device(&self) -> Option<Arc<dyn Device>> {

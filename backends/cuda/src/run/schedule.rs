@@ -7,11 +7,11 @@ use depute_fusion::FusedOp;
 use depute_ir::{Dim, NodeId, NodeKind, NodeView, Sizes, TensorMut, TensorRef};
 use depute_runtime::{Address, BackendError, Context, DeviceCall, Lifetime, Prepared, Slots};
 
-use super::gpu::Memory;
-use super::loaded::Loaded;
+use super::gpu::DeviceMemory;
+use super::loaded::CudaProgram;
 use super::stream::{Stream, StreamQueue};
 use crate::Result;
-use crate::api::{Current, Handle, Matrix, Product, ProductShape, WORKSPACE_BYTES};
+use crate::api::{BlasProduct, Current, Handle, Matrix, ProductShape, WORKSPACE_BYTES};
 use crate::error::malformed;
 use crate::plan::{BlasOp, BufferOp, LaunchOp, MatrixLayout};
 
@@ -19,7 +19,7 @@ use crate::plan::{BlasOp, BufferOp, LaunchOp, MatrixLayout};
 const ALIGNMENT: usize = 256;
 
 #[derive(Clone, Copy)]
-enum Home {
+enum DeviceHome {
     Input(usize),
     Output(usize),
     Fixed(Address),
@@ -27,24 +27,24 @@ enum Home {
     Scratch(usize),
 }
 
-struct Step {
+struct Launch {
     node: NodeId,
     buffers: Vec<NodeId>,
-    work: Work,
+    work: LaunchKind,
     undoes: bool,
 }
 
-enum Work {
+enum LaunchKind {
     Kernel { function: Handle, grid: [u32; 2], sizes: Vec<u64> },
-    Product(Box<Product>),
+    Product(Box<BlasProduct>),
 }
 
-pub struct Schedule {
-    steps: Vec<Step>,
+pub struct CudaSchedule {
+    steps: Vec<Launch>,
     /// For each node of the plan.
-    homes: Vec<Home>,
+    homes: Vec<DeviceHome>,
     scratch_bytes: usize,
-    journals: Vec<Memory>,
+    journals: Vec<DeviceMemory>,
     /// The stream that it runs on, and its first site there.
     attached: Option<(Arc<Stream>, u64)>,
     /// The inputs, outputs and scratch of the latest run, and the graph for those.
@@ -53,7 +53,7 @@ pub struct Schedule {
     /// How many steps the latest run queued.
     queued: usize,
     arguments: (Vec<u64>, Vec<Handle>),
-    loaded: Arc<Loaded>,
+    loaded: Arc<CudaProgram>,
 }
 
 fn numbers(dims: &[Dim; 4], sizes: &Sizes) -> Result<[usize; 4]> {
@@ -65,7 +65,7 @@ fn numbers(dims: &[Dim; 4], sizes: &Sizes) -> Result<[usize; 4]> {
 }
 
 /// `None` if cuBLASLt is missing, or has no algorithm for it.
-fn by_library(loaded: &Loaded, node: NodeView<'_>, op: &BlasOp, sizes: &Sizes) -> Result<Option<Step>> {
+fn by_library(loaded: &CudaProgram, node: NodeView<'_>, op: &BlasOp, sizes: &Sizes) -> Result<Option<Launch>> {
     let Some(blas) = &loaded.gpu.blas else { return Ok(None) };
     if op.addend.is_some() != op.addend_layout.is_some() {
         return Err(malformed("a product's addend"));
@@ -82,12 +82,17 @@ fn by_library(loaded: &Loaded, node: NodeView<'_>, op: &BlasOp, sizes: &Sizes) -
         addend: op.addend_layout.as_ref().map(matrix).transpose()?,
     };
     let buffers = [op.left, op.right, op.result].into_iter().chain(op.addend).collect();
-    let product = Product::plan(blas, shape, &loaded.gpu.driver.enter()?)?;
-    Ok(product.map(|product| Step { node: node.id(), buffers, work: Work::Product(Box::new(product)), undoes: false }))
+    let product = BlasProduct::plan(blas, shape, &loaded.gpu.driver.enter()?)?;
+    Ok(product.map(|product| Launch {
+        node: node.id(),
+        buffers,
+        work: LaunchKind::Product(Box::new(product)),
+        undoes: false,
+    }))
 }
 
 /// `None` if there is nothing to do for these sizes.
-fn by_kernel(loaded: &Loaded, node: NodeId, op: LaunchOp, sizes: &Sizes) -> Result<Option<Step>> {
+fn by_kernel(loaded: &CudaProgram, node: NodeId, op: LaunchOp, sizes: &Sizes) -> Result<Option<Launch>> {
     let function = *loaded.functions.get(&op.kernel).ok_or_else(|| malformed("a kernel"))?;
     let blocks = sizes.count(&op.blocks)?;
     let threads = u32::try_from(op.threads).map_err(|_| malformed("threads"))?;
@@ -96,11 +101,11 @@ fn by_kernel(loaded: &Loaded, node: NodeId, op: LaunchOp, sizes: &Sizes) -> Resu
         return Err(depute_ir::Error::Unsupported(why).into());
     }
     let sizes = op.sizes.iter().map(|size| Ok(sizes.eval(size)? as u64)).collect::<Result<_>>()?;
-    let work = Work::Kernel { function, grid: [blocks as u32, threads], sizes };
-    Ok((blocks > 0).then_some(Step { node, buffers: op.buffers, work, undoes: op.undoes }))
+    let work = LaunchKind::Kernel { function, grid: [blocks as u32, threads], sizes };
+    Ok((blocks > 0).then_some(Launch { node, buffers: op.buffers, work, undoes: op.undoes }))
 }
 
-fn steps(loaded: &Loaded, sizes: &Sizes) -> Result<Vec<Step>> {
+fn steps(loaded: &CudaProgram, sizes: &Sizes) -> Result<Vec<Launch>> {
     let mut steps = Vec::new();
     let mut is_replaced = false;
     for node in loaded.plan.graph().nodes() {
@@ -129,8 +134,8 @@ fn steps(loaded: &Loaded, sizes: &Sizes) -> Result<Vec<Step>> {
     Ok(steps)
 }
 
-impl Schedule {
-    pub fn new(loaded: &Arc<Loaded>, sizes: &Sizes) -> Result<Schedule> {
+impl CudaSchedule {
+    pub fn new(loaded: &Arc<CudaProgram>, sizes: &Sizes) -> Result<CudaSchedule> {
         let plan = loaded.plan.graph();
         let steps = steps(loaded, sizes)?;
         let mut spans: Vec<Option<(usize, usize)>> = vec![None; plan.node_count()];
@@ -150,32 +155,35 @@ impl Schedule {
             let overwritten = loaded.overwrites.iter().find(|pair| Some(pair.input) == input).map(|pair| pair.output);
             let output = overwritten.or_else(|| plan.outputs().iter().position(|id| *id == node.id()));
             homes.push(match (output, input, loaded.weights.get(&node.id()), spans[node.id().index()]) {
-                (Some(output), ..) => Home::Output(output),
-                (_, Some(input), ..) => Home::Input(input),
-                (_, _, Some(weight), _) => Home::Fixed(weight.memory.address),
+                (Some(output), ..) => DeviceHome::Output(output),
+                (_, Some(input), ..) => DeviceHome::Input(input),
+                (_, _, Some(weight), _) => DeviceHome::Fixed(weight.memory.address),
                 (.., Some(_)) if BufferOp::of(node)?.is_some_and(|buffer| buffer.kept) => {
-                    journals.push(Memory::new(&loaded.gpu.driver, bytes()?)?);
-                    Home::Fixed(journals[journals.len() - 1].address)
+                    journals.push(DeviceMemory::new(&loaded.gpu.driver, bytes()?)?);
+                    DeviceHome::Fixed(journals[journals.len() - 1].address)
                 }
                 (.., span) => {
                     if let Some((first, last)) = span {
                         temporaries.push((node.id(), Lifetime { bytes: bytes()?, first, last }));
                     }
-                    Home::Scratch(0)
+                    DeviceHome::Scratch(0)
                 }
             });
         }
         let slots = Slots::plan(&temporaries.iter().map(|(_, lifetime)| *lifetime).collect::<Vec<_>>());
         // cuBLASLt's workspace comes first.
-        let mut starts =
-            vec![if steps.iter().any(|step| matches!(step.work, Work::Product(_))) { WORKSPACE_BYTES } else { 0 }];
+        let mut starts = vec![if steps.iter().any(|step| matches!(step.work, LaunchKind::Product(_))) {
+            WORKSPACE_BYTES
+        } else {
+            0
+        }];
         slots.bytes.iter().for_each(|bytes| starts.push(starts[starts.len() - 1] + bytes.next_multiple_of(ALIGNMENT)));
         temporaries
             .iter()
             .zip(slots.of_value)
-            .for_each(|((id, _), slot)| homes[id.index()] = Home::Scratch(starts[slot]));
+            .for_each(|((id, _), slot)| homes[id.index()] = DeviceHome::Scratch(starts[slot]));
         let scratch_bytes = starts[starts.len() - 1];
-        Ok(Schedule {
+        Ok(CudaSchedule {
             steps,
             homes,
             scratch_bytes,
@@ -206,14 +214,14 @@ impl Schedule {
         let (words, pointers) = &mut self.arguments;
         words.clear();
         words.extend(step.buffers.iter().map(|buffer| match self.homes[buffer.index()] {
-            Home::Input(position) => call.inputs[position],
-            Home::Output(position) => call.outputs[position],
-            Home::Fixed(address) => address,
-            Home::Scratch(offset) => call.scratch + offset as Address,
+            DeviceHome::Input(position) => call.inputs[position],
+            DeviceHome::Output(position) => call.outputs[position],
+            DeviceHome::Fixed(address) => address,
+            DeviceHome::Scratch(offset) => call.scratch + offset as Address,
         }));
         match &step.work {
-            Work::Product(product) => product.launch(words, call.scratch, stream.handle, current),
-            Work::Kernel { function, grid, sizes } => {
+            LaunchKind::Product(product) => product.launch(words, call.scratch, stream.handle, current),
+            LaunchKind::Kernel { function, grid, sizes } => {
                 words.extend(sizes);
                 words.push(stream.fault.address());
                 words.push(first_site + step.node.index() as u64);
@@ -265,7 +273,7 @@ impl Schedule {
     }
 }
 
-impl Prepared for Schedule {
+impl Prepared for CudaSchedule {
     fn scratch_bytes(&self) -> usize {
         self.scratch_bytes
     }
@@ -304,7 +312,7 @@ impl Prepared for Schedule {
     }
 }
 
-impl Drop for Schedule {
+impl Drop for CudaSchedule {
     fn drop(&mut self) {
         self.forget_replay();
         self.attached.iter().filter(|_| !self.journals.is_empty()).for_each(|(stream, _)| stream.settle());

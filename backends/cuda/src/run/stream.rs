@@ -7,8 +7,8 @@ use depute_fusion::FusedOp;
 use depute_ir::NodeId;
 use depute_runtime::{Address, BackendError, Queue};
 
-use super::gpu::Memory;
-use super::loaded::Loaded;
+use super::gpu::DeviceMemory;
+use super::loaded::CudaProgram;
 use crate::api::{Driver, Fault, FaultRecord, Handle};
 use crate::plan::{BAD_INDEX, DIVISION_BY_ZERO, LaunchOp};
 use crate::{Error, Result};
@@ -45,9 +45,9 @@ impl Drop for Stream {
 
 pub struct StreamQueue {
     pub stream: Arc<Stream>,
-    allocations: BTreeMap<Address, Memory>,
+    allocations: BTreeMap<Address, DeviceMemory>,
     /// The delegates that have run here. A site is a position in this list and a node of that one's plan.
-    delegates: Vec<Arc<Loaded>>,
+    delegates: Vec<Arc<CudaProgram>>,
 }
 
 impl StreamQueue {
@@ -56,7 +56,7 @@ impl StreamQueue {
     }
 
     /// The site of the delegate's first node.
-    pub fn first_site(&mut self, delegate: &Arc<Loaded>) -> u64 {
+    pub fn first_site(&mut self, delegate: &Arc<CudaProgram>) -> u64 {
         let position = self.delegates.iter().position(|known| Arc::ptr_eq(known, delegate)).unwrap_or_else(|| {
             self.delegates.push(delegate.clone());
             self.delegates.len() - 1
@@ -96,7 +96,7 @@ impl StreamQueue {
 
 impl Queue for StreamQueue {
     fn allocate(&mut self, bytes: usize) -> Result<Address, BackendError> {
-        let memory = Memory::new(&self.stream.driver, bytes)?;
+        let memory = DeviceMemory::new(&self.stream.driver, bytes)?;
         Ok(self.allocations.entry(memory.address).or_insert(memory).address)
     }
 

@@ -1,6 +1,6 @@
 //! What the symbols' ranges prove about a dim, by interval arithmetic.
 
-use super::{Atom, Binary, Dim};
+use super::{Atom, Dim, Operator};
 
 /// `i64::MIN` and `i64::MAX` stand for the infinities.
 #[derive(Clone, Copy)]
@@ -58,9 +58,9 @@ impl Atom {
                 let a = left.bounds();
                 let b = right.bounds();
                 match kind {
-                    Binary::FloorDiv => a.floor_div(b),
-                    Binary::Min => Interval { low: a.low.min(b.low), high: a.high.min(b.high) },
-                    Binary::Max => Interval { low: a.low.max(b.low), high: a.high.max(b.high) },
+                    Operator::FloorDiv => a.floor_div(b),
+                    Operator::Min => Interval { low: a.low.min(b.low), high: a.high.min(b.high) },
+                    Operator::Max => Interval { low: a.low.max(b.low), high: a.high.max(b.high) },
                 }
             }
         }

@@ -1,6 +1,6 @@
 use std::fmt;
 
-use super::{Atom, Binary, Dim};
+use super::{Atom, Dim, Operator};
 
 /// Prints a Python expression, which the text form reads back.
 impl fmt::Display for Dim {
@@ -42,9 +42,9 @@ impl fmt::Display for Atom {
         };
         match self {
             Atom::Symbol(symbol) => write!(f, "{symbol}"),
-            Atom::Binary(Binary::FloorDiv, a, b) => write!(f, "({}//{})", operand(a), operand(b)),
-            Atom::Binary(Binary::Min, a, b) => write!(f, "min({a}, {b})"),
-            Atom::Binary(Binary::Max, a, b) => write!(f, "max({a}, {b})"),
+            Atom::Binary(Operator::FloorDiv, a, b) => write!(f, "({}//{})", operand(a), operand(b)),
+            Atom::Binary(Operator::Min, a, b) => write!(f, "min({a}, {b})"),
+            Atom::Binary(Operator::Max, a, b) => write!(f, "max({a}, {b})"),
         }
     }
 }

@@ -1,4 +1,4 @@
-use super::{Atom, Binary, Dim, Symbol, Term};
+use super::{Atom, Dim, Monomial, Operator, Symbol};
 
 /// The outermost operation of a [`Dim`], for code that writes sizes in another language.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,14 +19,14 @@ impl Dim {
     pub fn form(&self) -> Form {
         match self.polynomial() {
             [] => Form::Const(self.as_const().unwrap_or_default()),
-            [Term { factors, coefficient }] => match (&factors[0], &factors[1..], *coefficient) {
+            [Monomial { factors, coefficient }] => match (&factors[0], &factors[1..], *coefficient) {
                 (Atom::Symbol(symbol), [], 1) => Form::Symbol(symbol.clone()),
-                (Atom::Binary(Binary::FloorDiv, a, b), [], 1) => Form::FloorDiv(a.clone(), b.clone()),
-                (Atom::Binary(Binary::Min, a, b), [], 1) => Form::Min(a.clone(), b.clone()),
-                (Atom::Binary(Binary::Max, a, b), [], 1) => Form::Max(a.clone(), b.clone()),
+                (Atom::Binary(Operator::FloorDiv, a, b), [], 1) => Form::FloorDiv(a.clone(), b.clone()),
+                (Atom::Binary(Operator::Min, a, b), [], 1) => Form::Min(a.clone(), b.clone()),
+                (Atom::Binary(Operator::Max, a, b), [], 1) => Form::Max(a.clone(), b.clone()),
                 (first, rest, coefficient) => Form::Product(
                     Dim::atom(first.clone()),
-                    Dim::from_terms(vec![Term { factors: rest.to_vec(), coefficient }]),
+                    Dim::from_terms(vec![Monomial { factors: rest.to_vec(), coefficient }]),
                 ),
             },
             [first, rest @ ..] => Form::Sum(Dim::from_terms(rest.to_vec()), Dim::from_terms(vec![first.clone()])),

@@ -22,11 +22,11 @@ pub struct Dim(Repr);
 enum Repr {
     Const(i64),
     /// Sorted by factors, with no zero coefficient and at least one factor somewhere.
-    Polynomial(Arc<[Term]>),
+    Polynomial(Arc<[Monomial]>),
 }
 
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
-struct Term {
+struct Monomial {
     factors: Vec<Atom>,
     coefficient: i64,
 }
@@ -34,28 +34,29 @@ struct Term {
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 enum Atom {
     Symbol(Symbol),
-    Binary(Binary, Dim, Dim),
+    Binary(Operator, Dim, Dim),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-enum Binary {
+enum Operator {
     FloorDiv,
     Min,
     Max,
 }
 
-impl Binary {
+impl Operator {
     fn apply(self, a: i64, b: i64) -> Option<i64> {
         match self {
-            Binary::FloorDiv => Some(a.checked_div(b)? - i64::from(a % b != 0 && (a < 0) != (b < 0))),
-            Binary::Min => Some(a.min(b)),
-            Binary::Max => Some(a.max(b)),
+            Operator::FloorDiv => Some(a.checked_div(b)? - i64::from(a % b != 0 && (a < 0) != (b < 0))),
+            Operator::Min => Some(a.min(b)),
+            Operator::Max => Some(a.max(b)),
         }
     }
 }
 
 impl Dim {
-    /// The [`complexity`](Self::complexity) past which parsers refuse a size, since products of sums grow exponentially.
+    /// The [`complexity`](Self::complexity) past which parsers refuse a size, since products of sums grow
+    /// exponentially.
     #[doc(hidden)]
     pub const MOST_COMPLEX: usize = 2000;
 
@@ -79,12 +80,12 @@ impl Dim {
 
     /// The smaller of the two.
     pub fn at_most(&self, other: impl Into<Dim>) -> Dim {
-        self.extreme(other.into(), Binary::Min)
+        self.extreme(other.into(), Operator::Min)
     }
 
     /// The larger of the two.
     pub fn at_least(&self, other: impl Into<Dim>) -> Dim {
-        self.extreme(other.into(), Binary::Max)
+        self.extreme(other.into(), Operator::Max)
     }
 
     /// 1 if `self < other`, else 0.
@@ -103,8 +104,8 @@ impl Dim {
         dims.into_iter().fold(Dim::from(1), |product, dim| product * dim)
     }
 
-    fn extreme(&self, other: Dim, kind: Binary) -> Dim {
-        let wants_min = kind == Binary::Min;
+    fn extreme(&self, other: Dim, kind: Operator) -> Dim {
+        let wants_min = kind == Operator::Min;
         if self.surely_at_most(&other) {
             if wants_min { self.clone() } else { other }
         } else if other.surely_at_most(self) {
@@ -117,25 +118,25 @@ impl Dim {
     }
 
     fn atom(atom: Atom) -> Dim {
-        Dim(Repr::Polynomial(Arc::new([Term { factors: vec![atom], coefficient: 1 }])))
+        Dim(Repr::Polynomial(Arc::new([Monomial { factors: vec![atom], coefficient: 1 }])))
     }
 
     /// The terms of a symbolic dim; none for a constant.
-    fn polynomial(&self) -> &[Term] {
+    fn polynomial(&self) -> &[Monomial] {
         match &self.0 {
             Repr::Const(_) => &[],
             Repr::Polynomial(terms) => terms,
         }
     }
 
-    fn terms(&self) -> Cow<'_, [Term]> {
+    fn terms(&self) -> Cow<'_, [Monomial]> {
         match &self.0 {
-            Repr::Const(value) => Cow::Owned(vec![Term { factors: Vec::new(), coefficient: *value }]),
+            Repr::Const(value) => Cow::Owned(vec![Monomial { factors: Vec::new(), coefficient: *value }]),
             Repr::Polynomial(terms) => Cow::Borrowed(terms),
         }
     }
 
-    fn from_terms(mut terms: Vec<Term>) -> Dim {
+    fn from_terms(mut terms: Vec<Monomial>) -> Dim {
         terms.sort_by(|a, b| a.factors.cmp(&b.factors));
         terms.dedup_by(|next, kept| {
             let alike = next.factors == kept.factors;
@@ -178,7 +179,7 @@ impl Dim {
                 let products = pairs.map(|(a, b)| {
                     let mut factors = [a.factors.as_slice(), b.factors.as_slice()].concat();
                     factors.sort();
-                    Term { factors, coefficient: a.coefficient.saturating_mul(b.coefficient) }
+                    Monomial { factors, coefficient: a.coefficient.saturating_mul(b.coefficient) }
                 });
                 Dim::from_terms(products.collect())
             }

@@ -59,7 +59,8 @@ impl Node {
         }
     }
 
-    /// Whether this is a collective, a random op or an opaque write, or holds one. Such nodes must run in the graph's order.
+    /// Whether this is a collective, a random op or an opaque write, or holds one. Such nodes must run in the graph's
+    /// order.
     pub fn is_ordered(&self) -> bool {
         self.effect().is_some()
     }

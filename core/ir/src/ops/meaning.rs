@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::expansion::Expansion;
-use super::table::Shared;
+use super::table::ThreadSafe;
 use super::term::Term;
 use super::{Args, Control, FreshSizes, Measure, Op, promotion};
 use crate::error::invalid;
@@ -35,13 +35,13 @@ pub enum Kind {
 pub(super) enum Meaning {
     Composite(Box<dyn for<'c> Fn(&'c Expansion<'c>) -> Values + Send + Sync>),
     Pointwise(Box<dyn for<'r> Fn(&'r Rule<'r>) -> Expr<'r> + Send + Sync>),
-    View(View),
+    View(ViewRule),
     Primitive(Primitive),
     Control(Control),
     Opaque(Option<String>),
 }
 
-pub(super) struct View {
+pub(super) struct ViewRule {
     /// `None` if the result cannot be expressed as strides over this layout. A contiguous one always can.
     pub layout: fn(&Args<'_>, &Layout) -> Result<Option<Layout>>,
     /// The operand's value after its view has been given a new one.
@@ -67,8 +67,8 @@ pub(super) struct Primitive {
 
 impl Primitive {
     pub fn new(
-        shape: impl Fn(&Args<'_>, &mut FreshSizes) -> Result<Val> + Shared,
-        kernel: impl Fn(&Args<'_>) -> Result<Kernel> + Shared,
+        shape: impl Fn(&Args<'_>, &mut FreshSizes) -> Result<Val> + ThreadSafe,
+        kernel: impl Fn(&Args<'_>) -> Result<Kernel> + ThreadSafe,
     ) -> Primitive {
         Primitive {
             shape: Box::new(shape),

@@ -13,7 +13,7 @@ pub(super) fn register(table: &mut Table) {
     conversions(table);
 }
 
-fn unary(table: &mut Table, name: &str, define: impl for<'r> Fn(&'r Rule<'r>) -> Expr<'r> + super::table::Shared) {
+fn unary(table: &mut Table, name: &str, define: impl for<'r> Fn(&'r Rule<'r>) -> Expr<'r> + super::table::ThreadSafe) {
     table.pointwise(&format!("aten.{name}.default(Tensor self) -> Tensor"), define);
 }
 
@@ -22,7 +22,7 @@ fn binary(
     table: &mut Table,
     name: &str,
     extra: [&str; 2],
-    define: impl for<'r> Fn(&'r Rule<'r>) -> Expr<'r> + super::table::Shared + Copy,
+    define: impl for<'r> Fn(&'r Rule<'r>) -> Expr<'r> + super::table::ThreadSafe + Copy,
 ) {
     for (overload, extra) in ["Tensor", "Scalar"].into_iter().zip(extra) {
         table.pointwise(&format!("aten.{name}.{overload}(Tensor self, {overload} other{extra}) -> Tensor"), define);
@@ -226,17 +226,23 @@ fn activations(table: &mut Table) {
 }
 
 fn conversions(table: &mut Table) {
-    table.pointwise("aten._to_copy.default(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None, bool non_blocking=False, MemoryFormat? memory_format=None) -> Tensor", |f| {
-        let x = input(f);
-        f.gives(f.args.dtype("dtype").unwrap_or(f.dtype()));
-        x
-    });
-    table.pointwise("aten.scalar_tensor.default(Scalar s, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor", |f| {
-        let dtype = f.args.dtype("dtype").unwrap_or(DType::F32);
-        let [value] = f.common(["s"]);
-        // Numbers are doubles, and their common dtype of f32 would round them early.
-        f.computes(if f.is_float() { DType::F64 } else { DType::I64 });
-        f.gives(dtype);
-        value
-    });
+    table.pointwise(
+        "aten._to_copy.default(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None, bool non_blocking=False, MemoryFormat? memory_format=None) -> Tensor",
+        |f| {
+            let x = input(f);
+            f.gives(f.args.dtype("dtype").unwrap_or(f.dtype()));
+            x
+        },
+    );
+    table.pointwise(
+        "aten.scalar_tensor.default(Scalar s, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor",
+        |f| {
+            let dtype = f.args.dtype("dtype").unwrap_or(DType::F32);
+            let [value] = f.common(["s"]);
+            // Numbers are doubles, and their common dtype of f32 would round them early.
+            f.computes(if f.is_float() { DType::F64 } else { DType::I64 });
+            f.gives(dtype);
+            value
+        },
+    );
 }

@@ -93,7 +93,8 @@ impl Schema {
         self.returns.starts_with("Tensor(a")
     }
 
-    /// Whether a result shares memory only if the op's expansion makes it by views alone. The table writes `Tensor(a?)`.
+    /// Whether a result shares memory only if the op's expansion makes it by views alone. The table writes
+    /// `Tensor(a?)`.
     pub(crate) fn returns_view_only_at_times(&self) -> bool {
         self.returns.starts_with("Tensor(a?)")
     }

@@ -4,7 +4,7 @@ use hashbrown::HashMap;
 
 use super::axes::{self, AxisRule};
 use super::expansion::Expansion;
-use super::meaning::{Meaning, Primitive, View};
+use super::meaning::{Meaning, Primitive, ViewRule};
 use super::term::Term;
 use super::{Args, Definition, FreshSizes, Kernel, Op, Schema, composite, control, pointwise, primitive, views};
 use crate::once::Lazy;
@@ -43,8 +43,8 @@ fn short_name(name: &str) -> &str {
 }
 
 /// Bounds that every definition meets.
-pub(super) trait Shared: Send + Sync + 'static {}
-impl<T: Send + Sync + 'static> Shared for T {}
+pub(super) trait ThreadSafe: Send + Sync + 'static {}
+impl<T: Send + Sync + 'static> ThreadSafe for T {}
 
 impl Table {
     pub fn find(&self, name: &str) -> Option<&Op> {
@@ -63,14 +63,14 @@ impl Table {
         NewEntry(self.ops.last_mut().and_then(|op| Arc::get_mut(&mut op.0)).expect("the op has just been made"))
     }
 
-    pub fn pointwise(&mut self, schema: &str, define: impl for<'r> Fn(&'r Rule<'r>) -> Expr<'r> + Shared) {
+    pub fn pointwise(&mut self, schema: &str, define: impl for<'r> Fn(&'r Rule<'r>) -> Expr<'r> + ThreadSafe) {
         self.add(schema, Meaning::Pointwise(Box::new(define))).axes(axes::pointwise);
     }
 
     pub fn composite(
         &mut self,
         schema: &str,
-        expand: impl for<'c> Fn(&'c Expansion<'c>) -> Term<'c> + Shared,
+        expand: impl for<'c> Fn(&'c Expansion<'c>) -> Term<'c> + ThreadSafe,
     ) -> NewEntry<'_> {
         self.add(schema, Meaning::Composite(Box::new(move |c| Values::One(expand(c).id()))))
     }
@@ -79,7 +79,7 @@ impl Table {
     pub fn composite_many(
         &mut self,
         schema: &str,
-        expand: impl for<'c> Fn(&'c Expansion<'c>) -> Vec<Term<'c>> + Shared,
+        expand: impl for<'c> Fn(&'c Expansion<'c>) -> Vec<Term<'c>> + ThreadSafe,
     ) -> NewEntry<'_> {
         self.add(
             schema,
@@ -93,14 +93,14 @@ impl Table {
         layout: fn(&Args<'_>, &Layout) -> Result<Option<Layout>>,
         undo: for<'c> fn(&'c Expansion<'c>, Term<'c>) -> Term<'c>,
     ) -> NewEntry<'_> {
-        self.add(schema, Meaning::View(View { layout, undo }))
+        self.add(schema, Meaning::View(ViewRule { layout, undo }))
     }
 
     pub fn primitive(
         &mut self,
         schema: &str,
-        shape: impl Fn(&Args<'_>) -> Result<Val> + Shared,
-        kernel: impl Fn(&Args<'_>) -> Result<Kernel> + Shared,
+        shape: impl Fn(&Args<'_>) -> Result<Val> + ThreadSafe,
+        kernel: impl Fn(&Args<'_>) -> Result<Kernel> + ThreadSafe,
     ) -> NewEntry<'_> {
         self.add(schema, Meaning::Primitive(Primitive::new(move |args, _| shape(args), kernel)))
     }
@@ -109,9 +109,9 @@ impl Table {
     pub fn contraction(
         &mut self,
         schema: &str,
-        shape: impl Fn(&Args<'_>) -> Result<Val> + Shared,
+        shape: impl Fn(&Args<'_>) -> Result<Val> + ThreadSafe,
         depth: fn(&Args<'_>) -> Result<crate::Dim>,
-        kernel: impl Fn(&Args<'_>) -> Result<Kernel> + Shared,
+        kernel: impl Fn(&Args<'_>) -> Result<Kernel> + ThreadSafe,
     ) -> NewEntry<'_> {
         let primitive = Primitive { depth: Some(depth), ..Primitive::new(move |args, _| shape(args), kernel) };
         self.add(schema, Meaning::Primitive(primitive))
@@ -121,9 +121,9 @@ impl Table {
     pub fn update(
         &mut self,
         schema: &str,
-        shape: impl Fn(&Args<'_>) -> Result<Val> + Shared,
-        written: impl Fn(&Args<'_>) -> Result<super::Written> + Shared,
-        kernel: impl Fn(&Args<'_>) -> Result<Kernel> + Shared,
+        shape: impl Fn(&Args<'_>) -> Result<Val> + ThreadSafe,
+        written: impl Fn(&Args<'_>) -> Result<super::Written> + ThreadSafe,
+        kernel: impl Fn(&Args<'_>) -> Result<Kernel> + ThreadSafe,
     ) -> NewEntry<'_> {
         let primitive = Primitive::new(move |args, _| shape(args), kernel);
         self.add(schema, Meaning::Primitive(Primitive { written: Some(Box::new(written)), ..primitive }))
@@ -135,7 +135,7 @@ impl Table {
         schema: &str,
         shape: fn(&Args<'_>, &mut FreshSizes) -> Result<Val>,
         measure: fn(&[TensorRef<'_>]) -> i64,
-        kernel: impl Fn(&Args<'_>) -> Result<Kernel> + Shared,
+        kernel: impl Fn(&Args<'_>) -> Result<Kernel> + ThreadSafe,
     ) -> NewEntry<'_> {
         self.add(schema, Meaning::Primitive(Primitive { measure: Some(measure), ..Primitive::new(shape, kernel) }))
     }

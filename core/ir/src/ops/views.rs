@@ -34,13 +34,23 @@ pub(super) fn register(table: &mut Table) {
             },
         )
         .axes(axes::broadcast);
-    table.view("aten.slice.Tensor(Tensor(a) self, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor(a)", slice, |c, new| scattered(c, "slice_scatter", new)).axes(axes::moves_along_dim);
+    table
+        .view(
+            "aten.slice.Tensor(Tensor(a) self, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor(a)",
+            slice,
+            |c, new| scattered(c, "slice_scatter", new),
+        )
+        .axes(axes::moves_along_dim);
     table.view(
         "aten.diagonal.default(Tensor(a) self, int offset=0, int dim1=0, int dim2=1) -> Tensor(a)",
         diagonal,
         |c, new| scattered(c, "diagonal_scatter", new),
     );
-    table.view("aten.as_strided.default(Tensor(a) self, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None) -> Tensor(a)", as_strided, |c, new| scattered(c, "as_strided_scatter", new));
+    table.view(
+        "aten.as_strided.default(Tensor(a) self, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None) -> Tensor(a)",
+        as_strided,
+        |c, new| scattered(c, "as_strided_scatter", new),
+    );
     table.view(
         "aten.unfold.default(Tensor(a) self, int dimension, int size, int step) -> Tensor(a)",
         unfold,

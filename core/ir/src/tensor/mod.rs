@@ -125,7 +125,8 @@ impl Tensor {
         Ok(self.contiguous()?.as_ref()?.to_vec())
     }
 
-    /// Equal for live tensors that span the same bytes, such as a matrix and its transpose. It must not reach any output.
+    /// Equal for live tensors that span the same bytes, such as a matrix and its transpose. It must not reach any
+    /// output.
     #[doc(hidden)]
     pub fn stretch(&self) -> String {
         format!("{} {}..{}", self.storage.key(), self.layout.offset, self.layout.end())

@@ -24,10 +24,10 @@ pub trait Recipe: Send + Sync {
 
 /// Immutable bytes, shared by cloning.
 #[derive(Clone)]
-pub struct Storage(Source);
+pub struct Storage(Backing);
 
 #[derive(Clone)]
-enum Source {
+enum Backing {
     Shared(Owner, Range<usize>),
     Deferred(Arc<(Box<dyn Recipe>, OnceBox<Buffer>)>),
     Absent,
@@ -59,7 +59,7 @@ impl Storage {
     /// Takes over some bytes.
     pub fn new(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Storage {
         let len = owner.as_ref().len();
-        Storage(Source::Shared(Owner::Memory(Arc::new(owner)), 0..len))
+        Storage(Backing::Shared(Owner::Memory(Arc::new(owner)), 0..len))
     }
 
     /// Maps a file, or reads it if it is a pipe or otherwise cannot be mapped.
@@ -76,7 +76,7 @@ impl Storage {
             && let Ok(mapped) = MappedFile::new(&file, path)
         {
             let whole = 0..mapped.bytes().len();
-            return Ok(Storage(Source::Shared(Owner::File(Arc::new(mapped)), whole)));
+            return Ok(Storage(Backing::Shared(Owner::File(Arc::new(mapped)), whole)));
         }
         Storage::read_to_end(&mut file)
     }
@@ -93,7 +93,7 @@ impl Storage {
     }
 
     pub(crate) fn mapped_file(&self) -> Option<&Arc<MappedFile>> {
-        if let Source::Shared(Owner::File(file), _) = &self.0 { Some(file) } else { None }
+        if let Backing::Shared(Owner::File(file), _) = &self.0 { Some(file) } else { None }
     }
 
     /// The file that these bytes are mapped from, if any.
@@ -108,33 +108,33 @@ impl Storage {
 
     /// Bytes that `recipe` makes on first use.
     pub fn deferred(recipe: impl Recipe + 'static) -> Storage {
-        Storage(Source::Deferred(Arc::new((Box::new(recipe), OnceBox::new()))))
+        Storage(Backing::Deferred(Arc::new((Box::new(recipe), OnceBox::new()))))
     }
 
     /// The missing values of a weight on PyTorch's `meta` device.
     pub fn absent() -> Storage {
-        Storage(Source::Absent)
+        Storage(Backing::Absent)
     }
 
     /// Whether the values are missing.
     pub fn is_absent(&self) -> bool {
-        matches!(self.0, Source::Absent)
+        matches!(self.0, Backing::Absent)
     }
 
     /// The number of bytes.
     pub fn size(&self) -> usize {
         match &self.0 {
-            Source::Shared(_, range) => range.len(),
-            Source::Deferred(deferred) => deferred.0.size(),
-            Source::Absent => 0,
+            Backing::Shared(_, range) => range.len(),
+            Backing::Deferred(deferred) => deferred.0.size(),
+            Backing::Absent => 0,
         }
     }
 
     /// The bytes, made now if they were deferred.
     pub fn bytes(&self) -> Result<&[u8]> {
         match &self.0 {
-            Source::Shared(owner, range) => Ok(&owner.bytes()[range.clone()]),
-            Source::Deferred(deferred) => {
+            Backing::Shared(owner, range) => Ok(&owner.bytes()[range.clone()]),
+            Backing::Deferred(deferred) => {
                 let (recipe, made) = &**deferred;
                 let buffer = made.get_or_try_init(|| {
                     let mut buffer = Buffer::zeroed(recipe.size())?;
@@ -143,22 +143,22 @@ impl Storage {
                 })?;
                 Ok(buffer)
             }
-            Source::Absent => Err(invalid!("the model was saved without its weights, as one built on `meta` is")),
+            Backing::Absent => Err(invalid!("the model was saved without its weights, as one built on `meta` is")),
         }
     }
 
     /// A part of these bytes, without a copy. `None` if it lies outside them or they are not in memory.
     pub fn slice(&self, part: Range<usize>) -> Option<Storage> {
-        let Source::Shared(owner, range) = &self.0 else { return None };
+        let Backing::Shared(owner, range) = &self.0 else { return None };
         (part.start <= part.end && part.end <= range.len())
-            .then(|| Storage(Source::Shared(owner.clone(), range.start + part.start..range.start + part.end)))
+            .then(|| Storage(Backing::Shared(owner.clone(), range.start + part.start..range.start + part.end)))
     }
 
     /// Writes the bytes out without keeping deferred ones.
     pub fn write(&self, sink: &mut dyn Write) -> io::Result<()> {
         match &self.0 {
-            Source::Deferred(deferred) if deferred.1.get().is_none() => deferred.0.write(sink),
-            Source::Absent => Ok(()),
+            Backing::Deferred(deferred) if deferred.1.get().is_none() => deferred.0.write(sink),
+            Backing::Absent => Ok(()),
             _ => sink.write_all(self.bytes().map_err(io::Error::other)?),
         }
     }
@@ -173,9 +173,9 @@ impl Storage {
     #[doc(hidden)]
     pub fn key(&self) -> String {
         match &self.0 {
-            Source::Shared(owner, range) => format!("{:p}{range:?}", owner.address()),
-            Source::Deferred(deferred) => deferred.0.identity(),
-            Source::Absent => String::new(),
+            Backing::Shared(owner, range) => format!("{:p}{range:?}", owner.address()),
+            Backing::Deferred(deferred) => deferred.0.identity(),
+            Backing::Absent => String::new(),
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::{
     Result, Sizes, SourceFn, Storage, Strided, Symbol, Tensor, Val, Weight, WeightKind,
 };
 
-pub(super) struct Parser<'a> {
+pub(super) struct TextParser<'a> {
     pub lexer: Lexer<'a>,
     pub symbols: HashMap<String, Symbol>,
     builder: Builder,
@@ -20,7 +20,7 @@ pub(super) struct Parser<'a> {
 }
 
 /// What stands between a node's `=` and its metadata.
-enum Definition {
+enum NodeBody {
     Input,
     Weight { name: String, kind: WeightKind, values: Option<Arg> },
     GetItem(NodeId, usize),
@@ -32,7 +32,7 @@ impl FromStr for Program {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Program> {
-        let mut parser = Parser::new(text, &[]);
+        let mut parser = TextParser::new(text, &[]);
         let mut interface = Interface::default();
         while parser.lexer.eat("size") {
             parser.symbol()?;
@@ -46,10 +46,10 @@ impl FromStr for Program {
     }
 }
 
-impl<'a> Parser<'a> {
+impl<'a> TextParser<'a> {
     pub fn new(text: &'a str, symbols: &[Symbol]) -> Self {
         let symbols = symbols.iter().map(|symbol| (symbol.name().to_owned(), symbol.clone())).collect();
-        Parser { lexer: Lexer::new(text), symbols, builder: Builder::new(), names: HashMap::new() }
+        TextParser { lexer: Lexer::new(text), symbols, builder: Builder::new(), names: HashMap::new() }
     }
 
     pub fn graph(&mut self) -> Result<Graph> {
@@ -109,19 +109,19 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn definition(&mut self) -> Result<Definition> {
+    fn definition(&mut self) -> Result<NodeBody> {
         // State is told by its write-back; the word is there for the reader.
         self.lexer.eat("state");
         let word = self.lexer.word()?;
         if let Some(&(_, kind)) = WEIGHT_KINDS.iter().find(|(name, _)| *name == word) {
             let name = self.lexer.string()?;
             let values = if self.lexer.sees("[") { Some(self.arg()?) } else { None };
-            return Ok(Definition::Weight { name, kind, values });
+            return Ok(NodeBody::Weight { name, kind, values });
         }
         Ok(match word {
-            "input" => Definition::Input,
+            "input" => NodeBody::Input,
             "getitem" => match self.list("(", ")", Self::arg)?.as_slice() {
-                [Arg::Value(tuple), Arg::Int(index)] => Definition::GetItem(*tuple, Sizes::new().count(index)?),
+                [Arg::Value(tuple), Arg::Int(index)] => NodeBody::GetItem(*tuple, Sizes::new().count(index)?),
                 _ => return Err(self.lexer.error("getitem takes a tuple and a position")),
             },
             "opaque" => {
@@ -132,36 +132,36 @@ impl<'a> Parser<'a> {
                     Ok((name, this.arg()?))
                 })?;
                 let (names, args): (Vec<String>, _) = named.into_iter().unzip();
-                Definition::Call(Op::opaque(&target, names.iter().map(String::as_str), None), args)
+                NodeBody::Call(Op::opaque(&target, names.iter().map(String::as_str), None), args)
             }
             "call_delegate" => {
                 let mut delegate = Delegate::new(self.lexer.string()?, self.lexer.string()?, Vec::new(), Vec::new());
                 delegate.ops = self.list("[", "]", |this| {
                     Ok(DelegatedOp { name: "".into(), target: this.lexer.string()?.into(), origin: None })
                 })?;
-                Definition::Delegate(Box::new(delegate), self.list("(", ")", Self::operand)?)
+                NodeBody::Delegate(Box::new(delegate), self.list("(", ")", Self::operand)?)
             }
             op => {
                 let op = Op::find(op).ok_or_else(|| self.lexer.error(format!("unknown op {op}")))?;
-                Definition::Call(op.clone(), self.list("(", ")", Self::arg)?)
+                NodeBody::Call(op.clone(), self.list("(", ")", Self::arg)?)
             }
         })
     }
 
-    fn add(&mut self, name: &str, definition: Definition, val: Option<Val>, defines: Vec<Symbol>) -> Result<NodeId> {
+    fn add(&mut self, name: &str, definition: NodeBody, val: Option<Val>, defines: Vec<Symbol>) -> Result<NodeId> {
         let stated = || val.clone().ok_or_else(|| Error::Invalid(format!("%{name} needs a type")));
         let id = match definition {
-            Definition::Input => self.builder.input(name, stated()?),
-            Definition::Weight { name: path, kind, values } => {
+            NodeBody::Input => self.builder.input(name, stated()?),
+            NodeBody::Weight { name: path, kind, values } => {
                 self.builder.weight(name, Weight::new(path, kind, tensor(&stated()?, values)?))
             }
-            Definition::GetItem(tuple, index) => self.builder.get_item(tuple, index)?,
-            Definition::Call(op, args) if op.is_opaque() => self.builder.call_as(&op, args, stated()?, defines),
-            Definition::Call(op, args) => {
+            NodeBody::GetItem(tuple, index) => self.builder.get_item(tuple, index)?,
+            NodeBody::Call(op, args) if op.is_opaque() => self.builder.call_as(&op, args, stated()?, defines),
+            NodeBody::Call(op, args) => {
                 self.builder.offer_symbols(&defines);
                 self.builder.call_op(&op, args)?
             }
-            Definition::Delegate(mut delegate, operands) => {
+            NodeBody::Delegate(mut delegate, operands) => {
                 delegate.inputs = operands.iter().filter_map(|id| self.builder.node(*id).tensor().cloned()).collect();
                 delegate.outputs = stated()?.tensors().to_vec();
                 self.builder.call_delegate(delegate.into(), operands)

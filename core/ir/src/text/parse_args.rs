@@ -1,19 +1,19 @@
 //! Arguments, types and sizes of the text form.
 
-use super::parse::Parser;
+use super::parse::TextParser;
 use crate::{Arg, DType, Dim, Result, Symbol, TensorType, Val};
 
 impl Dim {
     /// Reads a dim as it is printed, over the given symbols.
     pub fn parse(text: &str, symbols: &[Symbol]) -> Result<Dim> {
-        let mut parser = Parser::new(text, symbols);
+        let mut parser = TextParser::new(text, symbols);
         let dim = parser.dim()?;
         parser.lexer.expect_end()?;
         Ok(dim)
     }
 }
 
-impl Parser<'_> {
+impl TextParser<'_> {
     pub fn list<T>(&mut self, open: &str, close: &str, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         self.lexer.expect(open)?;
         self.lexer.descend()?;

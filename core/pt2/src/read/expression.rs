@@ -19,17 +19,17 @@ const DEEPEST: usize = 100;
 ///
 /// `lookup` gets a symbol's name, or a whole reference such as `L['x'].size()[0]`.
 pub(super) fn evaluate(text: &str, lookup: &mut dyn FnMut(&str) -> Option<Dim>) -> Option<Number> {
-    let mut parser = Parser { rest: text.trim(), lookup, depth: 0 };
+    let mut parser = ExpressionParser { rest: text.trim(), lookup, depth: 0 };
     parser.level(0).filter(|_| parser.rest.is_empty())
 }
 
-struct Parser<'a> {
+struct ExpressionParser<'a> {
     rest: &'a str,
     lookup: &'a mut dyn FnMut(&str) -> Option<Dim>,
     depth: usize,
 }
 
-impl<'a> Parser<'a> {
+impl<'a> ExpressionParser<'a> {
     fn take(&mut self, length: usize) -> &'a str {
         let (token, rest) = self.rest.split_at(length);
         self.rest = rest.trim_start();

@@ -66,8 +66,8 @@ impl Reader<'_> {
         forced || from.dtype != to.dtype || from.device != to.device || source.strides != result.strides
     }
 
-    /// The `as_strided` ops count in the memory of their operand's base. This gives the call that memory as its operand,
-    /// and an offset within it. The result is the old operand's layout over the new one.
+    /// The `as_strided` ops count in the memory of their operand's base. This gives the call that memory as its
+    /// operand, and an offset within it. The result is the old operand's layout over the new one.
     pub fn index_memory(&mut self, scope: &Scope<'_>, node: &Node, args: &mut NamedArgs<'_>) -> Result<Layout> {
         let refusal = || unsupported!("`as_strided` on a tensor with gaps or repeats in its memory is not supported");
         let mut layout = self.first_operand_layout(scope, node).ok_or_else(refusal)?;

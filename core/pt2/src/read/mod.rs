@@ -23,7 +23,7 @@ use crate::schema::{Argument, ExportedProgram, InputSpec, OutputSpec, SCHEMA_MAJ
 use provenance::Provenance;
 use scope::{Binding, Reader, Scope};
 use symbols::Symbols;
-use weights::Weights;
+use weights::ArchiveWeights;
 
 pub(crate) fn program(archive: &mut Archive<'_>) -> Result<Program> {
     let exported = parse(archive)?;
@@ -33,7 +33,7 @@ pub(crate) fn program(archive: &mut Archive<'_>) -> Result<Program> {
     let mut interface = Interface::default();
     interface.extra_files = archive.extra_files()?;
 
-    let mut weights = Weights::open(archive)?;
+    let mut weights = ArchiveWeights::open(archive)?;
     let mut owned = HashMap::new();
     for spec in &module.signature.input_specs {
         match weight_of(spec) {

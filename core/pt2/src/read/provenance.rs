@@ -14,13 +14,13 @@ use crate::schema::Metadata;
 pub(super) struct Provenance {
     texts: HashSet<Arc<str>>,
     stacks: HashMap<String, Arc<[ModuleCall]>>,
-    instances: HashMap<(usize, Call), u32>,
+    instances: HashMap<(usize, StackEntry), u32>,
     counts: HashMap<Arc<str>, u32>,
 }
 
 /// What the nodes of one call have in common within one of the archive's graphs.
 #[derive(PartialEq, Eq, Hash)]
-enum Call {
+enum StackEntry {
     Module(Arc<[ModuleCall]>),
     Function(String),
 }
@@ -30,8 +30,10 @@ impl Provenance {
     pub fn origin(&mut self, metadata: &Metadata, graph: usize) -> Option<Arc<Origin>> {
         let stack = metadata.nn_module_stack.as_deref().map(|text| self.module_stack(text)).unwrap_or_default();
         let call = match stack.last().filter(|frame| is_stock_layer(&frame.class)) {
-            Some(frame) => Some((frame.class.clone(), Call::Module(stack.clone()))),
-            None => function_of(metadata).map(|(name, call)| (self.intern(name), Call::Function(call.to_owned()))),
+            Some(frame) => Some((frame.class.clone(), StackEntry::Module(stack.clone()))),
+            None => {
+                function_of(metadata).map(|(name, call)| (self.intern(name), StackEntry::Function(call.to_owned())))
+            }
         };
         let source_fn = call.map(|(kind, call)| {
             let count = self.counts.entry(kind.clone()).or_default();

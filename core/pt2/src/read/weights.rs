@@ -8,7 +8,7 @@ use crate::error::{damaged, unsupported};
 use crate::schema::{PayloadConfig, STRIDED, SymValue, TensorMeta};
 
 /// The parameters, buffers and constants of an archive.
-pub(super) struct Weights<'a, 'f> {
+pub(super) struct ArchiveWeights<'a, 'f> {
     archive: &'a mut Archive<'f>,
     folders: Vec<(&'static str, PayloadConfig)>,
     /// How far into each entry any weight reaches, in bytes.
@@ -24,7 +24,7 @@ fn layout(name: &str, meta: &TensorMeta) -> Result<Strided> {
     Ok(Strided { shape: counts(&meta.sizes)?, strides: counts(&meta.strides)?, offset: count(&meta.storage_offset)? })
 }
 
-impl<'a, 'f> Weights<'a, 'f> {
+impl<'a, 'f> ArchiveWeights<'a, 'f> {
     pub fn open(archive: &'a mut Archive<'f>) -> Result<Self> {
         let mut folders = Vec::<(_, PayloadConfig)>::new();
         let mut reaches = HashMap::new();
@@ -39,7 +39,7 @@ impl<'a, 'f> Weights<'a, 'f> {
                 *reach = payload.tensor_meta.as_ref().and_then(bytes).unwrap_or(0).max(*reach);
             }
         }
-        Ok(Weights { archive, folders, reaches })
+        Ok(ArchiveWeights { archive, folders, reaches })
     }
 
     /// The values, and whether they require a gradient.

@@ -9,7 +9,7 @@ use super::frame::{Frame, recycle};
 use super::memory::byte_count;
 use super::step::{Resources, mismatch};
 use crate::Result;
-use crate::plan::Plan;
+use crate::plan::GraphPlan;
 
 /// Changed weights may keep a loop from ever ending, so it checks their files this often.
 const PASSES_PER_FILE_CHECK: usize = 256;
@@ -36,7 +36,7 @@ fn is_true(tensor: TensorRef<'_>) -> bool {
 }
 
 impl Bodies {
-    pub fn new(control: Control, bodies: &[Arc<Plan>]) -> Bodies {
+    pub fn new(control: Control, bodies: &[Arc<GraphPlan>]) -> Bodies {
         let (shapes, next, arguments) = Default::default();
         Bodies { control, frames: bodies.iter().cloned().map(Frame::new).collect(), shapes, next, arguments }
     }

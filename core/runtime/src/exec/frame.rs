@@ -8,14 +8,14 @@ use depute_ir::{Buffer, TensorMut, TensorRef};
 use super::connection::DeviceBuffer;
 use super::control::Bodies;
 use super::fork::WritingState;
-use super::memory::Memory;
-use super::step::{Cache, Resources, mismatch};
+use super::memory::FrameMemory;
+use super::step::{PreparedCache, Resources, mismatch};
 use crate::Result;
-use crate::plan::{Action, Plan, Step};
+use crate::plan::{Action, GraphPlan, PlannedStep};
 
 pub(crate) struct Frame {
-    pub plan: Arc<Plan>,
-    pub memory: Memory,
+    pub plan: Arc<GraphPlan>,
+    pub memory: FrameMemory,
     steps: Vec<StepState>,
     /// How many of the first steps may have overwritten state in this call. A child process may come to read it.
     steps_to_undo: AtomicUsize,
@@ -26,7 +26,7 @@ pub(crate) struct Frame {
 }
 
 enum StepState {
-    Plain(Cache),
+    Plain(PreparedCache),
     Control(Box<Bodies>),
 }
 
@@ -38,13 +38,13 @@ pub fn recycle<T, U>(mut used: Vec<T>) -> Vec<U> {
 }
 
 impl Frame {
-    pub fn new(plan: Arc<Plan>) -> Frame {
-        let state = |step: &Step| match &step.action {
+    pub fn new(plan: Arc<GraphPlan>) -> Frame {
+        let state = |step: &PlannedStep| match &step.action {
             Action::Control(control, bodies) => StepState::Control(Box::new(Bodies::new(*control, bodies))),
-            _ => StepState::Plain(Cache::default()),
+            _ => StepState::Plain(PreparedCache::default()),
         };
         let shapes = plan.values.iter().map(|value| value.tensor.static_shape().unwrap_or_default()).collect();
-        let memory = Memory {
+        let memory = FrameMemory {
             buffers: (0..plan.buffer_count).map(|_| Buffer::default()).collect(),
             device_buffers: vec![DeviceBuffer::default(); plan.buffer_count],
             shapes,
@@ -149,7 +149,7 @@ impl Frame {
     fn prepare(
         &mut self,
         index: usize,
-        step: &Step,
+        step: &PlannedStep,
         inputs: &[TensorRef<'_>],
         resources: &mut Resources,
     ) -> Result<()> {
@@ -180,7 +180,7 @@ impl Frame {
     fn execute(
         &mut self,
         index: usize,
-        step: &Step,
+        step: &PlannedStep,
         inputs: &[TensorRef<'_>],
         resources: &mut Resources,
     ) -> Result<()> {

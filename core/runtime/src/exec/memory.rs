@@ -3,11 +3,11 @@
 use depute_ir::{Buffer, DType, TensorMut, TensorRef};
 
 use super::connection::{Connection, DeviceBuffer};
-use super::step::{Ready, Resources};
-use crate::plan::{Place, Plan, Step, ValueId};
+use super::step::{PreparedStep, Resources};
+use crate::plan::{GraphPlan, Place, PlannedStep, ValueId};
 use crate::{Address, Result};
 
-pub(crate) struct Memory {
+pub(crate) struct FrameMemory {
     pub buffers: Vec<Buffer>,
     /// For each buffer, what stands in for it if its values are on a device.
     pub device_buffers: Vec<DeviceBuffer>,
@@ -19,9 +19,9 @@ pub(crate) fn byte_count(dtype: DType, shape: &[usize]) -> usize {
     shape.iter().fold(dtype.size(), |bytes, size| bytes.saturating_mul(*size))
 }
 
-impl Memory {
+impl FrameMemory {
     /// A value's tensor. It has no bytes if it is on a device, or while its buffer is lent out as a result.
-    pub fn tensor<'a>(&'a self, plan: &'a Plan, value: ValueId, inputs: &[TensorRef<'a>]) -> TensorRef<'a> {
+    pub fn tensor<'a>(&'a self, plan: &'a GraphPlan, value: ValueId, inputs: &[TensorRef<'a>]) -> TensorRef<'a> {
         let dtype = plan.values[value].tensor.dtype;
         let shape = &self.shapes[value][..];
         let bytes = match &plan.values[value].place {
@@ -32,14 +32,14 @@ impl Memory {
         TensorRef { dtype, shape, bytes }
     }
 
-    fn address(&self, plan: &Plan, value: ValueId) -> Address {
+    fn address(&self, plan: &GraphPlan, value: ValueId) -> Address {
         plan.buffer_of(value).map_or(0, |buffer| self.device_buffers[buffer].address)
     }
 
     /// Copies one value over another of the same type that has a buffer. At most one device is involved.
     pub fn copy(
         &mut self,
-        plan: &Plan,
+        plan: &GraphPlan,
         [from, to]: [ValueId; 2],
         inputs: &[TensorRef<'_>],
         connections: &mut [Connection],
@@ -68,7 +68,13 @@ impl Memory {
     }
 
     /// Makes room for a step's results and its scratch.
-    pub fn reserve(&mut self, plan: &Plan, step: &Step, ready: &Ready, resources: &mut Resources) -> Result<()> {
+    pub fn reserve(
+        &mut self,
+        plan: &GraphPlan,
+        step: &PlannedStep,
+        ready: &PreparedStep,
+        resources: &mut Resources,
+    ) -> Result<()> {
         match step.location {
             None => resources.scratch.reserve(ready.scratch_bytes())?,
             Some(connection) => resources.connections[connection].reserve_scratch(ready.scratch_bytes())?,
@@ -88,27 +94,27 @@ impl Memory {
         Ok(())
     }
 
-    pub fn locate(&self, plan: &Plan, step: &Step, addresses: &mut Vec<Address>) {
+    pub fn locate(&self, plan: &GraphPlan, step: &PlannedStep, addresses: &mut Vec<Address>) {
         if step.location.is_some() {
             addresses.clear();
             addresses.extend(step.operands.iter().chain(&step.results).map(|value| self.address(plan, *value)));
         }
     }
 
-    pub fn take_results(&mut self, plan: &Plan, step: &Step, taken: &mut Vec<Buffer>) {
+    pub fn take_results(&mut self, plan: &GraphPlan, step: &PlannedStep, taken: &mut Vec<Buffer>) {
         let buffers = step.results.iter().filter_map(|value| plan.buffer_of(*value));
         taken.extend(buffers.map(|buffer| std::mem::take(&mut self.buffers[buffer])));
     }
 
-    pub fn return_results(&mut self, plan: &Plan, step: &Step, taken: &mut Vec<Buffer>) {
+    pub fn return_results(&mut self, plan: &GraphPlan, step: &PlannedStep, taken: &mut Vec<Buffer>) {
         let buffers = step.results.iter().filter_map(|value| plan.buffer_of(*value));
         buffers.zip(taken.drain(..)).for_each(|(buffer, contents)| self.buffers[buffer] = contents);
     }
 
     pub fn results<'a>(
         &'a self,
-        plan: &'a Plan,
-        step: &'a Step,
+        plan: &'a GraphPlan,
+        step: &'a PlannedStep,
         taken: &'a mut [Buffer],
     ) -> impl Iterator<Item = TensorMut<'a>> {
         step.results.iter().zip(taken).map(|(value, buffer)| {

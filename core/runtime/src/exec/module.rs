@@ -6,7 +6,7 @@ use depute_ir::{Graph, NodeView, Op, Program, TensorMut, TensorRef, passes};
 use hashbrown::HashMap;
 
 use super::inputs;
-use crate::plan::Plan;
+use crate::plan::GraphPlan;
 use crate::{BackendError, Device, Error, Loader, Result, Session};
 
 pub(crate) type CustomKernel =
@@ -23,7 +23,7 @@ pub struct Runtime {
 #[derive(Clone)]
 pub struct Module {
     pub(crate) program: Program,
-    pub(crate) plan: Arc<Plan>,
+    pub(crate) plan: Arc<GraphPlan>,
     pub(crate) devices: Vec<Arc<dyn Device>>,
 }
 
@@ -87,7 +87,7 @@ impl Runtime {
         let decomposed = passes::decompose(program.graph(), |_| false)?;
         let primitive: Graph = passes::remove_dead_nodes(passes::merge_nested_updates(decomposed)?);
         let mut devices = Vec::new();
-        let plan = Arc::new(Plan::new(Arc::new(primitive), self, &mut devices)?);
+        let plan = Arc::new(GraphPlan::new(Arc::new(primitive), self, &mut devices)?);
         Ok(Module { program: program.clone(), plan, devices })
     }
 

@@ -5,7 +5,7 @@ use depute_ir::{Buffer, Dim, MappedFiles, NodeView, Sizes, Symbol, TensorMut, Te
 
 use super::connection::Connection;
 use super::interrupt::Interrupt;
-use crate::plan::{Action, Plan, Step, failure};
+use crate::plan::{Action, GraphPlan, PlannedStep, failure};
 use crate::{Address, Context, DeviceCall, Error, Prepared, Profile, Result, Workers};
 
 /// How many sets of sizes a step stays ready for.
@@ -25,7 +25,7 @@ pub(crate) struct Resources {
 }
 
 impl Resources {
-    fn context(&mut self, step: &Step) -> Context<'_> {
+    fn context(&mut self, step: &PlannedStep) -> Context<'_> {
         let device = step.location.map(|location| {
             let connection = &mut self.connections[location];
             let (inputs, outputs) = self.addresses.split_at(step.operands.len());
@@ -72,7 +72,7 @@ impl Resources {
     }
 }
 
-pub(crate) struct Ready {
+pub(crate) struct PreparedStep {
     key: Vec<Option<i64>>,
     pub shapes: Vec<Vec<usize>>,
     runner: Runner,
@@ -88,21 +88,21 @@ enum Runner {
 
 /// A step's preparations, the latest first.
 #[derive(Default)]
-pub(crate) struct Cache(Vec<Ready>);
+pub(crate) struct PreparedCache(Vec<PreparedStep>);
 
-impl Cache {
-    pub fn latest(&mut self) -> Option<&mut Ready> {
+impl PreparedCache {
+    pub fn latest(&mut self) -> Option<&mut PreparedStep> {
         self.0.first_mut()
     }
 
     /// `shapes` holds the shape of each of the plan's values.
     pub fn ready(
         &mut self,
-        plan: &Plan,
-        step: &Step,
+        plan: &GraphPlan,
+        step: &PlannedStep,
         shapes: &[Vec<usize>],
         resources: &Resources,
-    ) -> Result<&mut Ready> {
+    ) -> Result<&mut PreparedStep> {
         let key = || step.symbols.iter().map(|symbol| resources.sizes.get(symbol));
         match self.0.iter().position(|ready| key().eq(ready.key.iter().copied())) {
             Some(position) => self.0[..=position].rotate_right(1),
@@ -112,7 +112,10 @@ impl Cache {
                 let results = step.results.iter().map(|value| resources.sizes.shape(&plan.values[*value].tensor.shape));
                 let shapes = results.collect::<Result<_, _>>().map_err(|error| error.at(node))?;
                 self.0.truncate(KEPT - 1);
-                self.0.insert(0, Ready { key: key().collect(), shapes, runner: Runner::new(node, step, resources)? });
+                self.0.insert(
+                    0,
+                    PreparedStep { key: key().collect(), shapes, runner: Runner::new(node, step, resources)? },
+                );
             }
         }
         Ok(&mut self.0[0])
@@ -120,7 +123,7 @@ impl Cache {
 }
 
 /// The verifier lets two symbolic sizes pass if they may be equal. Here it shows whether they are.
-fn check_operands(node: NodeView<'_>, step: &Step, shapes: &[Vec<usize>], resources: &Resources) -> Result<()> {
+fn check_operands(node: NodeView<'_>, step: &PlannedStep, shapes: &[Vec<usize>], resources: &Resources) -> Result<()> {
     let declared: Vec<_> = match &step.action {
         Action::Copy => node.tensor().into_iter().collect(),
         Action::Delegate(delegate, _) => delegate.inputs.iter().collect(),
@@ -141,7 +144,7 @@ pub(crate) fn mismatch(declared: &depute_ir::TensorType, shape: &[usize], node: 
 }
 
 impl Runner {
-    fn new(node: NodeView<'_>, step: &Step, resources: &Resources) -> Result<Runner> {
+    fn new(node: NodeView<'_>, step: &PlannedStep, resources: &Resources) -> Result<Runner> {
         Ok(match &step.action {
             Action::Delegate(delegate, executable) => {
                 let prepared = guarded(|| executable.prepare(&resources.sizes, resources.workers.count()));
@@ -154,11 +157,11 @@ impl Runner {
     }
 }
 
-impl Ready {
+impl PreparedStep {
     pub fn run(
         &mut self,
         node: NodeView<'_>,
-        step: &Step,
+        step: &PlannedStep,
         inputs: &[TensorRef<'_>],
         outputs: &mut [TensorMut<'_>],
         resources: &mut Resources,
@@ -185,7 +188,7 @@ impl Ready {
         if let Runner::Delegate(prepared) = &self.runner { prepared.scratch_bytes() } else { 0 }
     }
 
-    pub fn undo(&mut self, step: &Step, outputs: &mut [TensorMut<'_>], resources: &mut Resources) -> Result<()> {
+    pub fn undo(&mut self, step: &PlannedStep, outputs: &mut [TensorMut<'_>], resources: &mut Resources) -> Result<()> {
         let (Runner::Delegate(prepared), Action::Delegate(delegate, _)) = (&mut self.runner, &step.action) else {
             return Ok(());
         };

@@ -28,12 +28,12 @@ pub struct Workers {
 /// The threads of one process.
 struct Pool {
     process: Process,
-    shared: Arc<Shared>,
+    shared: Arc<PoolState>,
     threads: Vec<JoinHandle<()>>,
 }
 
 #[derive(Default)]
-struct Shared {
+struct PoolState {
     job: AtomicPtr<()>,
     shares: Vec<Share>,
     finished: AtomicUsize,
@@ -56,7 +56,7 @@ impl Share {
     }
 }
 
-impl Shared {
+impl PoolState {
     /// Runs tasks until none is left to begin, and says whether there was any.
     fn work(&self, worker: usize) -> bool {
         let mut done = 0;
@@ -143,7 +143,7 @@ impl Pool {
     fn start(count: usize) -> Pool {
         let process = Process::current();
         let shares = (0..count).map(|_| Share::default()).collect();
-        let shared = Arc::new(Shared { shares, ..Shared::default() });
+        let shared = Arc::new(PoolState { shares, ..PoolState::default() });
         let spawn = |worker: usize| {
             let shared = shared.clone();
             thread::Builder::new().name(format!("depute-{worker}")).spawn(move || shared.serve(worker)).ok()

@@ -12,16 +12,16 @@ use hashbrown::HashMap;
 use crate::exec::module::CustomKernel;
 use crate::{BackendError, Device, Error, Executable, Lifetime, Loader, Result, Runtime, Slots};
 
-/// A position in [`Plan::values`].
+/// A position in [`GraphPlan::values`].
 pub(crate) type ValueId = usize;
 
 /// The position of a device among the module's, or `None` for the host.
 pub(crate) type Location = Option<usize>;
 
-pub(crate) struct Plan {
+pub(crate) struct GraphPlan {
     pub graph: Arc<Graph>,
-    pub values: Vec<Value>,
-    pub steps: Vec<Step>,
+    pub values: Vec<PlannedValue>,
+    pub steps: Vec<PlannedStep>,
     /// The value of each input; `None` for one that is a size.
     pub inputs: Vec<Option<ValueId>>,
     pub outputs: Vec<ValueId>,
@@ -34,7 +34,7 @@ pub(crate) struct Plan {
     moved: HashMap<(ValueId, Location), ValueId>,
 }
 
-pub(crate) struct Value {
+pub(crate) struct PlannedValue {
     pub tensor: TensorType,
     pub place: Place,
     pub location: Location,
@@ -47,7 +47,7 @@ pub(crate) enum Place {
     Buffer(usize),
 }
 
-pub(crate) struct Step {
+pub(crate) struct PlannedStep {
     pub node: NodeId,
     pub action: Action,
     /// Where its results are. Its operands are there too, unless it is a copy.
@@ -66,19 +66,28 @@ pub(crate) enum Action {
     Reference,
     Custom(Arc<CustomKernel>),
     Delegate(Arc<Delegate>, Box<dyn Executable>),
-    Control(Control, Vec<Arc<Plan>>),
+    Control(Control, Vec<Arc<GraphPlan>>),
     Copy,
 }
 
 /// The place of a result until memory is planned.
 const UNPLACED: Place = Place::Buffer(usize::MAX);
 
-impl Plan {
+impl GraphPlan {
     /// `devices` gains those that the graph's delegates use.
-    pub fn new(graph: Arc<Graph>, runtime: &Runtime, devices: &mut Vec<Arc<dyn Device>>) -> Result<Plan> {
+    pub fn new(graph: Arc<Graph>, runtime: &Runtime, devices: &mut Vec<Arc<dyn Device>>) -> Result<GraphPlan> {
         let (values, steps, inputs, outputs, state, write_backs, moved) = Default::default();
-        let mut plan =
-            Plan { graph: graph.clone(), values, steps, inputs, outputs, state, write_backs, buffer_count: 0, moved };
+        let mut plan = GraphPlan {
+            graph: graph.clone(),
+            values,
+            steps,
+            inputs,
+            outputs,
+            state,
+            write_backs,
+            buffer_count: 0,
+            moved,
+        };
         let actions = graph.nodes().map(|node| action(node, runtime, devices)).collect::<Result<Vec<_>>>()?;
         let mut spaces: Vec<Location> = actions.iter().map(|action| space_of(action.as_ref()?, devices)).collect();
         // State lives where its next value is made, so that it never has to move.
@@ -132,7 +141,7 @@ impl Plan {
             self.add_step(node, action, location, operands, node.val.tensors().len());
         }
         let first = self.values.len();
-        let value = |tensor: &TensorType| Value { tensor: tensor.clone(), place: place.clone(), location };
+        let value = |tensor: &TensorType| PlannedValue { tensor: tensor.clone(), place: place.clone(), location };
         self.values.extend(node.val.tensors().iter().map(value));
         Ok(first)
     }
@@ -153,7 +162,7 @@ impl Plan {
 
     fn add_copy(&mut self, node: NodeView<'_>, value: ValueId, location: Location) -> ValueId {
         self.add_step(node, Action::Copy, location, vec![value], 1);
-        self.values.push(Value { tensor: self.values[value].tensor.clone(), place: UNPLACED, location });
+        self.values.push(PlannedValue { tensor: self.values[value].tensor.clone(), place: UNPLACED, location });
         self.values.len() - 1
     }
 
@@ -176,7 +185,7 @@ impl Plan {
         };
         let overwrites = declared.iter().map(|pair| (*pair, false)).collect();
         let results = (self.values.len()..).take(result_count).collect();
-        self.steps.push(Step {
+        self.steps.push(PlannedStep {
             node: node.id(),
             action,
             location,
@@ -311,7 +320,7 @@ fn action(node: NodeView<'_>, runtime: &Runtime, devices: &mut Vec<Arc<dyn Devic
     }
     let Some(op) = node.op() else { return Ok(None) };
     if let Some(control) = op.control() {
-        let bodies = node.bodies().map(|body| Plan::new(body.clone(), runtime, devices).map(Arc::new));
+        let bodies = node.bodies().map(|body| GraphPlan::new(body.clone(), runtime, devices).map(Arc::new));
         return Ok(Some(Action::Control(control, bodies.collect::<Result<_>>()?)));
     }
     let custom = runtime.kernel(op).filter(|_| op.is_opaque());

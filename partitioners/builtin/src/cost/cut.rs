@@ -5,7 +5,7 @@ use petgraph::algo::dinics;
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, EdgeRef};
 
-use super::problem::Problem;
+use super::problem::PlacementProblem;
 
 /// The search stops when its cuts have seen this many nodes in all. That keeps lowering quick and repeatable.
 const PATIENCE: usize = 60_000;
@@ -14,7 +14,7 @@ const UNITS: f64 = 1e12;
 const UNBOUNDED: u128 = 1 << 100;
 
 /// The cheapest sides if only the `allowed` weights may be on the device, and each byte there costs `rent` seconds.
-fn cut(problem: &Problem, allowed: &[bool], rent: f64) -> Vec<bool> {
+fn cut(problem: &PlacementProblem, allowed: &[bool], rent: f64) -> Vec<bool> {
     let mut network = DiGraph::<(), u128>::new();
     let nodes: Vec<NodeIndex> = problem.host.iter().map(|_| network.add_node(())).collect();
     let device = network.add_node(());
@@ -54,20 +54,20 @@ fn cut(problem: &Problem, allowed: &[bool], rent: f64) -> Vec<bool> {
     sides
 }
 
-struct Search<'a> {
-    problem: &'a Problem,
+struct CutSearch<'a> {
+    problem: &'a PlacementProblem,
     best: (f64, Vec<bool>),
     effort: usize,
 }
 
-pub fn cheapest(problem: &Problem) -> Vec<bool> {
+pub fn cheapest(problem: &PlacementProblem) -> Vec<bool> {
     let mut all = vec![true; problem.held.len()];
     let none = vec![false; problem.host.len()];
     let unbounded = cut(problem, &all, 0.0);
     if problem.memory(&unbounded) <= problem.budget {
         return unbounded;
     }
-    let mut search = Search { problem, best: (problem.seconds(&none).total(), none), effort: 0 };
+    let mut search = CutSearch { problem, best: (problem.seconds(&none).total(), none), effort: 0 };
     // The lowest rent at which the weights fit picks those that gain most for their size.
     let mut low = 1e-15f64;
     let mut high = 1e-3f64;
@@ -96,7 +96,7 @@ pub fn cheapest(problem: &Problem) -> Vec<bool> {
     search.best.1
 }
 
-impl Search<'_> {
+impl CutSearch<'_> {
     /// Gives the sides if they would be the best so far but do not fit.
     fn consider(&mut self, allowed: &[bool]) -> Option<Vec<bool>> {
         self.effort += self.problem.host.len();

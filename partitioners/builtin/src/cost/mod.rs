@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use depute_ir::{Graph, NodeView, Program};
 use depute_lower::{Backend, DeviceProfile, GraphView, Partitioner, PluginError, Tags};
 
+use problem::PlacementProblem;
 pub use problem::Prediction;
-use problem::Problem;
 
 /// A backend with the speed of its device.
 #[derive(Clone)]
@@ -68,7 +68,7 @@ impl CostPartitioner {
     /// device cannot run one of them, or cannot hold their weights.
     pub fn predict(&self, graph: &Graph, on_device: impl Fn(NodeView<'_>) -> bool) -> Prediction {
         let sides: Vec<bool> = graph.nodes().map(|node| node.op().is_some() && on_device(node)).collect();
-        Problem::new(graph, &self.device, &self.host, self.budget()).predict(&sides)
+        PlacementProblem::new(graph, &self.device, &self.host, self.budget()).predict(&sides)
     }
 
     fn budget(&self) -> f64 {
@@ -94,7 +94,8 @@ impl Partitioner for CostPartitioner {
         let mut spent = self.spent.lock().unwrap_or_else(PoisonError::into_inner);
         let path = graph.nodes().next().map(|first| view.path_of(first)).unwrap_or_default();
         spent.retain(|other, _| !view.enclosing().is_empty() && *other != path);
-        let problem = Problem::new(graph, &self.device, &self.host, self.budget() - spent.values().sum::<f64>());
+        let problem =
+            PlacementProblem::new(graph, &self.device, &self.host, self.budget() - spent.values().sum::<f64>());
         let sides = cut::cheapest(&problem);
         let [device, host] = self.names();
         spent.insert(path, problem.memory(&sides));
@@ -118,7 +119,7 @@ impl Partitioner for CostPartitioner {
     }
 
     fn notes(&self, program: &Program) -> Vec<String> {
-        let problem = Problem::new(program.graph(), &self.device, &self.host, self.budget());
+        let problem = PlacementProblem::new(program.graph(), &self.device, &self.host, self.budget());
         let [device, host] = self.names();
         let chosen = problem.predict(&cut::cheapest(&problem));
         let alone = problem.predict(&vec![false; program.graph().node_count()]);

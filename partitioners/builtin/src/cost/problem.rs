@@ -42,7 +42,7 @@ pub struct Held {
 }
 
 /// A side is `true` for the device. After the graph's nodes comes one for the caller.
-pub struct Problem {
+pub struct PlacementProblem {
     pub host: Vec<f64>,
     /// Infinite for what cannot move.
     pub device: Vec<f64>,
@@ -51,8 +51,8 @@ pub struct Problem {
     pub budget: f64,
 }
 
-impl Problem {
-    pub fn new(graph: &Graph, device: &Priced, host: &Priced, budget: f64) -> Problem {
+impl PlacementProblem {
+    pub fn new(graph: &Graph, device: &Priced, host: &Priced, budget: f64) -> PlacementProblem {
         let caller = graph.node_count();
         let mut on_host = host.seconds_by_node(graph);
         let mut on_device = device.seconds_by_node(graph);
@@ -99,7 +99,7 @@ impl Problem {
         }
         on_host.push(0.0);
         on_device.push(f64::INFINITY);
-        Problem { host: on_host, device: on_device, flows, held, budget }
+        PlacementProblem { host: on_host, device: on_device, flows, held, budget }
     }
 
     pub fn can_move(&self, node: usize) -> bool {

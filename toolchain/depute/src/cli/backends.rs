@@ -24,7 +24,7 @@ pub(super) struct List {
 }
 
 #[derive(serde::Serialize)]
-struct Row<'a> {
+struct BackendRow<'a> {
     name: &'a str,
     usable: bool,
     /// What it runs on, or why it cannot run.
@@ -40,15 +40,15 @@ impl List {
             PendingFile::write(path, |sink| super::print_json(sink, &profile))?.commit()?;
         }
         let row = |name| match backends.probe(name) {
-            Ok(detail) => Row { name, usable: true, detail },
-            Err(cause) => Row { name, usable: false, detail: cause.to_string() },
+            Ok(detail) => BackendRow { name, usable: true, detail },
+            Err(cause) => BackendRow { name, usable: false, detail: cause.to_string() },
         };
-        let rows: Vec<Row<'_>> = backends.names().map(row).collect();
+        let rows: Vec<BackendRow<'_>> = backends.names().map(row).collect();
         if self.json {
             return super::print_json(out, &rows);
         }
         let width = rows.iter().map(|row| row.name.len()).max().unwrap_or(0);
-        for Row { name, usable, detail } in rows {
+        for BackendRow { name, usable, detail } in rows {
             let state = if usable { "usable" } else { "lowers, but cannot run here" };
             writeln!(out, "{name:width$}  {state}{}{detail}", if detail.is_empty() { "" } else { ": " })?;
         }
@@ -56,7 +56,7 @@ impl List {
     }
 }
 
-type Step<'a> = &'a dyn Fn(&mut Builder, NodeId) -> depute_ir::Result<NodeId>;
+type SelfTest<'a> = &'a dyn Fn(&mut Builder, NodeId) -> depute_ir::Result<NodeId>;
 
 /// Each figure comes from a small program that nothing else limits.
 fn measure(backends: &Backends, threads: usize) -> Result<DeviceProfile> {
@@ -66,7 +66,7 @@ fn measure(backends: &Backends, threads: usize) -> Result<DeviceProfile> {
             Ok(())
         })
     };
-    let seconds = |shape: [usize; 2], steps: usize, step: Step<'_>| {
+    let seconds = |shape: [usize; 2], steps: usize, step: SelfTest<'_>| {
         let mut builder = Builder::new();
         let x = builder.input("x", TensorType::new(DType::F32, shape));
         let result = (0..steps).try_fold(x, |x, _| step(&mut builder, x))?;
@@ -90,15 +90,15 @@ fn measure(backends: &Backends, threads: usize) -> Result<DeviceProfile> {
         let weight = builder.constant("weight", ones(&[width, width])?);
         builder.call("aten.linear", args![x, weight])
     };
-    let norm: Step<'_> = &|builder, x| builder.call("aten.rms_norm", args![x, [256]]);
-    let three_small_kernels: Step<'_> = &|builder, x| {
+    let norm: SelfTest<'_> = &|builder, x| builder.call("aten.rms_norm", args![x, [256]]);
+    let three_small_kernels: SelfTest<'_> = &|builder, x| {
         let product = linear(builder, x, 16)?;
         let normalized = builder.call("aten.softmax.int", args![x, 1])?;
         let turned = builder.call("aten.permute", args![product, [1, 0]])?;
         let turned = builder.call("aten.view", args![turned, [4, 16]])?;
         builder.call("aten.add.Tensor", args![turned, normalized])
     };
-    let linear: Step<'_> = &|builder, x| linear(builder, x, 1024);
+    let linear: SelfTest<'_> = &|builder, x| linear(builder, x, 1024);
     let rounded = |figure: f64| (figure * 100.0).round() / 100.0;
     let gflops = 2.0 * 128.0 * 1024.0 * 1024.0 / seconds([128, 1024], 4, linear)?;
     let memory_gbps = 4.0 * 1024.0 * 1024.0 / seconds([1, 1024], 96, linear)?;

@@ -40,7 +40,7 @@ struct Timing {
     runs: usize,
     threads: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
-    profile: Option<profile::Summary>,
+    profile: Option<profile::ProfileSummary>,
 }
 
 impl Bench {
@@ -77,7 +77,7 @@ impl Bench {
 
         times.sort_by(f64::total_cmp);
         let runs = times.len();
-        let profile = self.profile.then(|| profile::Summary::of(&events));
+        let profile = self.profile.then(|| profile::ProfileSummary::of(&events));
         let timing =
             Timing { median_ms: times[runs / 2], min_ms: times[0], max_ms: times[runs - 1], runs, threads, profile };
         if self.json {

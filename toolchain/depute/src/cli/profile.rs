@@ -14,22 +14,22 @@ const MOST_ROWS: usize = 12;
 
 /// Milliseconds by name, the most first. Fused work counts for the module of the op that it was fused into.
 #[derive(serde::Serialize)]
-pub(super) struct Summary {
-    delegates: Vec<Row>,
-    modules: Vec<Row>,
-    ops: Vec<Row>,
+pub(super) struct ProfileSummary {
+    delegates: Vec<ProfileRow>,
+    modules: Vec<ProfileRow>,
+    ops: Vec<ProfileRow>,
 }
 
 #[derive(serde::Serialize)]
-struct Row {
+struct ProfileRow {
     name: String,
     ms: f64,
 }
 
-fn totals<'a>(events: impl Iterator<Item = &'a Event>, name: fn(&Event) -> String) -> Vec<Row> {
+fn totals<'a>(events: impl Iterator<Item = &'a Event>, name: fn(&Event) -> String) -> Vec<ProfileRow> {
     let mut sums = BTreeMap::<String, f64>::new();
     events.for_each(|event| *sums.entry(name(event)).or_default() += event.duration.as_secs_f64() * 1e3);
-    let mut rows: Vec<Row> = sums.into_iter().map(|(name, ms)| Row { name, ms }).collect();
+    let mut rows: Vec<ProfileRow> = sums.into_iter().map(|(name, ms)| ProfileRow { name, ms }).collect();
     rows.sort_by(|a, b| b.ms.total_cmp(&a.ms));
     rows
 }
@@ -44,11 +44,11 @@ fn module(event: &Event) -> String {
         .to_owned()
 }
 
-impl Summary {
-    pub fn of(events: &[Event]) -> Summary {
+impl ProfileSummary {
+    pub fn of(events: &[Event]) -> ProfileSummary {
         let steps = events.iter().filter(|event| !event.is_inner);
         let work = || events.iter().filter(|event| event.backend.is_none());
-        Summary {
+        ProfileSummary {
             delegates: totals(steps, |event| {
                 event.backend.as_ref().map_or("not delegated".into(), |backend| format!("{} ({backend})", event.name))
             }),

@@ -11,7 +11,8 @@ use crate::{Backends, Plan, Result, Target};
 #[derive(clap::Args)]
 pub(super) struct Routing {
     /// BACKEND[:KEY=VALUE[,VALUE]...]..., one delegation for each, in order. Keys: source_fn, op, module, except_op,
-    /// except_module, min_nodes, max_regions, max_weight_mb, regions, option. Or `auto`, with the keys backend, profile, memory_mb
+    /// except_module, min_nodes, max_regions, max_weight_mb, regions, option. Or `auto`, with the keys backend,
+    /// profile, memory_mb
     #[arg(long = "to", value_name = "TARGET", default_value = "cpu")]
     targets: Vec<String>,
     /// Follow a plan that `explain --save-plan` wrote, in place of targets

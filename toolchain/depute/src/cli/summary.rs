@@ -10,14 +10,17 @@ use depute_lower::LeftNode;
 const MOST_ROWS: usize = 8;
 
 #[derive(Clone, Copy, Default)]
-struct Work {
+struct WorkShare {
     nodes: usize,
     flops: f64,
 }
 
-impl std::iter::Sum for Work {
-    fn sum<I: Iterator<Item = Work>>(parts: I) -> Work {
-        parts.fold(Work::default(), |sum, part| Work { nodes: sum.nodes + part.nodes, flops: sum.flops + part.flops })
+impl std::iter::Sum for WorkShare {
+    fn sum<I: Iterator<Item = WorkShare>>(parts: I) -> WorkShare {
+        parts.fold(WorkShare::default(), |sum, part| WorkShare {
+            nodes: sum.nodes + part.nodes,
+            flops: sum.flops + part.flops,
+        })
     }
 }
 
@@ -27,12 +30,12 @@ pub(super) fn counted(count: usize, noun: &str) -> String {
 
 pub(super) fn print(out: &mut dyn Write, program: &Program, left: &[LeftNode]) -> Result<()> {
     let delegates = program.graph().delegates();
-    let mut rows: Vec<(String, Work)> = delegates
+    let mut rows: Vec<(String, WorkShare)> = delegates
         .iter()
         .map(|delegate| {
             (
                 format!("{} ({})", delegate.name, delegate.backend),
-                Work { nodes: delegate.ops.len(), flops: delegate.flops as f64 },
+                WorkShare { nodes: delegate.ops.len(), flops: delegate.flops as f64 },
             )
         })
         .collect();
@@ -44,12 +47,12 @@ pub(super) fn print(out: &mut dyn Write, program: &Program, left: &[LeftNode]) -
     let mut undelegated = Vec::new();
     program.graph().walk(&mut |node| {
         let flops = |op: &depute_ir::Op| if op.control().is_some() { 0.0 } else { node.flops() as f64 };
-        undelegated.extend(node.op().map(|op| Work { nodes: 1, flops: flops(op) }));
+        undelegated.extend(node.op().map(|op| WorkShare { nodes: 1, flops: flops(op) }));
     });
     rows.push(("not delegated".into(), undelegated.into_iter().sum()));
 
     writeln!(out, "{}", counted(delegates.len(), "delegate"))?;
-    let total: Work = rows.iter().map(|(_, work)| *work).sum();
+    let total: WorkShare = rows.iter().map(|(_, work)| *work).sum();
     let width = rows.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
     for (label, work) in rows {
         let of_nodes = 100.0 * work.nodes as f64 / total.nodes.max(1) as f64;

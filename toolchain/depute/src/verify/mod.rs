@@ -37,8 +37,8 @@ pub struct Verdict {
 
 /// Runs `planned`, which a [dry run](depute_lower::Mode::DRY_RUN) with these `reports` gave, on the reference kernels.
 ///
-/// Each region is also compiled, and run on the same values. So an error is found where it is made, and does not spread.
-/// Results are compared as [`difference`] does, with an allowance for terms that cancel.
+/// Each region is also compiled, and run on the same values. So an error is found where it is made, and does not
+/// spread. Results are compared as [`difference`] does, with an allowance for terms that cancel.
 pub fn delegates(
     planned: &Program,
     reports: &[Report],

@@ -68,7 +68,8 @@ impl DepthwiseRow<'_> {
         for column in (0..self.width).step_by(ABREAST) {
             let reach = |edge: usize| edge.saturating_sub(column * STRIDE).min(span);
             let inside = (1 << reach(self.across.padding + self.image_width)) - (1 << reach(self.across.padding));
-            // SAFETY: `inside` has a bit for each input that lies in the image, and each call stays within the channels.
+            // SAFETY: `inside` has a bit for each input that lies in the image, and each call stays within the
+            // channels.
             unsafe {
                 if inside == (1 << span) - 1 {
                     for channel in (0..whole).step_by(V::LANES) {

@@ -7,13 +7,13 @@ use depute_ir::ops::Window;
 
 use super::depthwise::DepthwiseRow;
 use crate::kernels::reduce::fold::Fold;
-use crate::kernels::{Epilogue, Kernel, Machine, Value};
+use crate::kernels::{CpuKernel, Epilogue, Machine, PlannedTensor};
 use crate::simd::{Routine, Vector, math};
 
 /// The pixels that share each load of a weight.
 const ABREAST: usize = 4;
 
-pub enum Combine {
+pub enum WindowReduction {
     Max,
     Mean {
         counts_padding: bool,
@@ -21,17 +21,17 @@ pub enum Combine {
     },
     /// The weight is `[tap, channel]` and the bias `[channel]`, both contiguous.
     Weighted {
-        weight: Value,
-        bias: Option<Value>,
+        weight: PlannedTensor,
+        bias: Option<PlannedTensor>,
     },
 }
 
 pub struct Windowed {
-    combine: Combine,
+    combine: WindowReduction,
     /// `[batch, row, column, channel]`.
-    input: Value,
+    input: PlannedTensor,
     /// `[pixel, channel]` and contiguous.
-    output: Value,
+    output: PlannedTensor,
     epilogue: Epilogue,
     windows: [Window; 2],
     /// For each output row and for each output column, the taps that lie in the image.
@@ -40,11 +40,11 @@ pub struct Windowed {
 
 impl Windowed {
     pub fn new(
-        combine: Combine,
-        input: Value,
+        combine: WindowReduction,
+        input: PlannedTensor,
         windows: [Window; 2],
         counts: [usize; 2],
-        output: Value,
+        output: PlannedTensor,
         epilogue: Epilogue,
     ) -> Windowed {
         let taps = [0, 1].map(|axis| {
@@ -61,7 +61,7 @@ impl Windowed {
     }
 }
 
-impl Kernel for Windowed {
+impl CpuKernel for Windowed {
     fn scratch(&self) -> usize {
         self.epilogue.scratch()
     }
@@ -70,7 +70,7 @@ impl Kernel for Windowed {
         let height = self.taps[0].len();
         let width = self.taps[1].len();
         let channels = self.input.shape()[3];
-        let (weight, bias) = if let Combine::Weighted { weight, bias } = &self.combine {
+        let (weight, bias) = if let WindowReduction::Weighted { weight, bias } = &self.combine {
             (Some(weight), bias.as_ref())
         } else {
             (None, None)
@@ -81,7 +81,7 @@ impl Kernel for Windowed {
             for row in rows {
                 let image = task.memory.first::<f32>(&self.input).wrapping_add(row / height * self.input.strides()[0]);
                 let output = task.memory.first::<f32>(&self.output).wrapping_add(row * width * channels);
-                let whole = Row { kernel: self, row: row % height, image, weight, bias, output };
+                let whole = WindowRow { kernel: self, row: row % height, image, weight, bias, output };
                 // SAFETY: the pointers are the kernel's values, and the row is this task's alone.
                 unsafe {
                     match whole.as_depthwise() {
@@ -97,7 +97,7 @@ impl Kernel for Windowed {
 }
 
 /// One output row of one image.
-struct Row<'a> {
+struct WindowRow<'a> {
     kernel: &'a Windowed,
     row: usize,
     image: *const f32,
@@ -110,21 +110,21 @@ const MAX: u8 = 0;
 const MEAN: u8 = 1;
 const WEIGHTED: u8 = 2;
 
-impl Routine for Row<'_> {
+impl Routine for WindowRow<'_> {
     #[inline(always)]
     unsafe fn run<V: Vector>(&self) {
         // SAFETY: as for this routine.
         unsafe {
             match self.kernel.combine {
-                Combine::Max => self.columns::<V, MAX>(),
-                Combine::Mean { .. } => self.columns::<V, MEAN>(),
-                Combine::Weighted { .. } => self.columns::<V, WEIGHTED>(),
+                WindowReduction::Max => self.columns::<V, MAX>(),
+                WindowReduction::Mean { .. } => self.columns::<V, MEAN>(),
+                WindowReduction::Weighted { .. } => self.columns::<V, WEIGHTED>(),
             }
         }
     }
 }
 
-impl<'a> Row<'a> {
+impl<'a> WindowRow<'a> {
     fn clamp(&self) -> (f32, f32) {
         self.kernel.epilogue.clamp.unwrap_or((f32::NEG_INFINITY, f32::INFINITY))
     }
@@ -254,7 +254,8 @@ impl<'a> Row<'a> {
 
     #[inline(always)]
     fn divisor(&self, column: usize) -> f32 {
-        let Windowed { combine: Combine::Mean { counts_padding, divisor }, windows, taps, input, .. } = self.kernel
+        let Windowed { combine: WindowReduction::Mean { counts_padding, divisor }, windows, taps, input, .. } =
+            self.kernel
         else {
             return 1.0;
         };

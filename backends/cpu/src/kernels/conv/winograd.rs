@@ -10,7 +10,7 @@ use depute_ir::{DType, Result};
 
 use crate::fused::PANEL;
 use crate::kernels::gemm::block::{Block, Right};
-use crate::kernels::{Epilogue, Kernel, Machine, Task, Value, share};
+use crate::kernels::{CpuKernel, Epilogue, Machine, PlannedTensor, Task, share};
 use crate::simd::{Routine, Vector, math};
 
 const PATCH: usize = 6;
@@ -24,13 +24,13 @@ const FEWEST_PATCHES: usize = 12;
 
 pub struct Winograd {
     /// `[batch, row, column, channel]` with dense channels, not padded.
-    input: Value,
+    input: PlannedTensor,
     /// `[point, panel, channel, PANEL]`, from [`transform_filters`].
-    filters: Value,
-    bias: Option<Value>,
+    filters: PlannedTensor,
+    bias: Option<PlannedTensor>,
     epilogue: Epilogue,
     /// `[pixel, channel]` and contiguous.
-    output: Value,
+    output: PlannedTensor,
     size: [usize; 2],
     padding: [usize; 2],
     patch_tasks: usize,
@@ -76,8 +76,8 @@ impl Winograd {
 
     /// The values are the input, the filters and the output, for sizes for which it [`pays`](Self::pays).
     pub fn new(
-        [input, filters, output]: [Value; 3],
-        bias: Option<Value>,
+        [input, filters, output]: [PlannedTensor; 3],
+        bias: Option<PlannedTensor>,
         epilogue: Epilogue,
         size: [usize; 2],
         padding: [usize; 2],
@@ -153,7 +153,7 @@ impl Winograd {
     }
 }
 
-impl Kernel for Winograd {
+impl CpuKernel for Winograd {
     fn scratch(&self) -> usize {
         self.epilogue.scratch().max(POINTS * (self.point_strides().0 + self.point_strides().1))
     }

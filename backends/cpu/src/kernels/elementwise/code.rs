@@ -14,7 +14,7 @@ use crate::options::Arithmetic;
 use crate::simd::{Routine, Vector, math};
 
 /// An expression for known sizes.
-pub struct Code {
+pub struct LoopCode {
     /// The last gives the result.
     pub(in crate::kernels) operations: Vec<Operation>,
 }
@@ -63,14 +63,14 @@ fn without_unused(mut operations: Vec<Operation>) -> Vec<Operation> {
 
 /// Where an operation's values are. The position is masked, so that a number reads the same lanes throughout.
 #[derive(Clone, Copy)]
-struct Source {
+struct Register {
     first: *const f32,
     mask: usize,
 }
 
-impl Code {
+impl LoopCode {
     /// `operands` is the number of grids that it will be given.
-    pub fn new(expression: &Expression, operands: usize, sizes: &Sizes, arithmetic: Arithmetic) -> Result<Code> {
+    pub fn new(expression: &Expression, operands: usize, sizes: &Sizes, arithmetic: Arithmetic) -> Result<LoopCode> {
         let operation = |instruction: &Instruction| match *instruction {
             Instruction::Step(Step::Operand(operand)) if operand < operands => Ok(Operation::Load(operand)),
             Instruction::Step(Step::Float(value)) => Ok(Operation::Number([value as f32; 16])),
@@ -84,19 +84,19 @@ impl Code {
         let mut operations =
             expression.instructions[..=expression.result].iter().map(operation).collect::<Result<Vec<_>>>()?;
         idioms::recognize(&mut operations, arithmetic);
-        Ok(Code { operations: without_unused(operations) })
+        Ok(LoopCode { operations: without_unused(operations) })
     }
 
     /// The floats that a run needs: a register for each operation, and the table of sources.
     pub fn scratch(&self) -> usize {
-        self.operations.len() * (BLOCK + size_of::<Source>() / size_of::<f32>())
+        self.operations.len() * (BLOCK + size_of::<Register>() / size_of::<f32>())
     }
 }
 
-/// Every grid holds `rows` by `columns` elements, at most [`BLOCK`], and `scratch` holds [`Code::scratch`] floats. The
-/// output may be one of the operands, and otherwise overlaps none.
+/// Every grid holds `rows` by `columns` elements, at most [`BLOCK`], and `scratch` holds [`LoopCode::scratch`] floats.
+/// The output may be one of the operands, and otherwise overlaps none.
 pub struct Evaluate<'a> {
-    pub code: &'a Code,
+    pub code: &'a LoopCode,
     pub operands: &'a [Grid],
     pub output: Grid,
     pub rows: usize,
@@ -129,16 +129,16 @@ impl Routine for Evaluate<'_> {
         let writes_directly = output.dtype == DType::F32 && output.is_run(rows, columns);
         // SAFETY: a register holds a block, an operation refers only to earlier ones, and those have set their sources.
         unsafe {
-            let sources = scratch.add(code.operations.len() * BLOCK).cast::<Source>();
+            let sources = scratch.add(code.operations.len() * BLOCK).cast::<Register>();
             for (index, operation) in code.operations.iter().enumerate() {
                 let target = if index + 1 == code.operations.len() && writes_directly {
                     output.first.cast()
                 } else {
                     scratch.add(index * BLOCK)
                 };
-                let mut source = Source { first: target, mask: usize::MAX };
+                let mut source = Register { first: target, mask: usize::MAX };
                 match operation {
-                    Operation::Number(lanes) => source = Source { first: lanes.as_ptr(), mask: 0 },
+                    Operation::Number(lanes) => source = Register { first: lanes.as_ptr(), mask: 0 },
                     Operation::Load(operand) => {
                         source.first = self.load::<V>(operands[*operand], scratch.add(index * BLOCK))
                     }
@@ -158,7 +158,7 @@ impl Routine for Evaluate<'_> {
                         // It was found in terms of a value that is no number, and so has a whole block.
                         let activation = *activation;
                         let from = (*sources.add(*x)).first;
-                        Activate { activation, from, to: target, stride: count, rows: 1, columns: count }.run::<V>()
+                        V::call(&Activate { activation, from, to: target, stride: count, rows: 1, columns: count })
                     }
                     Operation::Select(condition, a, b) => {
                         let condition = *sources.add(*condition);
@@ -193,7 +193,7 @@ impl Evaluate<'_> {
         unsafe {
             match from.dtype {
                 DType::F32 if from.is_run(rows, columns) => return from.first.cast(),
-                DType::F32 => Move { from, to: self.register(register, usize::MAX), rows, columns }.run::<V>(),
+                DType::F32 => V::call(&Move { from, to: self.register(register, usize::MAX), rows, columns }),
                 _ => {
                     let (rows, columns) =
                         if from.is_run(rows, columns) { (1, rows * columns) } else { (rows, columns) };
@@ -208,7 +208,7 @@ impl Evaluate<'_> {
     }
 
     #[inline(always)]
-    unsafe fn store<V: Vector>(&self, result: Source) {
+    unsafe fn store<V: Vector>(&self, result: Register) {
         let Evaluate { output, rows, columns, .. } = *self;
         // SAFETY: the result and the output both hold the block.
         unsafe {
@@ -220,7 +220,7 @@ impl Evaluate<'_> {
                     narrow::<V>(result.first.add((row * columns) & result.mask), output.from(row, column), columns);
                 }
             } else if result.first != output.first.cast_const().cast() {
-                Move { from: self.register(result.first, result.mask), to: output, rows, columns }.run::<V>();
+                V::call(&Move { from: self.register(result.first, result.mask), to: output, rows, columns });
             }
         }
     }
@@ -228,7 +228,7 @@ impl Evaluate<'_> {
 
 /// Whether every value is a number in `low..=high`.
 #[inline(always)]
-unsafe fn lies_in<V: Vector>(x: Source, count: usize, low: f32, high: f32) -> bool {
+unsafe fn lies_in<V: Vector>(x: Register, count: usize, low: f32, high: f32) -> bool {
     let mut outside = V::splat(0.0);
     let whole = count - count % V::LANES;
     // SAFETY: the source holds `count` values.
@@ -242,7 +242,7 @@ unsafe fn lies_in<V: Vector>(x: Source, count: usize, low: f32, high: f32) -> bo
 }
 
 #[inline(always)]
-unsafe fn unary<V: Vector>(function: Unary, x: Source, target: *mut f32, count: usize) {
+unsafe fn unary<V: Vector>(function: Unary, x: Register, target: *mut f32, count: usize) {
     // SAFETY: the source and the target hold `count` values.
     unsafe {
         match function {
@@ -271,7 +271,7 @@ unsafe fn unary<V: Vector>(function: Unary, x: Source, target: *mut f32, count: 
 }
 
 #[inline(always)]
-unsafe fn binary<V: Vector>(function: Binary, a: Source, b: Source, target: *mut f32, count: usize) {
+unsafe fn binary<V: Vector>(function: Binary, a: Register, b: Register, target: *mut f32, count: usize) {
     let yes = V::splat(1.0);
     let no = V::splat(0.0);
     // SAFETY: the sources and the target hold `count` values.

@@ -7,38 +7,38 @@ use depute_ir::formula::Binary;
 use super::activation::{Activate, Activation};
 use super::code::{Evaluate, Operation};
 use crate::kernels::walk::{BLOCK, Grid, MOST_GRIDS};
-use crate::kernels::{Code, Task, Value};
+use crate::kernels::{LoopCode, PlannedTensor, Task};
 
 /// Every value is a matrix of the result's shape.
 #[derive(Default)]
 pub struct Epilogue {
     /// Added in registers. Its columns are dense.
-    pub(in crate::kernels) residual: Option<Value>,
+    pub(in crate::kernels) residual: Option<PlannedTensor>,
     /// The bounds that are then applied in registers.
     pub(in crate::kernels) clamp: Option<(f32, f32)>,
     /// Applied in place of those bounds, to finished blocks.
     activation: Option<Activation>,
     /// Whatever does not fit that form, with the operands that follow the result itself.
-    general: Option<(Code, Vec<Value>)>,
+    general: Option<(LoopCode, Vec<PlannedTensor>)>,
 }
 
 impl Epilogue {
     /// The kernel must add the residual and apply the bounds, and then [`finish`](Self::finish).
-    pub fn new(code: Code, extras: Vec<Value>) -> Epilogue {
+    pub fn new(code: LoopCode, extras: Vec<PlannedTensor>) -> Epilogue {
         Epilogue::simple(&code, &extras).unwrap_or_else(|| Epilogue::general(code, extras))
     }
 
     /// For a kernel that adds no residual.
-    pub fn without_residual(code: Code, extras: Vec<Value>) -> Epilogue {
+    pub fn without_residual(code: LoopCode, extras: Vec<PlannedTensor>) -> Epilogue {
         Epilogue::simple(&code, &[]).unwrap_or_else(|| Epilogue::general(code, extras))
     }
 
-    fn general(code: Code, extras: Vec<Value>) -> Epilogue {
+    fn general(code: LoopCode, extras: Vec<PlannedTensor>) -> Epilogue {
         Epilogue { general: Some((code, extras)), ..Epilogue::default() }
     }
 
     /// `None` unless it has the form `activation(result + residual)`, where either step may be missing.
-    fn simple(code: &Code, extras: &[Value]) -> Option<Epilogue> {
+    fn simple(code: &LoopCode, extras: &[PlannedTensor]) -> Option<Epilogue> {
         let (at, clamp, activation) = match *code.operations.last()? {
             Operation::Activate(Activation::Clamp { low, high }, x) => (x, Some((low, high)), None),
             Operation::Activate(activation, x) => (x, None, Some(activation)),
@@ -76,7 +76,7 @@ impl Epilogue {
     pub(in crate::kernels) unsafe fn finish(
         &self,
         task: Task<'_>,
-        output: &Value,
+        output: &PlannedTensor,
         rows: Range<usize>,
         columns: Range<usize>,
     ) {

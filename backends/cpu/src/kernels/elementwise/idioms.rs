@@ -11,7 +11,7 @@ type Cubic = [f32; 4];
 
 /// A value in terms of one earlier value, `x`.
 #[derive(Clone, Copy)]
-enum Form {
+enum Idiom {
     Polynomial(Cubic),
     Gated(Gated),
 }
@@ -44,13 +44,13 @@ pub fn recognize(operations: &mut [Operation], arithmetic: Arithmetic) {
     let original = operations.to_vec();
     // The earliest `x` comes last, since it covers the most.
     for x in (0..original.len()).rev().filter(|x| !matches!(original[*x], Operation::Number(_))) {
-        let mut forms: Vec<Option<Form>> = Vec::with_capacity(original.len());
+        let mut forms: Vec<Option<Idiom>> = Vec::with_capacity(original.len());
         for (index, operation) in original.iter().enumerate() {
             let form = match index == x {
-                true => Some(Form::Polynomial([0.0, 1.0, 0.0, 0.0])),
+                true => Some(Idiom::Polynomial([0.0, 1.0, 0.0, 0.0])),
                 false => form(operation, &forms).filter(|_| is_allowed(operation)),
             };
-            if let Some(Form::Gated(gated)) = form
+            if let Some(Idiom::Gated(gated)) = form
                 && let Some(activation) = gated.as_activation()
             {
                 operations[index] = Operation::Activate(activation, x);
@@ -60,31 +60,31 @@ pub fn recognize(operations: &mut [Operation], arithmetic: Arithmetic) {
     }
 }
 
-fn form(operation: &Operation, earlier: &[Option<Form>]) -> Option<Form> {
+fn form(operation: &Operation, earlier: &[Option<Idiom>]) -> Option<Idiom> {
     let gated = |gate, inner: Cubic, scale, shift| {
-        (inner[1..] != [0.0; 3]).then_some(Form::Gated(Gated { gate, inner, scale, shift, times_x: false }))
+        (inner[1..] != [0.0; 3]).then_some(Idiom::Gated(Gated { gate, inner, scale, shift, times_x: false }))
     };
     match *operation {
-        Operation::Number([number, ..]) => number.is_finite().then_some(Form::Polynomial([number, 0.0, 0.0, 0.0])),
+        Operation::Number([number, ..]) => number.is_finite().then_some(Idiom::Polynomial([number, 0.0, 0.0, 0.0])),
         Operation::Unary(function, x) => match (function, earlier[x]?) {
-            (Unary::Sigmoid, Form::Polynomial(inner)) => gated(Gate::Sigmoid, inner, 1.0, 0.0),
-            (Unary::Tanh, Form::Polynomial(inner)) => gated(Gate::Sigmoid, inner.map(|c| 2.0 * c), 2.0, -1.0),
-            (Unary::Erf, Form::Polynomial(inner)) => gated(Gate::Erf, inner, 1.0, 0.0),
+            (Unary::Sigmoid, Idiom::Polynomial(inner)) => gated(Gate::Sigmoid, inner, 1.0, 0.0),
+            (Unary::Tanh, Idiom::Polynomial(inner)) => gated(Gate::Sigmoid, inner.map(|c| 2.0 * c), 2.0, -1.0),
+            (Unary::Erf, Idiom::Polynomial(inner)) => gated(Gate::Erf, inner, 1.0, 0.0),
             _ => None,
         },
         Operation::Binary(function, a, b) => match (function, earlier[a]?, earlier[b]?) {
             (Binary::Add, a, b) => sum(a, b).or_else(|| sum(b, a)),
             (Binary::Mul, a, b) => product(a, b).or_else(|| product(b, a)),
-            (Binary::Div, a, b) => product(a, Form::Polynomial([b.number()?.recip(), 0.0, 0.0, 0.0])),
-            (Binary::Max, Form::Polynomial(inner), low) => {
+            (Binary::Div, a, b) => product(a, Idiom::Polynomial([b.number()?.recip(), 0.0, 0.0, 0.0])),
+            (Binary::Max, Idiom::Polynomial(inner), low) => {
                 gated(Gate::Clamp(low.number()?, f32::INFINITY), inner, 1.0, 0.0)
             }
-            (Binary::Min, Form::Polynomial(inner), high) => {
+            (Binary::Min, Idiom::Polynomial(inner), high) => {
                 gated(Gate::Clamp(f32::NEG_INFINITY, high.number()?), inner, 1.0, 0.0)
             }
             (
                 Binary::Min,
-                Form::Gated(Gated { gate: Gate::Clamp(low, old), inner, scale: 1.0, shift: 0.0, times_x: false }),
+                Idiom::Gated(Gated { gate: Gate::Clamp(low, old), inner, scale: 1.0, shift: 0.0, times_x: false }),
                 high,
             ) => gated(Gate::Clamp(low, old.min(high.number()?)), inner, 1.0, 0.0),
             _ => None,
@@ -94,46 +94,46 @@ fn form(operation: &Operation, earlier: &[Option<Form>]) -> Option<Form> {
 }
 
 /// Terms never meet, so nothing cancels that would have rounded or overflowed.
-fn sum(a: Form, b: Form) -> Option<Form> {
+fn sum(a: Idiom, b: Idiom) -> Option<Idiom> {
     match (a, b) {
-        (Form::Polynomial(a), Form::Polynomial(b)) if (0..4).all(|power| a[power] == 0.0 || b[power] == 0.0) => {
-            Some(Form::Polynomial(std::array::from_fn(|power| a[power] + b[power])))
+        (Idiom::Polynomial(a), Idiom::Polynomial(b)) if (0..4).all(|power| a[power] == 0.0 || b[power] == 0.0) => {
+            Some(Idiom::Polynomial(std::array::from_fn(|power| a[power] + b[power])))
         }
         // A shift that is large against the gate would round it, even if a later one cancels it.
-        (Form::Gated(a), _) if !a.times_x && b.number()?.abs() <= a.scale.abs() => {
-            Some(Form::Gated(Gated { shift: a.shift + b.number()?, ..a }))
+        (Idiom::Gated(a), _) if !a.times_x && b.number()?.abs() <= a.scale.abs() => {
+            Some(Idiom::Gated(Gated { shift: a.shift + b.number()?, ..a }))
         }
         _ => None,
     }
 }
 
 /// `b` must be a single term, of a size that keeps the coefficients far from overflow and underflow.
-fn product(a: Form, b: Form) -> Option<Form> {
-    let Form::Polynomial(b) = b else { return None };
+fn product(a: Idiom, b: Idiom) -> Option<Idiom> {
+    let Idiom::Polynomial(b) = b else { return None };
     let power = b.iter().position(|c| *c != 0.0).filter(|power| b[power + 1..].iter().all(|c| *c == 0.0))?;
     let times = |c: f32| Some(c * b[power]).filter(|new| c == 0.0 && *new == 0.0 || (1e-4..1e4).contains(&new.abs()));
     match a {
         // Zero times an infinity is not zero.
-        Form::Polynomial([0.0, 0.0, 0.0, 0.0]) => None,
-        Form::Polynomial(a) if a[4 - power..].iter().all(|c| *c == 0.0) => {
+        Idiom::Polynomial([0.0, 0.0, 0.0, 0.0]) => None,
+        Idiom::Polynomial(a) if a[4 - power..].iter().all(|c| *c == 0.0) => {
             let mut shifted = [0.0; 4];
             for (to, from) in shifted[power..].iter_mut().zip(a) {
                 *to = times(from)?;
             }
-            Some(Form::Polynomial(shifted))
+            Some(Idiom::Polynomial(shifted))
         }
-        Form::Gated(a) if power + usize::from(a.times_x) <= 1 => {
+        Idiom::Gated(a) if power + usize::from(a.times_x) <= 1 => {
             let scale = times(a.scale)?;
             let shift = times(a.shift)?;
-            Some(Form::Gated(Gated { scale, shift, times_x: a.times_x || power == 1, ..a }))
+            Some(Idiom::Gated(Gated { scale, shift, times_x: a.times_x || power == 1, ..a }))
         }
         _ => None,
     }
 }
 
-impl Form {
+impl Idiom {
     fn number(self) -> Option<f32> {
-        if let Form::Polynomial([number, 0.0, 0.0, 0.0]) = self { Some(number) } else { None }
+        if let Idiom::Polynomial([number, 0.0, 0.0, 0.0]) = self { Some(number) } else { None }
     }
 }
 

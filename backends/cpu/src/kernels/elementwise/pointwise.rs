@@ -2,23 +2,23 @@ use depute_ir::Result;
 
 use super::code::Evaluate;
 use crate::kernels::walk::{BLOCK, Walk};
-use crate::kernels::{Code, Kernel, Machine, Value};
+use crate::kernels::{CpuKernel, LoopCode, Machine, PlannedTensor};
 
 /// A fused loop on its own.
 pub struct Pointwise {
-    code: Code,
+    code: LoopCode,
     walk: Walk,
 }
 
 impl Pointwise {
     /// The operands have been broadcast to the output's shape.
-    pub fn new(code: Code, mut operands: Vec<Value>, output: Value) -> Pointwise {
+    pub fn new(code: LoopCode, mut operands: Vec<PlannedTensor>, output: PlannedTensor) -> Pointwise {
         operands.push(output);
         Pointwise { code, walk: Walk::new(operands) }
     }
 }
 
-impl Kernel for Pointwise {
+impl CpuKernel for Pointwise {
     fn scratch(&self) -> usize {
         self.code.scratch()
     }

@@ -10,7 +10,7 @@ use super::pack::Pack;
 use crate::fused::PANEL;
 use crate::kernels::reduce::normalize::exponentiate;
 use crate::kernels::walk::Grid;
-use crate::kernels::{Kernel, Machine, Task, Value, share};
+use crate::kernels::{CpuKernel, Machine, PlannedTensor, Task, share};
 use crate::simd::{Routine, Vector};
 
 /// The most queries in a band. Narrow bands also skip more of a causal mask.
@@ -18,12 +18,12 @@ const BAND: usize = 24;
 
 /// A matrix for each head.
 struct Heads {
-    value: Value,
+    value: PlannedTensor,
     starts: Vec<usize>,
 }
 
 impl Heads {
-    fn new(value: Value) -> Heads {
+    fn new(value: PlannedTensor) -> Heads {
         Heads { starts: value.offsets(0..value.rank() - 2), value }
     }
 
@@ -63,8 +63,8 @@ pub struct Attention {
 impl Attention {
     /// All have the same leading dims and at least one key. The rows of the query, the mask and the output are dense.
     pub fn new(
-        [query, key, value, output]: [Value; 4],
-        mask: Option<Value>,
+        [query, key, value, output]: [PlannedTensor; 4],
+        mask: Option<PlannedTensor>,
         is_causal: bool,
         scale: f32,
         threads: usize,
@@ -208,7 +208,8 @@ impl Attention {
         let mut totals = [0.0; BAND];
         let rows = &self.score_rows[..queries.len()];
         let columns = self.value.size(1);
-        // SAFETY: the scores hold the band, the first `visible` keys and values are packed, and the rows are the task's.
+        // SAFETY: the scores hold the band, the first `visible` keys and values are packed, and the rows are the
+        // task's.
         unsafe {
             products.multiply(task.instructions, scores);
             task.instructions.run(&Weigh {
@@ -236,7 +237,7 @@ impl Attention {
     }
 }
 
-impl Kernel for Attention {
+impl CpuKernel for Attention {
     fn scratch(&self) -> usize {
         self.packed_sizes().0 + self.packed_sizes().1 + BAND * self.score_rows[1]
     }

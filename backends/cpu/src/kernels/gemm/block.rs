@@ -1,4 +1,4 @@
-//! Cuts one task's part of a matrix product into passes over the terms, and brings the weights into a tile's form.
+//! Cuts one task's part of a matrix product into passes over its depth, and brings the weights into a tile's form.
 
 use std::ops::Range;
 use std::ptr::null;
@@ -6,15 +6,15 @@ use std::ptr::null;
 use depute_ir::DType;
 
 use super::pack::{Pack, Widen};
-use super::tile::{Ahead, SINGLE_ROW_PANELS, Sweep};
+use super::tile::{Ahead, GemmPass, SINGLE_ROW_PANELS};
 use crate::fused::PANEL;
 use crate::kernels::share;
 use crate::kernels::walk::Grid;
 use crate::simd::InstructionSet;
 
-/// The most terms that one pass over a tile sums, so that a panel fits the first-level cache.
+/// The greatest depth of one pass over a tile, so that a panel fits the first-level cache.
 const DEPTH: usize = 384;
-/// No more terms than this are added to one f32 in a row, since its rounding errors grow with their number.
+/// No more products than this are added to one f32 in a row, since its rounding errors grow with their number.
 const LONGEST_SUM: usize = 4096;
 
 #[derive(Clone, Copy)]
@@ -39,9 +39,9 @@ pub struct Block<'a> {
     pub clamp: Option<(f32, f32)>,
 }
 
-/// One pass's share of the terms: some whole segments, or a part of one.
+/// One pass's share of the depth: some whole segments, or a part of one.
 #[derive(Clone)]
-struct Pass {
+struct DepthSlice {
     segments: Range<usize>,
     values: Range<usize>,
 }
@@ -60,12 +60,13 @@ impl Block<'_> {
         }
     }
 
-    fn pass(&self, index: usize, count: usize) -> Pass {
+    fn pass(&self, index: usize, count: usize) -> DepthSlice {
         match count / self.segments.len() {
-            0 | 1 => Pass { segments: share(self.segments.len(), count, index), values: 0..self.length },
-            parts => {
-                Pass { segments: index / parts..index / parts + 1, values: share(self.length, parts, index % parts) }
-            }
+            0 | 1 => DepthSlice { segments: share(self.segments.len(), count, index), values: 0..self.length },
+            parts => DepthSlice {
+                segments: index / parts..index / parts + 1,
+                values: share(self.length, parts, index % parts),
+            },
         }
     }
 
@@ -78,20 +79,20 @@ impl Block<'_> {
         for index in 0..passes {
             let pass = self.pass(index, passes);
             let is_last = index + 1 == passes;
-            let terms = self.first_term(&pass)..self.first_term(&pass) + pass.segments.len() * pass.values.len();
+            let depths = self.first_depth(&pass)..self.first_depth(&pass) + pass.segments.len() * pass.values.len();
             let mut column = self.columns.start;
             while column < self.columns.end {
-                let columns = self.sweep_width(instructions, column);
+                let columns = self.pass_width(instructions, column);
                 let next = match (column + columns < self.columns.end, is_last) {
-                    (true, _) => (column + columns, terms.start),
-                    (false, false) => (self.columns.start, terms.end),
+                    (true, _) => (column + columns, depths.start),
+                    (false, false) => (self.columns.start, depths.end),
                     (false, true) => (self.following, 0),
                 };
                 let moved = |first: *const f32| if first.is_null() { first } else { first.wrapping_add(column) };
-                // SAFETY: the terms and columns are the block's own.
+                // SAFETY: the depths and columns are the block's own.
                 unsafe {
                     let (right, dtype, panel_stride) =
-                        self.panels(instructions, terms.clone(), column..column + columns, scratch);
+                        self.panels(instructions, depths.clone(), column..column + columns, scratch);
                     let output = (self.output.0.add(column), self.output.1);
                     let so_far = (output.0.cast_const(), output.1);
                     let residual = (moved(if is_last { self.residual.0 } else { null() }), self.residual.1);
@@ -101,7 +102,7 @@ impl Block<'_> {
                         _ if is_long && residual.0.is_null() => ((null(), 0), so_far),
                         _ => (so_far, residual),
                     };
-                    instructions.run(&Sweep {
+                    instructions.run(&GemmPass {
                         left: self.left.wrapping_add(pass.values.start),
                         rows: self.rows,
                         segments: &self.segments[pass.segments.clone()],
@@ -126,12 +127,12 @@ impl Block<'_> {
         matches!(self.right, Right::Packed { dtype, .. } if dtype == DType::F32 || self.rows.len() == 1)
     }
 
-    fn first_term(&self, pass: &Pass) -> usize {
+    fn first_depth(&self, pass: &DepthSlice) -> usize {
         pass.segments.start * self.length + pass.values.start
     }
 
     /// All that is left if the weights are read where they lie, and otherwise what the scratch holds.
-    fn sweep_width(&self, instructions: InstructionSet, column: usize) -> usize {
+    fn pass_width(&self, instructions: InstructionSet, column: usize) -> usize {
         let left = self.columns.end - column;
         match self.rows.len() {
             _ if self.reads_in_place() => left,
@@ -140,30 +141,30 @@ impl Block<'_> {
         }
     }
 
-    fn ahead(&self, (column, term): (usize, usize)) -> Ahead {
+    fn ahead(&self, (column, depth): (usize, usize)) -> Ahead {
         let Right::Packed { first, dtype, panel_stride } = self.right else {
             return Ahead { first: self.left.cast(), panel_bytes: 0, row_bytes: 0 };
         };
         let panel_bytes = panel_stride * dtype.size();
         let row_bytes = PANEL * dtype.size();
-        Ahead { first: first.wrapping_add(column / PANEL * panel_bytes + term * row_bytes), panel_bytes, row_bytes }
+        Ahead { first: first.wrapping_add(column / PANEL * panel_bytes + depth * row_bytes), panel_bytes, row_bytes }
     }
 
-    /// Some panels with their dtype and stride: where they lie if a tile can read them there, and otherwise in `scratch`.
+    /// Some panels with their dtype and stride: where they lie if a tile can read them there, or else in `scratch`.
     unsafe fn panels(
         &self,
         instructions: InstructionSet,
-        terms: Range<usize>,
+        depths: Range<usize>,
         columns: Range<usize>,
         scratch: *mut f32,
     ) -> (*const u8, DType, usize) {
-        let count = terms.len() * PANEL;
-        // SAFETY: the terms and columns lie in the matrix, and a pass's panels fit the scratch.
+        let count = depths.len() * PANEL;
+        // SAFETY: the depths and columns lie in the matrix, and a pass's panels fit the scratch.
         unsafe {
             match self.right {
                 Right::Packed { first, dtype, panel_stride } => {
                     let panels = Grid { first, dtype, row_stride: panel_stride, column_stride: 1 }
-                        .from(columns.start / PANEL, terms.start * PANEL);
+                        .from(columns.start / PANEL, depths.start * PANEL);
                     if self.reads_in_place() || count == 0 {
                         return (panels.first, dtype, panel_stride);
                     }
@@ -172,10 +173,10 @@ impl Block<'_> {
                     }
                 }
                 Right::Plain(matrix) => {
-                    let from = matrix.from(terms.start, columns.start);
+                    let from = matrix.from(depths.start, columns.start);
                     instructions.run(&Pack {
                         from,
-                        rows: terms.len(),
+                        rows: depths.len(),
                         columns: columns.len(),
                         to: scratch,
                         panel_stride: count,

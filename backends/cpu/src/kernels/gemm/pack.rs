@@ -29,7 +29,7 @@ impl Routine for Pack {
                 if columns < PANEL {
                     first.write_bytes(0, self.rows * PANEL);
                 }
-                Move { from: self.from.from(0, panel * PANEL), to, rows: self.rows, columns }.run::<V>();
+                V::call(&Move { from: self.from.from(0, panel * PANEL), to, rows: self.rows, columns });
             }
         }
     }

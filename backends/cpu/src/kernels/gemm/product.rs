@@ -8,7 +8,7 @@ use super::block::{Block, Right};
 use super::tile::TILE_ROWS;
 use crate::fused::PANEL;
 use crate::kernels::walk::Grid;
-use crate::kernels::{Epilogue, Kernel, Machine, Task, Value, share};
+use crate::kernels::{CpuKernel, Epilogue, Machine, PlannedTensor, Task, share};
 
 /// The most rows and columns in a task, so that its part of the left matrix and of the result stay in the second.
 const TASK_ROWS: usize = 200;
@@ -19,29 +19,29 @@ const TASK_WORK: usize = 1 << 17;
 /// With this many rows for itself, a thread is not held up by reading all the weights.
 const THREAD_ROWS: usize = 48;
 
-/// Where the rows of the left matrix are. See [`Sweep`](super::tile::Sweep).
+/// Where the rows of the left matrix are. See [`GemmPass`](super::tile::GemmPass).
 pub struct Left {
-    pub value: Value,
+    pub value: PlannedTensor,
     pub batches: Vec<usize>,
     pub rows: Vec<usize>,
     pub segments: Vec<usize>,
     pub length: usize,
 }
 
-pub enum Weights {
-    /// `[batch, panel, term, PANEL]` and contiguous, of any float of at most 32 bits.
-    Packed(Value),
-    /// `[batch, term, column]` in f32, packed as it is used.
-    Plain(Value),
+pub enum RightMatrix {
+    /// `[batch, panel, depth, PANEL]` and contiguous, of any float of at most 32 bits.
+    Packed(PlannedTensor),
+    /// `[batch, depth, column]` in f32, packed as it is used.
+    Plain(PlannedTensor),
 }
 
 pub struct Matmul {
     left: Left,
-    weights: Weights,
-    bias: Option<Value>,
+    weights: RightMatrix,
+    bias: Option<PlannedTensor>,
     epilogue: Epilogue,
     /// A matrix with dense columns. Each batch fills a block of `columns` columns.
-    output: Value,
+    output: PlannedTensor,
     columns: usize,
     /// How many rows and columns further on each batch's block starts.
     batch_step: (usize, usize),
@@ -55,10 +55,10 @@ impl Matmul {
     /// With `side_by_side`, the batches are groups of columns, as those of a convolution are.
     pub fn new(
         left: Left,
-        weights: Weights,
-        bias: Option<Value>,
+        weights: RightMatrix,
+        bias: Option<PlannedTensor>,
         epilogue: Epilogue,
-        output: Value,
+        output: PlannedTensor,
         side_by_side: bool,
         threads: usize,
     ) -> Matmul {
@@ -104,7 +104,7 @@ impl Matmul {
         let columns = units.start * unit..self.columns.min(units.end * unit);
         let top = batch * self.batch_step.0 + rows.start;
         let side = batch * self.batch_step.1;
-        let corner = |value: &Value| {
+        let corner = |value: &PlannedTensor| {
             (task.memory.first::<f32>(value).wrapping_add(top * value.strides()[0] + side), value.strides()[0])
         };
         let block = Block {
@@ -132,7 +132,7 @@ impl Matmul {
     }
 }
 
-impl Kernel for Matmul {
+impl CpuKernel for Matmul {
     fn scratch(&self) -> usize {
         self.epilogue.scratch().max(Block::SCRATCH)
     }
@@ -146,15 +146,17 @@ impl Kernel for Matmul {
     }
 }
 
-impl Weights {
+impl RightMatrix {
     fn of_batch(&self, task: Task<'_>, batch: usize) -> Right {
-        let (Weights::Packed(value) | Weights::Plain(value)) = self;
+        let (RightMatrix::Packed(value) | RightMatrix::Plain(value)) = self;
         let first = task.memory.first::<u8>(value).wrapping_add(batch * value.strides()[0] * value.dtype.size());
         let grid =
             Grid { first, dtype: value.dtype, row_stride: value.strides()[1], column_stride: value.strides()[2] };
         match self {
-            Weights::Packed(_) => Right::Packed { first, dtype: value.dtype, panel_stride: value.shape()[2] * PANEL },
-            Weights::Plain(_) => Right::Plain(grid),
+            RightMatrix::Packed(_) => {
+                Right::Packed { first, dtype: value.dtype, panel_stride: value.shape()[2] * PANEL }
+            }
+            RightMatrix::Plain(_) => Right::Plain(grid),
         }
     }
 }

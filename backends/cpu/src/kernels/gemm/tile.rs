@@ -1,25 +1,28 @@
-//! The innermost loop of every matrix product: a few rows times a few panels, summed in registers.
+//! The micro-kernel of every matrix product: a few rows times a few panels, accumulated in registers.
 //!
 //! The left matrix is read where it lies. A row is any number of equally long segments, which lets a convolution read
 //! its windows straight from the image.
 
+use std::marker::PhantomData;
+
 use depute_ir::DType;
+use half::{bf16, f16};
 
 use crate::fused::PANEL;
-use crate::simd::{Cache, Routine, Vector, math, prefetch};
+use crate::simd::{CacheLevel, Routine, Vector, math, prefetch};
 
 pub const TILE_ROWS: usize = 6;
 /// A single row is bound by reading the weights, which goes faster from several places at once.
 pub const SINGLE_ROW_PANELS: usize = 4;
 
-/// Up to this many terms, writing the result costs more than reading the weights, so it is written row by row.
-const FEW_TERMS: usize = 72;
-/// The panels of a wide tile outgrow the first-level cache, so their rows are fetched this many terms early.
-const TERMS_AHEAD: usize = 4;
+/// Up to this depth, writing the result costs more than reading the weights, so it is written row by row.
+const SHALLOW: usize = 72;
+/// The panels of a wide tile outgrow the first-level cache, so their rows are fetched this many rows early.
+const ROWS_AHEAD: usize = 4;
 
 /// One pass over a block, tile by tile. The pointers hold what their comments say for all its rows and columns.
 #[derive(Clone, Copy)]
-pub struct Sweep<'a> {
+pub struct GemmPass<'a> {
     /// Row `r` is `length` values at `left + rows[r] + segment` for each of `segments`.
     pub left: *const f32,
     pub rows: &'a [usize],
@@ -33,7 +36,7 @@ pub struct Sweep<'a> {
     pub columns: usize,
     /// With its row stride.
     pub output: (*mut f32, usize),
-    /// What the sums start from, with its row stride: the bias, the output itself, or null for zero.
+    /// The accumulators' first values, with its row stride: the bias, the output itself, or null for zero.
     pub start: (*const f32, usize),
     /// What is added at the end, with its row stride, or null.
     pub residual: (*const f32, usize),
@@ -49,15 +52,15 @@ pub struct Ahead {
     pub row_bytes: usize,
 }
 
-impl Routine for Sweep<'_> {
+impl Routine for GemmPass<'_> {
     #[inline(always)]
     unsafe fn run<V: Vector>(&self) {
         let tiles = self.rows.len().div_ceil(TILE_ROWS);
-        let terms = self.segments.len() * self.length;
+        let depth = self.segments.len() * self.length;
         // Rows are spread evenly, since a tile of one or two cannot keep the multipliers busy.
         let least = self.rows.len() / tiles;
         let taller = self.rows.len() % tiles;
-        let by_rows = tiles == 1 || terms <= FEW_TERMS && terms * self.columns <= 1 << 14;
+        let by_rows = tiles == 1 || depth <= SHALLOW && depth * self.columns <= 1 << 14;
         let strip = if by_rows { self.columns.max(1) } else { V::TILE_PANELS * PANEL };
         // Each tile fetches its part of the next panels, so that they arrive while these are being used.
         let step =
@@ -72,21 +75,22 @@ impl Routine for Sweep<'_> {
             let mut top = 0;
             for index in 0..tiles {
                 let ahead = next.wrapping_add(
-                    index % V::TILE_PANELS * self.ahead.panel_bytes + index / V::TILE_PANELS * step * (terms / 4),
+                    index % V::TILE_PANELS * self.ahead.panel_bytes + index / V::TILE_PANELS * step * (depth / 4),
                 );
-                let strip = Tile { sweep: self, top, column: first, end, ahead: (ahead, step) };
+                let tile = Tile { pass: self, top, column: first, end, ahead: (ahead, step) };
                 let height = least + usize::from(index < taller);
-                // SAFETY: the tile's rows and columns are the sweep's own.
+                // SAFETY: the tile's rows and columns are the pass's own.
                 unsafe {
                     match (height, self.dtype) {
-                        (6, _) => strip.across::<V, Single, 6>(),
-                        (5, _) => strip.across::<V, Single, 5>(),
-                        (4, _) => strip.across::<V, Single, 4>(),
-                        (3, _) => strip.across::<V, Single, 3>(),
-                        (2, _) => strip.across::<V, Single, 2>(),
-                        (_, DType::F16) => strip.across::<V, Half, 1>(),
-                        (_, DType::BF16) => strip.across::<V, Brain, 1>(),
-                        _ => strip.across::<V, Single, 1>(),
+                        (6, DType::F32) => V::call(&tile.with::<f32, 6>()),
+                        (5, DType::F32) => V::call(&tile.with::<f32, 5>()),
+                        (4, DType::F32) => V::call(&tile.with::<f32, 4>()),
+                        (3, DType::F32) => V::call(&tile.with::<f32, 3>()),
+                        (2, DType::F32) => V::call(&tile.with::<f32, 2>()),
+                        (1, DType::F32) => V::call(&tile.with::<f32, 1>()),
+                        (1, DType::F16) => V::call(&tile.with::<f16, 1>()),
+                        (1, DType::BF16) => V::call(&tile.with::<bf16, 1>()),
+                        (_, dtype) => unreachable!("no tile has {height} rows and {dtype} weights"),
                     }
                 }
                 top += height;
@@ -98,7 +102,7 @@ impl Routine for Sweep<'_> {
 /// Some rows from `top` on, and the columns from `column` up to `end`.
 #[derive(Clone, Copy)]
 struct Tile<'a> {
-    sweep: &'a Sweep<'a>,
+    pass: &'a GemmPass<'a>,
     top: usize,
     column: usize,
     end: usize,
@@ -107,18 +111,15 @@ struct Tile<'a> {
 }
 
 /// One stored weight.
-trait Weight: Sized {
+trait StoredWeight: Sized {
     /// # Safety
     /// A vector's worth must be readable.
     unsafe fn load<V: Vector>(from: *const Self) -> V;
 }
 
 macro_rules! weights {
-    ($($name:ident($stored:ty) by $load:ident;)*) => {$(
-        #[repr(transparent)]
-        struct $name($stored);
-
-        impl Weight for $name {
+    ($($stored:ty => $load:ident),*) => {$(
+        impl StoredWeight for $stored {
             #[inline(always)]
             unsafe fn load<V: Vector>(from: *const Self) -> V {
                 // SAFETY: the caller answers for the pointer.
@@ -127,18 +128,31 @@ macro_rules! weights {
         }
     )*};
 }
-weights! {
-    Single(f32) by load;
-    Half(u16) by load_f16;
-    Brain(u16) by load_bf16;
+weights!(f32 => load, f16 => load_f16, bf16 => load_bf16);
+
+/// A tile whose height and type of weight are known to the compiler.
+struct FixedTile<'a, W, const ROWS: usize>(Tile<'a>, PhantomData<W>);
+
+impl<W: StoredWeight, const ROWS: usize> Routine for FixedTile<'_, W, ROWS> {
+    #[inline(always)]
+    unsafe fn run<V: Vector>(&self) {
+        // A copy of its own tells the compiler that no store to the output changes the pass.
+        let pass = *self.0.pass;
+        // SAFETY: the caller answers for the pass's pointers.
+        unsafe { Tile { pass: &pass, ..self.0 }.across::<V, W, ROWS>() }
+    }
 }
 
 /// The most vectors across a tile: four panels of the narrowest vectors.
 const MOST_VECTORS: usize = 16;
 
-impl Tile<'_> {
+impl<'a> Tile<'a> {
+    fn with<W, const ROWS: usize>(self) -> FixedTile<'a, W, ROWS> {
+        FixedTile(self, PhantomData)
+    }
+
     #[inline(always)]
-    unsafe fn across<V: Vector, W: Weight, const ROWS: usize>(mut self) {
+    unsafe fn across<V: Vector, W: StoredWeight, const ROWS: usize>(mut self) {
         // SAFETY: each call is given a width that the remaining columns reach into, and is whole only if they fill it.
         unsafe {
             while ROWS == 1 && V::LANES > 4 && self.end - self.column >= SINGLE_ROW_PANELS * PANEL {
@@ -163,51 +177,57 @@ impl Tile<'_> {
         }
     }
 
-    /// Does the next `WIDTH` columns, or all that are left. The loops over rows and vectors have constant bounds, so they unroll and `sums` stays in registers.
+    /// Does the next `WIDTH` columns, or all that are left. The loops over rows and vectors have constant bounds, so
+    /// they unroll and `accumulators` stays in registers.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "plain indices unroll reliably")]
-    unsafe fn multiply<V: Vector, W: Weight, const ROWS: usize, const WIDTH: usize, const WHOLE: bool>(&mut self) {
-        let sweep = self.sweep;
-        let mut sums = [[V::splat(0.0); MOST_VECTORS]; ROWS];
+    unsafe fn multiply<V: Vector, W: StoredWeight, const ROWS: usize, const WIDTH: usize, const WHOLE: bool>(
+        &mut self,
+    ) {
+        let pass = self.pass;
+        let mut accumulators = [[V::splat(0.0); MOST_VECTORS]; ROWS];
         // SAFETY: the tile has `ROWS` rows. Only `right`, whose panels are whole, is read past `end`.
         unsafe {
-            if !sweep.start.0.is_null() {
+            if !pass.start.0.is_null() {
                 for row in 0..ROWS {
                     for vector in 0..WIDTH / V::LANES {
-                        sums[row][vector] = self.load::<V, WIDTH, WHOLE>(sweep.start, row, vector);
+                        accumulators[row][vector] = self.load::<V, WIDTH, WHOLE>(pass.start, row, vector);
                     }
                 }
             }
-            let mut right = sweep.right.cast::<W>().add(self.column / PANEL * sweep.panel_stride);
+            let mut right = pass.right.cast::<W>().add(self.column / PANEL * pass.panel_stride);
             let (mut ahead, ahead_step) = self.ahead;
-            for segment in sweep.segments {
-                let mut left = [sweep.left; ROWS];
+            for segment in pass.segments {
+                let mut left = [pass.left; ROWS];
                 for row in 0..ROWS {
-                    left[row] = sweep.left.add(sweep.rows.get_unchecked(self.top + row) + segment);
+                    left[row] = pass.left.add(pass.rows.get_unchecked(self.top + row) + segment);
                 }
                 let mut at = 0;
-                while at + 4 <= sweep.length {
-                    prefetch(ahead, Cache::Second);
+                while at + 4 <= pass.length {
+                    prefetch(ahead, CacheLevel::Second);
                     for step in 0..4 {
-                        self.step::<V, W, ROWS, WIDTH>(&mut sums, &left, at + step, right.add(step * PANEL));
+                        self.step::<V, W, ROWS, WIDTH>(&mut accumulators, &left, at + step, right.add(step * PANEL));
                     }
-                    (at, right, ahead) = (at + 4, right.add(4 * PANEL), ahead.wrapping_add(ahead_step));
+                    at += 4;
+                    right = right.add(4 * PANEL);
+                    ahead = ahead.wrapping_add(ahead_step);
                 }
-                while at < sweep.length {
-                    self.step::<V, W, ROWS, WIDTH>(&mut sums, &left, at, right);
-                    (at, right) = (at + 1, right.add(PANEL));
+                while at < pass.length {
+                    self.step::<V, W, ROWS, WIDTH>(&mut accumulators, &left, at, right);
+                    at += 1;
+                    right = right.add(PANEL);
                 }
             }
-            self.finish::<V, ROWS, WIDTH, WHOLE>(&mut sums);
+            self.finish::<V, ROWS, WIDTH, WHOLE>(&mut accumulators);
         }
         self.column += WIDTH;
     }
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "plain indices unroll reliably")]
-    unsafe fn step<V: Vector, W: Weight, const ROWS: usize, const WIDTH: usize>(
+    unsafe fn step<V: Vector, W: StoredWeight, const ROWS: usize, const WIDTH: usize>(
         &self,
-        sums: &mut [[V; MOST_VECTORS]; ROWS],
+        accumulators: &mut [[V; MOST_VECTORS]; ROWS],
         left: &[*const f32; ROWS],
         at: usize,
         right: *const W,
@@ -217,16 +237,16 @@ impl Tile<'_> {
         unsafe {
             for vector in 0..WIDTH / V::LANES {
                 let column = vector * V::LANES;
-                let from = right.add(column / PANEL * self.sweep.panel_stride + column % PANEL);
+                let from = right.add(column / PANEL * self.pass.panel_stride + column % PANEL);
                 weights[vector] = W::load(from);
                 if V::TILE_PANELS > 1 && ROWS > 1 {
-                    prefetch(from.wrapping_add(TERMS_AHEAD * PANEL).cast(), Cache::First);
+                    prefetch(from.wrapping_add(ROWS_AHEAD * PANEL).cast(), CacheLevel::First);
                 }
             }
             for row in 0..ROWS {
                 let factor = V::splat(*left[row].add(at));
                 for vector in 0..WIDTH / V::LANES {
-                    sums[row][vector] = factor.mul_add(weights[vector], sums[row][vector]);
+                    accumulators[row][vector] = factor.mul_add(weights[vector], accumulators[row][vector]);
                 }
             }
         }
@@ -236,29 +256,30 @@ impl Tile<'_> {
     #[allow(clippy::needless_range_loop, reason = "plain indices unroll reliably")]
     unsafe fn finish<V: Vector, const ROWS: usize, const WIDTH: usize, const WHOLE: bool>(
         &self,
-        sums: &mut [[V; MOST_VECTORS]; ROWS],
+        accumulators: &mut [[V; MOST_VECTORS]; ROWS],
     ) {
-        let Sweep { residual, clamp, output: (output, stride), .. } = *self.sweep;
+        let GemmPass { residual, clamp, output: (output, stride), .. } = *self.pass;
         // SAFETY: nothing is read or written past `end`.
         unsafe {
             if !residual.0.is_null() {
                 for row in 0..ROWS {
                     for vector in 0..WIDTH / V::LANES {
-                        sums[row][vector] = sums[row][vector] + self.load::<V, WIDTH, WHOLE>(residual, row, vector);
+                        accumulators[row][vector] =
+                            accumulators[row][vector] + self.load::<V, WIDTH, WHOLE>(residual, row, vector);
                     }
                 }
             }
             if let Some((low, high)) = clamp {
                 for row in 0..ROWS {
                     for vector in 0..WIDTH / V::LANES {
-                        sums[row][vector] = math::clamp(sums[row][vector], low, high);
+                        accumulators[row][vector] = math::clamp(accumulators[row][vector], low, high);
                     }
                 }
             }
             let mut to = output.wrapping_add(self.top * stride + self.column);
             for row in 0..ROWS {
                 for vector in 0..WIDTH / V::LANES {
-                    sums[row][vector]
+                    accumulators[row][vector]
                         .store_up_to(to.wrapping_add(vector * V::LANES), self.lanes::<V, WIDTH, WHOLE>(vector));
                 }
                 to = to.wrapping_add(stride);

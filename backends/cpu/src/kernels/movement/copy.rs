@@ -1,7 +1,7 @@
 use depute_ir::Result;
 
 use crate::kernels::walk::{BLOCK, Grid, Walk};
-use crate::kernels::{Kernel, Machine, Value};
+use crate::kernels::{CpuKernel, Machine, PlannedTensor};
 use crate::simd::{Routine, Vector};
 
 /// Moves elements of any dtype from one layout to another.
@@ -9,12 +9,12 @@ pub struct Copy(Walk);
 
 impl Copy {
     /// The two have the same dtype and shape.
-    pub fn new(from: Value, to: Value) -> Copy {
+    pub fn new(from: PlannedTensor, to: PlannedTensor) -> Copy {
         Copy(Walk::new(vec![from, to]))
     }
 }
 
-impl Kernel for Copy {
+impl CpuKernel for Copy {
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
         machine.for_ranges(self.0.block_count(), BLOCK, |task, blocks| {
             self.0.visit(task.memory, blocks, |grids, rows, columns| {

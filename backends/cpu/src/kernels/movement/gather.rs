@@ -5,21 +5,21 @@ use depute_ir::{Error, Result, TensorRef};
 use super::copy::Move;
 use crate::fused::PANEL;
 use crate::kernels::walk::Grid;
-use crate::kernels::{Kernel, Machine, Memory, Value};
+use crate::kernels::{Buffers, CpuKernel, Machine, PlannedTensor};
 
 /// A contiguous vector of integers, each of which must be below `count`.
 struct Indices {
-    value: Value,
+    value: PlannedTensor,
     count: usize,
     checked: Vec<usize>,
 }
 
 impl Indices {
-    fn new(value: Value, count: usize) -> Indices {
+    fn new(value: PlannedTensor, count: usize) -> Indices {
         Indices { checked: vec![0; value.layout.numel()], value, count }
     }
 
-    unsafe fn check(&mut self, memory: Memory<'_>) -> Result<()> {
+    unsafe fn check(&mut self, memory: Buffers<'_>) -> Result<()> {
         // SAFETY: the value is contiguous, and nothing writes to it meanwhile.
         let bytes = unsafe {
             std::slice::from_raw_parts(memory.first(&self.value), self.checked.len() * self.value.dtype.size())
@@ -38,18 +38,18 @@ impl Indices {
 
 /// `index_select` on a source that is `[outer, selected, inner]`, into a contiguous output.
 pub struct Gather {
-    source: Value,
+    source: PlannedTensor,
     indices: Indices,
-    output: Value,
+    output: PlannedTensor,
 }
 
 impl Gather {
-    pub fn new(source: Value, indices: Value, output: Value) -> Gather {
+    pub fn new(source: PlannedTensor, indices: PlannedTensor, output: PlannedTensor) -> Gather {
         Gather { indices: Indices::new(indices, source.shape()[1]), source, output }
     }
 }
 
-impl Kernel for Gather {
+impl CpuKernel for Gather {
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
         // SAFETY: the caller answers for the machine.
         unsafe { self.indices.check(machine.memory)? };
@@ -91,19 +91,19 @@ impl Kernel for Gather {
 
 /// Columns of a packed matrix, as the rows of a contiguous output.
 pub struct Lookup {
-    packed: Value,
+    packed: PlannedTensor,
     indices: Indices,
-    output: Value,
+    output: PlannedTensor,
 }
 
 impl Lookup {
     /// `packed` is contiguous and has at least `count` columns.
-    pub fn new(packed: Value, count: usize, indices: Value, output: Value) -> Lookup {
+    pub fn new(packed: PlannedTensor, count: usize, indices: PlannedTensor, output: PlannedTensor) -> Lookup {
         Lookup { packed, indices: Indices::new(indices, count), output }
     }
 }
 
-impl Kernel for Lookup {
+impl CpuKernel for Lookup {
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
         // SAFETY: the caller answers for the machine.
         unsafe { self.indices.check(machine.memory)? };

@@ -1,9 +1,9 @@
 use depute_ir::Result;
 
-use crate::kernels::{Kernel, Machine, Value};
+use crate::kernels::{CpuKernel, Machine, PlannedTensor};
 use crate::simd::{Routine, Vector};
 
-/// Sums are taken this many terms at a time and then added up, which keeps rounding errors from growing.
+/// Sums are taken this many values at a time and then added up, which keeps rounding errors from growing.
 pub const STRETCH: usize = 1024;
 /// The vectors that are folded side by side.
 const STRANDS: usize = 4;
@@ -79,22 +79,22 @@ pub unsafe fn fold_run<V: Vector>(fold: Fold, from: *const f32, length: usize) -
     }
 }
 
-/// Folds the input's dense runs of `run` values, found at `starts[i] + terms[j]`, over `j`.
+/// Folds the input's dense runs of `run` values, found at `starts[i] + offsets[j]`, over `j`.
 pub struct Reduce {
     pub fold: Fold,
-    pub input: Value,
+    pub input: PlannedTensor,
     pub starts: Vec<usize>,
-    pub terms: Vec<usize>,
+    pub offsets: Vec<usize>,
     pub run: usize,
     /// Whether a run is folded as well. The output, which is dense, then has one value for each start, and else `run`.
     pub folds_runs: bool,
-    pub output: Value,
+    pub output: PlannedTensor,
 }
 
-impl Kernel for Reduce {
+impl CpuKernel for Reduce {
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
         let pieces = if self.folds_runs { 1 } else { self.run.div_ceil(PIECE) };
-        machine.for_ranges(self.starts.len() * pieces, self.terms.len() * self.run / pieces, |task, items| {
+        machine.for_ranges(self.starts.len() * pieces, self.offsets.len() * self.run / pieces, |task, items| {
             let input = task.memory.first(&self.input);
             let output = task.memory.first(&self.output);
             // SAFETY: the pointers are the kernel's values, and the items are this task's alone.
@@ -132,17 +132,17 @@ impl Routine for Items<'_> {
 impl Items<'_> {
     #[inline(always)]
     unsafe fn fold<V: Vector>(&self, fold: Fold) {
-        let Reduce { ref starts, ref terms, run, folds_runs, .. } = *self.kernel;
+        let Reduce { ref starts, ref offsets, run, folds_runs, .. } = *self.kernel;
         for item in self.items.clone() {
             let start = item / self.pieces;
             let piece = item % self.pieces * PIECE;
-            // SAFETY: each start and term leads to a run of the input, and the output has a place for each result.
+            // SAFETY: each start and offset leads to a run of the input, and the output has a place for each result.
             unsafe {
                 let from = self.input.add(starts[start]);
                 if folds_runs {
                     let mut total = f64::from(fold.identity());
-                    for term in terms {
-                        total = fold.numbers(total, fold_run::<V>(fold, from.add(*term), run).into());
+                    for offset in offsets {
+                        total = fold.numbers(total, fold_run::<V>(fold, from.add(*offset), run).into());
                     }
                     *self.output.add(start) = total as f32;
                     continue;
@@ -159,14 +159,14 @@ impl Items<'_> {
         let mut totals = [V::splat(fold.identity()); STRANDS];
         // SAFETY: nothing is touched past `columns`.
         unsafe {
-            for stretch in self.kernel.terms.chunks(STRETCH) {
+            for stretch in self.kernel.offsets.chunks(STRETCH) {
                 let mut strands = [V::splat(fold.identity()); STRANDS];
-                for term in stretch {
+                for offset in stretch {
                     for (index, strand) in strands.iter_mut().enumerate() {
                         let column = index * V::LANES;
                         *strand = fold.vectors(
                             *strand,
-                            V::load_up_to(from.wrapping_add(term + column), columns.saturating_sub(column)),
+                            V::load_up_to(from.wrapping_add(offset + column), columns.saturating_sub(column)),
                         );
                     }
                 }

@@ -4,23 +4,23 @@ use depute_fusion::NormMode;
 use depute_ir::Result;
 
 use super::fold::{Fold, STRETCH, fold_run};
-use crate::kernels::{Kernel, Machine, Value};
+use crate::kernels::{CpuKernel, Machine, PlannedTensor};
 use crate::simd::{Routine, Vector, math};
 
 /// The input has a run of `length` values at each of `rows`, and the output has the same rows back to back.
 pub struct Normalize {
     pub mode: NormMode,
-    pub input: Value,
+    pub input: PlannedTensor,
     pub rows: Vec<usize>,
     pub length: usize,
     /// Runs of `length` values.
-    pub weight: Option<Value>,
-    pub bias: Option<Value>,
+    pub weight: Option<PlannedTensor>,
+    pub bias: Option<PlannedTensor>,
     pub epsilon: f32,
-    pub output: Value,
+    pub output: PlannedTensor,
 }
 
-impl Kernel for Normalize {
+impl CpuKernel for Normalize {
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
         machine.for_ranges(self.rows.len(), 2 * self.length, |task, rows| {
             let weight = task.memory.first_or_null(self.weight.as_ref());
@@ -28,13 +28,13 @@ impl Kernel for Normalize {
             let input = task.memory.first(&self.input);
             let output = task.memory.first(&self.output);
             // SAFETY: the pointers are the kernel's values, and the rows are this task's alone.
-            unsafe { task.instructions.run(&Rows { kernel: self, rows, input, weight, bias, output }) }
+            unsafe { task.instructions.run(&NormalizeRows { kernel: self, rows, input, weight, bias, output }) }
         });
         Ok(())
     }
 }
 
-struct Rows<'a> {
+struct NormalizeRows<'a> {
     kernel: &'a Normalize,
     rows: std::ops::Range<usize>,
     input: *const f32,
@@ -43,7 +43,7 @@ struct Rows<'a> {
     output: *mut f32,
 }
 
-impl Routine for Rows<'_> {
+impl Routine for NormalizeRows<'_> {
     #[inline(always)]
     unsafe fn run<V: Vector>(&self) {
         let Normalize { mode, length, epsilon, .. } = *self.kernel;
@@ -70,7 +70,7 @@ impl Routine for Rows<'_> {
     }
 }
 
-impl Rows<'_> {
+impl NormalizeRows<'_> {
     #[inline(always)]
     unsafe fn scale<V: Vector>(&self, from: *const f32, to: *mut f32, mean: f32, factor: f32) {
         let length = self.kernel.length;

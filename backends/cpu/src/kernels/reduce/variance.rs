@@ -2,7 +2,7 @@
 
 use depute_ir::Result;
 
-use crate::kernels::{Kernel, Machine, Value};
+use crate::kernels::{CpuKernel, Machine, PlannedTensor};
 use crate::simd::{Routine, Vector};
 
 /// Independent sums, which the compiler keeps in vectors.
@@ -10,15 +10,15 @@ const ACCUMULATORS: usize = 16;
 
 /// The input has a run of `length` values at each of `rows`, and the output has one value for each, back to back.
 pub struct Variance {
-    pub input: Value,
+    pub input: PlannedTensor,
     pub rows: Vec<usize>,
     pub length: usize,
     pub correction: f64,
     pub takes_root: bool,
-    pub output: Value,
+    pub output: PlannedTensor,
 }
 
-impl Kernel for Variance {
+impl CpuKernel for Variance {
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
         machine.for_ranges(self.rows.len(), 2 * self.length, |task, rows| {
             let input = task.memory.first(&self.input);

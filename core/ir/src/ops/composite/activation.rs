@@ -1,5 +1,5 @@
 use super::reduction::{converted, greatest};
-use super::{Call, Table, Term};
+use super::{CompositeCall, Table, Term};
 use crate::args;
 use crate::ops::axes;
 
@@ -42,10 +42,13 @@ pub(super) fn register(table: &mut Table) {
         let slope = c.tensor("weight");
         x.gt(0).pick(x, x * if x.rank() < 2 { slope.view(&[]) } else { slope.along(1, x.rank()) })
     });
-    table.composite("aten.rrelu.default(Tensor self, Scalar lower=0.125, Scalar upper=0.33333333333333331, bool training=False, Generator? generator=None) -> Tensor", |c| match c.flag("training") {
-        true => c.unsupported("rrelu in training mode, which is random,"),
-        false => c.input().apply("leaky_relu", args![c.float("lower").midpoint(c.float("upper"))]),
-    });
+    table.composite(
+        "aten.rrelu.default(Tensor self, Scalar lower=0.125, Scalar upper=0.33333333333333331, bool training=False, Generator? generator=None) -> Tensor",
+        |c| match c.flag("training") {
+            true => c.unsupported("rrelu in training mode, which is random,"),
+            false => c.input().apply("leaky_relu", args![c.float("lower").midpoint(c.float("upper"))]),
+        },
+    );
     softmaxes(table);
 }
 
@@ -94,7 +97,7 @@ fn softmaxes(table: &mut Table) {
 }
 
 /// Runs `finish` on the input less its maximum along `dim`.
-fn over_lanes<'c>(c: Call<'c>, finish: fn(Term<'c>, &[i64]) -> Term<'c>) -> Term<'c> {
+fn over_lanes<'c>(c: CompositeCall<'c>, finish: fn(Term<'c>, &[i64]) -> Term<'c>) -> Term<'c> {
     let x = if c.flag("half_to_float") { c.input().to(c.input().dtype().arithmetic()) } else { c.input() };
     let axes = c.reduced_axes("dim", x.rank());
     c.require(x.dtype().is_float(), "softmax takes floats");

@@ -2,7 +2,7 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, LN_2, PI};
 
-use super::{Call, Table, Term};
+use super::{CompositeCall, Table, Term};
 use crate::{DType, args};
 
 pub(super) fn register(table: &mut Table) {
@@ -154,12 +154,12 @@ fn combinations(table: &mut Table) {
     );
 }
 
-fn ignoring_nan<'c>(c: Call<'c>, op: &str) -> Term<'c> {
+fn ignoring_nan<'c>(c: CompositeCall<'c>, op: &str) -> Term<'c> {
     let [a, b] = c.promoted(["self", "other"]);
     a.isnan().pick(b, b.isnan().pick(a, a.apply(op, args![b])))
 }
 
-fn nan_to_num(c: Call<'_>) -> Term<'_> {
+fn nan_to_num(c: CompositeCall<'_>) -> Term<'_> {
     let x = c.input();
     let largest = match x.dtype() {
         DType::F16 => half::f16::MAX.into(),
@@ -172,7 +172,7 @@ fn nan_to_num(c: Call<'_>) -> Term<'_> {
     x.isnan().pick(c.arg_or("nan", 0.0), x.eq(f64::INFINITY).pick(c.arg_or("posinf", largest), below))
 }
 
-fn float_input(c: Call<'_>) -> Term<'_> {
+fn float_input(c: CompositeCall<'_>) -> Term<'_> {
     c.floats(["self"])[0]
 }
 
@@ -264,15 +264,21 @@ fn predicates(table: &mut Table) {
     table.composite("aten.signbit.default(Tensor self) -> Tensor", |c| {
         c.scalar(1, DType::F32).apply("copysign.Tensor", args![c.input()]).lt(0)
     });
-    table.composite("aten.isclose.default(Tensor self, Tensor other, float rtol=1.0000000000000001e-05, float atol=1e-08, bool equal_nan=False) -> Tensor", |c| {
-        let [a, b] = c.floats(["self", "other"]);
-let same = c.input().eq(c.tensor("other"));
-        let error = (a - b).abs();
-        let close = same.or(is_finite(error).and(error.le((b * c.arg("rtol")).abs() + c.arg("atol"))));
-        if c.flag("equal_nan") { close.or(a.isnan().and(b.isnan())) } else { close }
-    });
-    table.composite("aten.isin.Tensor_Tensor(Tensor elements, Tensor test_elements, *, bool assume_unique=False, bool invert=False) -> Tensor", |c| {
-        let found = c.input().unsqueeze(-1).eq(c.tensor("test_elements").flat()).apply("any.dim", args![-1]);
-        if c.flag("invert") { found.logical_not() } else { found }
-    });
+    table.composite(
+        "aten.isclose.default(Tensor self, Tensor other, float rtol=1.0000000000000001e-05, float atol=1e-08, bool equal_nan=False) -> Tensor",
+        |c| {
+            let [a, b] = c.floats(["self", "other"]);
+            let same = c.input().eq(c.tensor("other"));
+            let error = (a - b).abs();
+            let close = same.or(is_finite(error).and(error.le((b * c.arg("rtol")).abs() + c.arg("atol"))));
+            if c.flag("equal_nan") { close.or(a.isnan().and(b.isnan())) } else { close }
+        },
+    );
+    table.composite(
+        "aten.isin.Tensor_Tensor(Tensor elements, Tensor test_elements, *, bool assume_unique=False, bool invert=False) -> Tensor",
+        |c| {
+            let found = c.input().unsqueeze(-1).eq(c.tensor("test_elements").flat()).apply("any.dim", args![-1]);
+            if c.flag("invert") { found.logical_not() } else { found }
+        },
+    );
 }

@@ -1,29 +1,44 @@
 use super::creation::diagonal_offsets;
 use super::join::interleave;
-use super::{Call, Table, Term};
+use super::{CompositeCall, Table, Term};
 use crate::ops::axes;
 use crate::{DType, args};
 
 pub(super) fn register(table: &mut Table) {
-    table.composite("aten.scaled_dot_product_attention.default(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0., bool is_causal=False, *, float? scale=None, bool enable_gqa=False) -> Tensor", |c| attend(c, scores(c), c.flag("enable_gqa"))).axes(axes::attention);
-    table.composite_many("aten._scaled_dot_product_flash_attention_for_cpu.default(Tensor query, Tensor key, Tensor value, float dropout_p=0., bool is_causal=False, *, Tensor? attn_mask=None, float? scale=None) -> (Tensor output, Tensor logsumexp)", |c| {
-        let scores = scores(c);
-        vec![attend(c, scores, true), scores.apply("logsumexp", args![[-1]])]
-    });
+    table
+        .composite(
+            "aten.scaled_dot_product_attention.default(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0., bool is_causal=False, *, float? scale=None, bool enable_gqa=False) -> Tensor",
+            |c| attend(c, scores(c), c.flag("enable_gqa")),
+        )
+        .axes(axes::attention);
+    table.composite_many(
+        "aten._scaled_dot_product_flash_attention_for_cpu.default(Tensor query, Tensor key, Tensor value, float dropout_p=0., bool is_causal=False, *, Tensor? attn_mask=None, float? scale=None) -> (Tensor output, Tensor logsumexp)",
+        |c| {
+            let scores = scores(c);
+            vec![attend(c, scores, true), scores.apply("logsumexp", args![[-1]])]
+        },
+    );
     // torch.nn's layers call these two when they are in eval mode and no gradient is needed.
-    table.composite_many("aten._native_multi_head_attention.default(Tensor query, Tensor key, Tensor value, int embed_dim, int num_head, Tensor qkv_weight, Tensor qkv_bias, Tensor proj_weight, Tensor proj_bias, Tensor? mask=None, bool need_weights=True, bool average_attn_weights=True, int? mask_type=None) -> (Tensor, Tensor)", |c| {
-        let (result, weights) = multi_head(c, ["query", "key", "value"].map(|name| c.tensor(name)), c.int("num_head"));
-        match (c.flag("need_weights"), c.flag("average_attn_weights")) {
-            (true, true) => vec![result, weights.mean(&[1], false)],
-            (true, false) => vec![result, weights],
-            _ => vec![result],
-        }
-    });
-    table.composite("aten._transformer_encoder_layer_fwd.default(Tensor src, int embed_dim, int num_heads, Tensor qkv_weight, Tensor qkv_bias, Tensor proj_weight, Tensor proj_bias, bool use_gelu, bool norm_first, float eps, Tensor norm_weight_1, Tensor norm_bias_1, Tensor norm_weight_2, Tensor norm_bias_2, Tensor ffn_weight_1, Tensor ffn_bias_1, Tensor ffn_weight_2, Tensor ffn_bias_2, Tensor? mask=None, int? mask_type=None) -> Tensor", encoder_layer);
+    table.composite_many(
+        "aten._native_multi_head_attention.default(Tensor query, Tensor key, Tensor value, int embed_dim, int num_head, Tensor qkv_weight, Tensor qkv_bias, Tensor proj_weight, Tensor proj_bias, Tensor? mask=None, bool need_weights=True, bool average_attn_weights=True, int? mask_type=None) -> (Tensor, Tensor)",
+        |c| {
+            let (result, weights) =
+                multi_head(c, ["query", "key", "value"].map(|name| c.tensor(name)), c.int("num_head"));
+            match (c.flag("need_weights"), c.flag("average_attn_weights")) {
+                (true, true) => vec![result, weights.mean(&[1], false)],
+                (true, false) => vec![result, weights],
+                _ => vec![result],
+            }
+        },
+    );
+    table.composite(
+        "aten._transformer_encoder_layer_fwd.default(Tensor src, int embed_dim, int num_heads, Tensor qkv_weight, Tensor qkv_bias, Tensor proj_weight, Tensor proj_bias, bool use_gelu, bool norm_first, float eps, Tensor norm_weight_1, Tensor norm_bias_1, Tensor norm_weight_2, Tensor norm_bias_2, Tensor ffn_weight_1, Tensor ffn_bias_1, Tensor ffn_weight_2, Tensor ffn_bias_2, Tensor? mask=None, int? mask_type=None) -> Tensor",
+        encoder_layer,
+    );
 }
 
 /// The result, and each head's weights.
-fn multi_head<'c>(c: Call<'c>, inputs: [Term<'c>; 3], heads: i64) -> (Term<'c>, Term<'c>) {
+fn multi_head<'c>(c: CompositeCall<'c>, inputs: [Term<'c>; 3], heads: i64) -> (Term<'c>, Term<'c>) {
     if !c.require(heads > 0 && inputs.iter().all(|input| input.rank() == 3), "it takes heads, and batches of sequences")
     {
         return (c.failed(), c.failed());
@@ -49,7 +64,7 @@ fn multi_head<'c>(c: Call<'c>, inputs: [Term<'c>; 3], heads: i64) -> (Term<'c>, 
     (joined.apply("linear", args![c.tensor("proj_weight"), c.tensor("proj_bias")]), weights)
 }
 
-fn encoder_layer<'c>(c: Call<'c>) -> Term<'c> {
+fn encoder_layer<'c>(c: CompositeCall<'c>) -> Term<'c> {
     let pair = |kind: &str, number: u8| ["weight", "bias"].map(|part| c.tensor(&format!("{kind}_{part}_{number}")));
     let residual = |x: Term<'c>, number: u8, block: &dyn Fn(Term<'c>) -> Term<'c>| {
         let [weight, bias] = pair("norm", number);
@@ -63,14 +78,14 @@ fn encoder_layer<'c>(c: Call<'c>) -> Term<'c> {
 }
 
 /// Keys or values in the arithmetic dtype, with each head repeated for the queries that share it.
-fn for_each_query<'c>(c: Call<'c>, name: &str, grouped: bool) -> Term<'c> {
+fn for_each_query<'c>(c: CompositeCall<'c>, name: &str, grouped: bool) -> Term<'c> {
     let query = c.input();
     let x = c.tensor(name);
     let x = x.to(x.dtype().arithmetic());
     if grouped && x.size(-3) != query.size(-3) { interleave(x, -3, &query.size(-3).floor_div(x.size(-3))) } else { x }
 }
 
-fn scores(c: Call<'_>) -> Term<'_> {
+fn scores(c: CompositeCall<'_>) -> Term<'_> {
     if c.float("dropout_p") != 0.0 {
         return c.unsupported("attention with dropout, which is random (call `model.eval()` before exporting),");
     }
@@ -91,6 +106,6 @@ fn scores(c: Call<'_>) -> Term<'_> {
     }
 }
 
-fn attend<'c>(c: Call<'c>, scores: Term<'c>, grouped: bool) -> Term<'c> {
+fn attend<'c>(c: CompositeCall<'c>, scores: Term<'c>, grouped: bool) -> Term<'c> {
     scores.apply("_safe_softmax", args![-1]).matmul(for_each_query(c, "value", grouped)).to(c.input().dtype())
 }

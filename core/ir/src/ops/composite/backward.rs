@@ -3,24 +3,30 @@
 use super::normalization::{grouped, trailing_axes};
 use super::padding::pad_axis;
 use super::pooling::scatter_into_planes;
-use super::{Call, Table, Term};
+use super::{CompositeCall, Table, Term};
 use crate::{Arg, Dim, args};
 
 pub(super) fn register(table: &mut Table) {
-    table.composite("aten._softmax_backward_data.default(Tensor grad_output, Tensor output, int dim, ScalarType input_dtype) -> Tensor", |c| {
-        let gradient = c.rounding_once(|c| {
-            let y = c.tensor("output");
-            y * (c.input() - (c.input() * y).sum(&c.reduced_axes("dim", y.rank()), true))
-        });
-        in_input_dtype(c, gradient)
-    });
-    table.composite("aten._log_softmax_backward_data.default(Tensor grad_output, Tensor output, int dim, ScalarType input_dtype) -> Tensor", |c| {
-        let gradient = c.rounding_once(|c| {
-            let y = c.tensor("output");
-            c.input() - y.exp() * c.input().sum(&c.reduced_axes("dim", y.rank()), true)
-        });
-        in_input_dtype(c, gradient)
-    });
+    table.composite(
+        "aten._softmax_backward_data.default(Tensor grad_output, Tensor output, int dim, ScalarType input_dtype) -> Tensor",
+        |c| {
+            let gradient = c.rounding_once(|c| {
+                let y = c.tensor("output");
+                y * (c.input() - (c.input() * y).sum(&c.reduced_axes("dim", y.rank()), true))
+            });
+            in_input_dtype(c, gradient)
+        },
+    );
+    table.composite(
+        "aten._log_softmax_backward_data.default(Tensor grad_output, Tensor output, int dim, ScalarType input_dtype) -> Tensor",
+        |c| {
+            let gradient = c.rounding_once(|c| {
+                let y = c.tensor("output");
+                c.input() - y.exp() * c.input().sum(&c.reduced_axes("dim", y.rank()), true)
+            });
+            in_input_dtype(c, gradient)
+        },
+    );
     table.composite(
         "aten.threshold_backward.default(Tensor grad_output, Tensor self, Scalar threshold) -> Tensor",
         |c| c.tensor("self").le(c.arg("threshold")).pick(0, c.input()),
@@ -31,29 +37,42 @@ pub(super) fn register(table: &mut Table) {
     table.rounding_once(&["aten.sigmoid_backward.default(Tensor grad_output, Tensor output) -> Tensor"], |c| {
         c.input() * c.tensor("output") * c.tensor("output").complement()
     });
-    table.composite("aten.max_pool2d_with_indices_backward.default(Tensor grad_output, Tensor self, int[2] kernel_size, int[2] stride, int[2] padding, int[2] dilation, bool ceil_mode, Tensor indices) -> Tensor", |c| {
-        scatter_into_planes(c.input(), c.tensor("indices"), &c.tensor("self").shape(), 2, "scatter_add")
-    });
-    table.composite("aten.embedding_dense_backward.default(Tensor grad_output, Tensor indices, SymInt num_weights, SymInt padding_idx, bool scale_grad_by_freq) -> Tensor", |c| {
-        let indices = c.tensor("indices").flat();
-let count = c.size("num_weights");
-        let mut rows = c.input().view(&[indices.size(0), c.input().size(-1)]);
-        if c.flag("scale_grad_by_freq") {
-            rows = rows / indices.unsqueeze(1).eq(indices).sum(&[1], true);
-        }
-        let rows = indices.eq(c.arg("padding_idx")).unsqueeze(1).pick(0, rows);
-        c.full(&[count, rows.size(1)], 0, rows.dtype()).apply("index_put", args![[indices], rows, true])
-    });
-    table.composite_many("aten.native_layer_norm_backward.default(Tensor grad_out, Tensor input, SymInt[] normalized_shape, Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask) -> (Tensor, Tensor, Tensor)", |c| c.rounding_once_many(layer_norm));
-    table.composite_many("aten.native_group_norm_backward.default(Tensor grad_out, Tensor input, Tensor mean, Tensor rstd, Tensor? weight, SymInt N, SymInt C, SymInt HxW, int group, bool[3] output_mask) -> (Tensor, Tensor, Tensor)", |c| c.rounding_once_many(group_norm));
-    table.composite_many("aten.convolution_backward.default(Tensor grad_output, Tensor input, Tensor weight, SymInt[]? bias_sizes, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups, bool[3] output_mask) -> (Tensor, Tensor, Tensor)", convolution);
+    table.composite(
+        "aten.max_pool2d_with_indices_backward.default(Tensor grad_output, Tensor self, int[2] kernel_size, int[2] stride, int[2] padding, int[2] dilation, bool ceil_mode, Tensor indices) -> Tensor",
+        |c| scatter_into_planes(c.input(), c.tensor("indices"), &c.tensor("self").shape(), 2, "scatter_add"),
+    );
+    table.composite(
+        "aten.embedding_dense_backward.default(Tensor grad_output, Tensor indices, SymInt num_weights, SymInt padding_idx, bool scale_grad_by_freq) -> Tensor",
+        |c| {
+            let indices = c.tensor("indices").flat();
+            let count = c.size("num_weights");
+            let mut rows = c.input().view(&[indices.size(0), c.input().size(-1)]);
+            if c.flag("scale_grad_by_freq") {
+                rows = rows / indices.unsqueeze(1).eq(indices).sum(&[1], true);
+            }
+            let rows = indices.eq(c.arg("padding_idx")).unsqueeze(1).pick(0, rows);
+            c.full(&[count, rows.size(1)], 0, rows.dtype()).apply("index_put", args![[indices], rows, true])
+        },
+    );
+    table.composite_many(
+        "aten.native_layer_norm_backward.default(Tensor grad_out, Tensor input, SymInt[] normalized_shape, Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask) -> (Tensor, Tensor, Tensor)",
+        |c| c.rounding_once_many(layer_norm),
+    );
+    table.composite_many(
+        "aten.native_group_norm_backward.default(Tensor grad_out, Tensor input, Tensor mean, Tensor rstd, Tensor? weight, SymInt N, SymInt C, SymInt HxW, int group, bool[3] output_mask) -> (Tensor, Tensor, Tensor)",
+        |c| c.rounding_once_many(group_norm),
+    );
+    table.composite_many(
+        "aten.convolution_backward.default(Tensor grad_output, Tensor input, Tensor weight, SymInt[]? bias_sizes, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups, bool[3] output_mask) -> (Tensor, Tensor, Tensor)",
+        convolution,
+    );
 }
 
-fn in_input_dtype<'c>(c: Call<'c>, gradient: Term<'c>) -> Term<'c> {
+fn in_input_dtype<'c>(c: CompositeCall<'c>, gradient: Term<'c>) -> Term<'c> {
     if let Arg::DType(dtype) = c.arg("input_dtype") { gradient.to(dtype) } else { gradient }
 }
 
-fn layer_norm(c: Call<'_>) -> Vec<Term<'_>> {
+fn layer_norm(c: CompositeCall<'_>) -> Vec<Term<'_>> {
     let gradient = c.input();
     let axes = trailing_axes(c);
     let normalized = (c.tensor("input") - c.tensor("mean")) * c.tensor("rstd");
@@ -66,7 +85,7 @@ fn layer_norm(c: Call<'_>) -> Vec<Term<'_>> {
     ]
 }
 
-fn group_norm(c: Call<'_>) -> Vec<Term<'_>> {
+fn group_norm(c: CompositeCall<'_>) -> Vec<Term<'_>> {
     let gradient = grouped(c, c.input());
     let [mean, scale] = ["mean", "rstd"].map(|name| c.tensor(name).unsqueeze(2).unsqueeze(3));
     let normalized = (grouped(c, c.tensor("input")) - mean) * scale;
@@ -81,7 +100,7 @@ fn through_norm<'c>(gradient: Term<'c>, normalized: Term<'c>, axes: &[i64]) -> T
     gradient - gradient.mean(axes, true) - normalized * (gradient * normalized).mean(axes, true)
 }
 
-fn convolution(c: Call<'_>) -> Vec<Term<'_>> {
+fn convolution(c: CompositeCall<'_>) -> Vec<Term<'_>> {
     let gradient = c.input();
     let x = c.tensor("input");
     let weight = c.tensor("weight");

@@ -1,6 +1,6 @@
 //! Finite differences and the trapezoidal rule.
 
-use super::{Call, Table, Term};
+use super::{CompositeCall, Table, Term};
 use crate::{Arg, DType, args};
 
 pub(super) fn register(table: &mut Table) {
@@ -63,7 +63,7 @@ fn neighbours(x: Term<'_>, axis: i64) -> (Term<'_>, Term<'_>) {
     (x.slice(axis, 0, -1), x.slice(axis, 1, i64::MAX))
 }
 
-fn trapezoids(c: Call<'_>) -> Term<'_> {
+fn trapezoids(c: CompositeCall<'_>) -> Term<'_> {
     let y = c.input();
     let axis = c.axis("dim", c.input().rank());
     let width = c.optional("x").map_or(c.arg("dx"), |x| {
@@ -76,7 +76,7 @@ fn trapezoids(c: Call<'_>) -> Term<'_> {
 }
 
 /// The slope of the parabola through each point and its neighbours.
-fn gradient(c: Call<'_>, axis: i64, spacing: Arg) -> Term<'_> {
+fn gradient(c: CompositeCall<'_>, axis: i64, spacing: Arg) -> Term<'_> {
     let y = c.input().to(c.input().dtype().or_float());
     let (before, after) = neighbours(y, axis);
     let widths = match spacing {

@@ -1,26 +1,47 @@
 //! Norms and distances.
 
 use super::reduction::{axes, converted, keeps};
-use super::{Call, Table, Term};
+use super::{CompositeCall, Table, Term};
 use crate::{Arg, DType, args};
 
 pub(super) fn register(table: &mut Table) {
-    table.composite("aten.linalg_vector_norm.default(Tensor self, Scalar ord=2, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor", |c| norm(converted(c), c.float("ord"), &axes(c), keeps(c)));
-    table.composites(&["aten.norm.Scalar(Tensor self, Scalar p=2) -> Tensor", "aten.norm.ScalarOpt_dim(Tensor self, Scalar? p, int[1] dim, bool keepdim=False) -> Tensor", "aten.norm.ScalarOpt_dtype(Tensor self, Scalar? p, *, ScalarType dtype) -> Tensor", "aten.norm.ScalarOpt_dim_dtype(Tensor self, Scalar? p, int[1] dim, bool keepdim, *, ScalarType dtype) -> Tensor"], |c| {
-        norm(converted(c), if c.has("p") { c.float("p") } else { 2.0 }, &axes(c), keeps(c))
-    });
+    table.composite(
+        "aten.linalg_vector_norm.default(Tensor self, Scalar ord=2, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
+        |c| norm(converted(c), c.float("ord"), &axes(c), keeps(c)),
+    );
+    table.composites(
+        &[
+            "aten.norm.Scalar(Tensor self, Scalar p=2) -> Tensor",
+            "aten.norm.ScalarOpt_dim(Tensor self, Scalar? p, int[1] dim, bool keepdim=False) -> Tensor",
+            "aten.norm.ScalarOpt_dtype(Tensor self, Scalar? p, *, ScalarType dtype) -> Tensor",
+            "aten.norm.ScalarOpt_dim_dtype(Tensor self, Scalar? p, int[1] dim, bool keepdim, *, ScalarType dtype) -> Tensor",
+        ],
+        |c| norm(converted(c), if c.has("p") { c.float("p") } else { 2.0 }, &axes(c), keeps(c)),
+    );
     table.composite("aten.frobenius_norm.dim(Tensor self, int[1] dim, bool keepdim=False) -> Tensor", |c| {
         norm(c.input(), 2.0, &axes(c), keeps(c))
     });
-    table.composites(&["aten.linalg_matrix_norm.default(Tensor self, Scalar ord, int[] dim=[-2, -1], bool keepdim=False, *, ScalarType? dtype=None) -> Tensor", "aten.linalg_matrix_norm.str_ord(Tensor self, str ord='fro', int[] dim=[-2, -1], bool keepdim=False, *, ScalarType? dtype=None) -> Tensor"], |c| matrix_norm(c, &c.ints("dim")));
-    table.composites(&["aten.linalg_norm.default(Tensor self, Scalar? ord=None, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor", "aten.linalg_norm.ord_str(Tensor self, str ord, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor"], |c| {
-        let axes = if c.has("dim") { c.ints("dim") } else { c.input().all_axes() };
-        match c.has("ord") {
-            true if axes.len() == 2 => matrix_norm(c, &axes),
-            true => norm(converted(c), c.float("ord"), &axes, keeps(c)),
-            false => norm(converted(c), 2.0, &axes, keeps(c)),
-        }
-    });
+    table.composites(
+        &[
+            "aten.linalg_matrix_norm.default(Tensor self, Scalar ord, int[] dim=[-2, -1], bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
+            "aten.linalg_matrix_norm.str_ord(Tensor self, str ord='fro', int[] dim=[-2, -1], bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
+        ],
+        |c| matrix_norm(c, &c.ints("dim")),
+    );
+    table.composites(
+        &[
+            "aten.linalg_norm.default(Tensor self, Scalar? ord=None, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
+            "aten.linalg_norm.ord_str(Tensor self, str ord, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
+        ],
+        |c| {
+            let axes = if c.has("dim") { c.ints("dim") } else { c.input().all_axes() };
+            match c.has("ord") {
+                true if axes.len() == 2 => matrix_norm(c, &axes),
+                true => norm(converted(c), c.float("ord"), &axes, keeps(c)),
+                false => norm(converted(c), 2.0, &axes, keeps(c)),
+            }
+        },
+    );
     table.composite("aten.dist.default(Tensor self, Tensor other, Scalar p=2) -> Tensor", |c| {
         let difference = c.input() - c.tensor("other");
         norm(difference, c.float("p"), &difference.all_axes(), false)
@@ -36,7 +57,10 @@ pub(super) fn register(table: &mut Table) {
         "aten._weight_norm_interface.default(Tensor v, Tensor g, int dim=0) -> (Tensor, Tensor)",
         |c| weight_norm(c).into(),
     );
-    table.composite("aten.pairwise_distance.default(Tensor x1, Tensor x2, float p=2., float eps=9.9999999999999995e-07, bool keepdim=False) -> Tensor", |c| distance(c, c.tensor("x1"), c.tensor("x2"), keeps(c)));
+    table.composite(
+        "aten.pairwise_distance.default(Tensor x1, Tensor x2, float p=2., float eps=9.9999999999999995e-07, bool keepdim=False) -> Tensor",
+        |c| distance(c, c.tensor("x1"), c.tensor("x2"), keeps(c)),
+    );
     table.composite(
         "aten.cosine_similarity.default(Tensor x1, Tensor x2, int dim=1, float eps=1e-08) -> Tensor",
         |c| {
@@ -82,11 +106,11 @@ pub(super) fn norm<'c>(x: Term<'c>, order: f64, axes: &[i64], keep: bool) -> Ter
 }
 
 /// PyTorch's `pairwise_distance`, with this call's `p` and `eps`.
-pub(super) fn distance<'c>(c: Call<'c>, a: Term<'c>, b: Term<'c>, keep: bool) -> Term<'c> {
+pub(super) fn distance<'c>(c: CompositeCall<'c>, a: Term<'c>, b: Term<'c>, keep: bool) -> Term<'c> {
     norm(a - b + c.arg("eps"), c.float("p"), &[-1], keep)
 }
 
-fn all_distances<'c>(c: Call<'c>, a: Term<'c>, b: Term<'c>) -> Term<'c> {
+fn all_distances<'c>(c: CompositeCall<'c>, a: Term<'c>, b: Term<'c>) -> Term<'c> {
     let differences = a.unsqueeze(-2) - b.unsqueeze(-3);
     norm(differences, if differences.size(-1) == 0 { 1.0 } else { c.float("p") }, &[-1], false)
 }
@@ -95,14 +119,14 @@ fn other_axes(x: Term<'_>, axis: i64) -> Vec<i64> {
     x.all_axes().into_iter().filter(|other| *other != x.axis(axis) as i64).collect()
 }
 
-fn weight_norm(c: Call<'_>) -> [Term<'_>; 2] {
+fn weight_norm(c: CompositeCall<'_>) -> [Term<'_>; 2] {
     let direction = c.tensor("v");
     let axes = if c.int("dim") == -1 { direction.all_axes() } else { other_axes(direction, c.int("dim")) };
     let norms = norm(direction.to(direction.dtype().arithmetic()), 2.0, &axes, true);
     [(direction * (c.tensor("g") / norms)).to(direction.dtype()), norms]
 }
 
-fn matrix_norm<'c>(c: Call<'c>, axes: &[i64]) -> Term<'c> {
+fn matrix_norm<'c>(c: CompositeCall<'c>, axes: &[i64]) -> Term<'c> {
     let (x, &[rows, columns]) = (converted(c), axes) else { return c.invalid("a matrix has two dims") };
     let order = match c.arg("ord") {
         Arg::Str(name) if &*name == "fro" => return norm(x, 2.0, axes, keeps(c)),

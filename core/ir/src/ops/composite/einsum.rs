@@ -1,4 +1,4 @@
-use super::{Call, Table, Term};
+use super::{CompositeCall, Table, Term};
 use crate::{Dim, args};
 
 pub(super) fn register(table: &mut Table) {
@@ -12,7 +12,7 @@ const TRILINEAR: &str = "aten._trilinear.default(Tensor i1, Tensor i2, Tensor i3
     int[] expand3, int[] sumdim, int unroll_dim=1) -> Tensor";
 
 /// What `bilinear` is decomposed to. Each operand lacks some of the product's dims, and the result lacks `sumdim`.
-fn trilinear(c: Call<'_>) -> Term<'_> {
+fn trilinear(c: CompositeCall<'_>) -> Term<'_> {
     let rank = c.input().rank() + c.ints("expand1").len();
     let subscripts_without = |name: &str| -> String {
         let missing: Vec<i64> = c.ints(name).into_iter().map(|axis| c.wrap(axis, rank)).collect();
@@ -39,7 +39,7 @@ fn labels(subscripts: &str, under_ellipsis: usize) -> Vec<Label> {
     }
 }
 
-fn einsum(c: Call<'_>) -> Option<Term<'_>> {
+fn einsum(c: CompositeCall<'_>) -> Option<Term<'_>> {
     let equation = c.string("equation").replace(' ', "");
     let (left, right) = equation.split_once("->").map_or((&*equation, None), |(left, right)| (left, Some(right)));
     let tensors = c.tensors("tensors");

@@ -1,4 +1,4 @@
-use super::{Call, Table, Term};
+use super::{CompositeCall, Table, Term};
 use crate::{Arg, DType, Dim, args};
 
 pub(super) fn register(table: &mut Table) {
@@ -7,14 +7,23 @@ pub(super) fn register(table: &mut Table) {
 }
 
 fn reads(table: &mut Table) {
-    table.composite("aten.embedding.default(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False) -> Tensor", |c| {
-        let weight = c.input();
-let indices = c.tensor("indices");
-        weight.index_select(0, indices.flat()).unflatten(0, &indices.shape())
-    });
-    table.composites_many(&["aten._embedding_bag.default(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool include_last_offset=False, int padding_idx=-1) -> (Tensor, Tensor, Tensor, Tensor)", "aten.embedding_bag.default(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool include_last_offset=False) -> (Tensor, Tensor, Tensor, Tensor)", "aten.embedding_bag.padding_idx(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq, int mode, bool sparse, Tensor? per_sample_weights, bool include_last_offset, int? padding_idx) -> (Tensor, Tensor, Tensor, Tensor)", "aten._embedding_bag_forward_only.default(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool include_last_offset=False, int padding_idx=-1) -> (Tensor, Tensor, Tensor, Tensor)"], |c| {
-        embedding_bag(c)
-    });
+    table.composite(
+        "aten.embedding.default(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False) -> Tensor",
+        |c| {
+            let weight = c.input();
+            let indices = c.tensor("indices");
+            weight.index_select(0, indices.flat()).unflatten(0, &indices.shape())
+        },
+    );
+    table.composites_many(
+        &[
+            "aten._embedding_bag.default(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool include_last_offset=False, int padding_idx=-1) -> (Tensor, Tensor, Tensor, Tensor)",
+            "aten.embedding_bag.default(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool include_last_offset=False) -> (Tensor, Tensor, Tensor, Tensor)",
+            "aten.embedding_bag.padding_idx(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq, int mode, bool sparse, Tensor? per_sample_weights, bool include_last_offset, int? padding_idx) -> (Tensor, Tensor, Tensor, Tensor)",
+            "aten._embedding_bag_forward_only.default(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool include_last_offset=False, int padding_idx=-1) -> (Tensor, Tensor, Tensor, Tensor)",
+        ],
+        |c| embedding_bag(c),
+    );
     table.synonym("aten._unsafe_index.Tensor(Tensor self, Tensor?[] indices) -> Tensor", "index.Tensor");
     table.composite("aten.take.default(Tensor self, Tensor index) -> Tensor", |c| {
         c.input().flat().apply("index.Tensor", args![[c.tensor("index")]])
@@ -56,7 +65,7 @@ let indices = c.tensor("indices");
     );
 }
 
-fn clamped_indices<'c>(c: Call<'c>, x: Term<'c>) -> Arg {
+fn clamped_indices<'c>(c: CompositeCall<'c>, x: Term<'c>) -> Arg {
     let Arg::List(indices) = c.arg("indices") else { return Arg::None };
     let clamp =
         |(index, axis): (Arg, i64)| index.as_operand().map(|id| c.term(id).clamp(x.size(axis) * -1, x.size(axis) - 1));
@@ -64,8 +73,14 @@ fn clamped_indices<'c>(c: Call<'c>, x: Term<'c>) -> Arg {
 }
 
 fn writes(table: &mut Table) {
-    table.synonym("aten._unsafe_index_put.default(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor", "index_put");
-    table.synonym("aten._index_put_impl.default(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False, bool unsafe=False) -> Tensor", "index_put");
+    table.synonym(
+        "aten._unsafe_index_put.default(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor",
+        "index_put",
+    );
+    table.synonym(
+        "aten._index_put_impl.default(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False, bool unsafe=False) -> Tensor",
+        "index_put",
+    );
     table.composite("aten.index_copy.default(Tensor self, int dim, Tensor index, Tensor source) -> Tensor", |c| {
         put_along(c, c.tensor("source"), false)
     });
@@ -80,13 +95,16 @@ fn writes(table: &mut Table) {
         ],
         |c| put_along(c, c.tensor_as("value", c.input().dtype()), false),
     );
-    table.composite("aten.index_reduce.default(Tensor self, int dim, Tensor index, Tensor source, str reduce, *, bool include_self=True) -> Tensor", |c| {
-        let x = c.input().with_rank(1);
-let source = c.tensor("source").with_rank(1);
-        let index = c.tensor("index").to(DType::I64).along(x.axis(c.int("dim")), x.rank()).expand(&source.shape());
-        let changes = vec![("self", x.into()), ("index", index.into()), ("src", source.into())];
-        c.forward("scatter_reduce.two", changes)[0].view(&c.input().shape())
-    });
+    table.composite(
+        "aten.index_reduce.default(Tensor self, int dim, Tensor index, Tensor source, str reduce, *, bool include_self=True) -> Tensor",
+        |c| {
+            let x = c.input().with_rank(1);
+            let source = c.tensor("source").with_rank(1);
+            let index = c.tensor("index").to(DType::I64).along(x.axis(c.int("dim")), x.rank()).expand(&source.shape());
+            let changes = vec![("self", x.into()), ("index", index.into()), ("src", source.into())];
+            c.forward("scatter_reduce.two", changes)[0].view(&c.input().shape())
+        },
+    );
     table.composite(
         "aten.put.default(Tensor self, Tensor index, Tensor source, bool accumulate=False) -> Tensor",
         |c| {
@@ -126,13 +144,16 @@ let source = c.tensor("source").with_rank(1);
         let taken = (mask.flat().apply("cumsum", args![0]) - 1).at_least(0);
         mask.pick(source.index_select(0, taken).view(&mask.shape()), c.input())
     });
-    table.composite("aten._unsafe_masked_index_put_accumulate.default(Tensor self, Tensor mask, Tensor?[] indices, Tensor values) -> Tensor", |c| match c.input() {
-        x if x.numel() == 0 => x,
-        x => x.apply("index_put", args![clamped_indices(c, x), c.tensor("mask").pick(c.tensor("values"), 0), true]),
-    });
+    table.composite(
+        "aten._unsafe_masked_index_put_accumulate.default(Tensor self, Tensor mask, Tensor?[] indices, Tensor values) -> Tensor",
+        |c| match c.input() {
+            x if x.numel() == 0 => x,
+            x => x.apply("index_put", args![clamped_indices(c, x), c.tensor("mask").pick(c.tensor("values"), 0), true]),
+        },
+    );
 }
 
-fn put_along<'c>(c: Call<'c>, values: Term<'c>, accumulate: bool) -> Term<'c> {
+fn put_along<'c>(c: CompositeCall<'c>, values: Term<'c>, accumulate: bool) -> Term<'c> {
     let x = c.input().with_rank(1);
     let indices: Vec<Option<Term<'c>>> =
         [vec![None; x.axis(c.int("dim"))], vec![Some(c.tensor("index").flat())]].concat();
@@ -140,7 +161,7 @@ fn put_along<'c>(c: Call<'c>, values: Term<'c>, accumulate: bool) -> Term<'c> {
 }
 
 /// Gives the bags alone: the op's other results serve the backward pass and depend on PyTorch's fast paths.
-fn embedding_bag(c: Call<'_>) -> Vec<Term<'_>> {
+fn embedding_bag(c: CompositeCall<'_>) -> Vec<Term<'_>> {
     let weight = c.input();
     let indices = c.tensor("indices");
     let offsets = c.tensor("offsets");

@@ -1,7 +1,7 @@
 //! Ops that join, repeat or rearrange whole tensors.
 
 use super::shape::at_least;
-use super::{Call, Table, Term};
+use super::{CompositeCall, Table, Term};
 use crate::{Arg, DType, Dim, args};
 
 pub(super) fn register(table: &mut Table) {
@@ -70,7 +70,7 @@ pub(super) fn register(table: &mut Table) {
     shuffles(table);
 }
 
-fn joined<'c>(c: Call<'c>, axis: i64, prepare: fn(Term<'c>) -> Term<'c>) -> Term<'c> {
+fn joined<'c>(c: CompositeCall<'c>, axis: i64, prepare: fn(Term<'c>) -> Term<'c>) -> Term<'c> {
     c.cat(c.tensors("tensors").into_iter().map(prepare).collect(), axis)
 }
 
@@ -87,7 +87,7 @@ pub(super) fn roll<'c>(x: Term<'c>, axis: i64, shift: &Dim) -> Term<'c> {
     x.c.cat(vec![x.slice(axis, &cut, &size), x.slice(axis, 0, cut)], axis).view(&x.shape())
 }
 
-fn block_diagonal(c: Call<'_>) -> Term<'_> {
+fn block_diagonal(c: CompositeCall<'_>) -> Term<'_> {
     let blocks: Vec<Term<'_>> = c.tensors("tensors").into_iter().map(|block| block.with_rank(2)).collect();
     let width = blocks.iter().fold(Dim::from(0), |sum, block| sum + block.size(1));
     let mut left = Dim::from(0);
@@ -115,15 +115,21 @@ pub(super) fn interleave<'c>(x: Term<'c>, axis: i64, times: &Dim) -> Term<'c> {
 }
 
 fn repeat_interleave(table: &mut Table) {
-    fn source(c: Call<'_>) -> (Term<'_>, i64) {
+    fn source(c: CompositeCall<'_>) -> (Term<'_>, i64) {
         if c.has("dim") { (c.input(), c.int("dim")) } else { (c.input().flat(), 0) }
     }
-    table.composite("aten.repeat_interleave.self_int(Tensor self, SymInt repeats, int? dim=None, *, SymInt? output_size=None) -> Tensor", |c| interleave(source(c).0, source(c).1, &c.size("repeats")));
-    table.composite("aten.repeat_interleave.self_Tensor(Tensor self, Tensor repeats, int? dim=None, *, SymInt? output_size=None) -> Tensor", |c| {
-        let (x, axis) = source(c);
-        let repeats = c.tensor("repeats").flat().expand(&[x.size(axis)]);
-        x.index_select(axis, repeats.apply("repeat_interleave.Tensor", args![c.arg("output_size")]))
-    });
+    table.composite(
+        "aten.repeat_interleave.self_int(Tensor self, SymInt repeats, int? dim=None, *, SymInt? output_size=None) -> Tensor",
+        |c| interleave(source(c).0, source(c).1, &c.size("repeats")),
+    );
+    table.composite(
+        "aten.repeat_interleave.self_Tensor(Tensor self, Tensor repeats, int? dim=None, *, SymInt? output_size=None) -> Tensor",
+        |c| {
+            let (x, axis) = source(c);
+            let repeats = c.tensor("repeats").flat().expand(&[x.size(axis)]);
+            x.index_select(axis, repeats.apply("repeat_interleave.Tensor", args![c.arg("output_size")]))
+        },
+    );
     table.composite("aten.repeat_interleave.Tensor(Tensor repeats, *, SymInt? output_size=None) -> Tensor", |c| {
         let repeats = c.input();
         let total = if c.has("output_size") { c.size("output_size") } else { c.item(repeats.sum(&[0], false)) };

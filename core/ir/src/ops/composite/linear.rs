@@ -1,7 +1,7 @@
 //! Matrix and vector products.
 
 use super::join::roll;
-use super::{Call, Table, Term};
+use super::{CompositeCall, Table, Term};
 use crate::{Dim, args};
 
 pub(super) fn register(table: &mut Table) {
@@ -118,7 +118,7 @@ pub(super) fn register(table: &mut Table) {
 }
 
 /// `beta * self + alpha * product`, as BLAS computes it: rounded once, and with no product if alpha is zero.
-fn scaled_sum<'c>(c: Call<'c>, product: for<'w> fn(Call<'w>) -> Term<'w>) -> Term<'c> {
+fn scaled_sum<'c>(c: CompositeCall<'c>, product: for<'w> fn(CompositeCall<'w>) -> Term<'w>) -> Term<'c> {
     let skips_product = c.arg("alpha").as_f64() == Some(0.0) && uses_blas(c);
     c.rounding_once(|c| {
         let product = product(c);
@@ -127,7 +127,7 @@ fn scaled_sum<'c>(c: Call<'c>, product: for<'w> fn(Call<'w>) -> Term<'w>) -> Ter
 }
 
 /// PyTorch has loops of its own for 16-bit floats and for batches of tiny matrices, which always multiply.
-fn uses_blas(c: Call<'_>) -> bool {
+fn uses_blas(c: CompositeCall<'_>) -> bool {
     const FEWEST_MULTIPLICATIONS: i64 = 400;
     let is_tiny_batch = c.op().is("aten.baddbmm") && {
         let left = c.tensor("batch1");
@@ -137,7 +137,7 @@ fn uses_blas(c: Call<'_>) -> bool {
 }
 
 /// `beta * self + alpha * product`. With a beta of zero, `self` is not read, so that its NaNs do not spread.
-fn add_scaled<'c>(c: Call<'c>, product: Term<'c>) -> Term<'c> {
+fn add_scaled<'c>(c: CompositeCall<'c>, product: Term<'c>) -> Term<'c> {
     let scaled = |x: Term<'c>, name| match c.arg(name) {
         factor if factor.as_f64() == Some(1.0) => x,
         factor if x.dtype().is_float() => x * factor,

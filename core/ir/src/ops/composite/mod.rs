@@ -29,7 +29,7 @@ use super::table::Table;
 use super::term::Term;
 
 /// The call being expanded.
-type Call<'c> = &'c Expansion<'c>;
+type CompositeCall<'c> = &'c Expansion<'c>;
 
 pub(super) fn register(table: &mut Table) {
     activation::register(table);
@@ -58,21 +58,21 @@ pub(super) fn register(table: &mut Table) {
 
 impl Table {
     /// Ops that share one definition.
-    fn composites(&mut self, schemas: &[&str], expand: for<'c> fn(Call<'c>) -> Term<'c>) {
+    fn composites(&mut self, schemas: &[&str], expand: for<'c> fn(CompositeCall<'c>) -> Term<'c>) {
         for schema in schemas {
             self.composite(schema, expand);
         }
     }
 
     /// Ops that PyTorch computes in one kernel, so that on 16-bit floats only their result is rounded.
-    fn rounding_once(&mut self, schemas: &[&str], expand: for<'c> fn(Call<'c>) -> Term<'c>) {
+    fn rounding_once(&mut self, schemas: &[&str], expand: for<'c> fn(CompositeCall<'c>) -> Term<'c>) {
         for schema in schemas {
             self.composite(schema, move |c| c.rounding_once(expand));
         }
     }
 
     /// Ops that share one definition and give a tuple.
-    fn composites_many(&mut self, schemas: &[&str], expand: for<'c> fn(Call<'c>) -> Vec<Term<'c>>) {
+    fn composites_many(&mut self, schemas: &[&str], expand: for<'c> fn(CompositeCall<'c>) -> Vec<Term<'c>>) {
         for schema in schemas {
             self.composite_many(schema, expand);
         }

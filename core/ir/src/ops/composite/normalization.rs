@@ -1,5 +1,5 @@
 use super::moments::{Centred, centre};
-use super::{Call, Table, Term};
+use super::{CompositeCall, Table, Term};
 use crate::ops::axes;
 use crate::{DType, Dim, args};
 
@@ -8,40 +8,77 @@ const INSTANCE_NORM_FUNCTIONAL: &str = "depute.instance_norm_functional.default(
     -> (Tensor, Tensor, Tensor, Tensor, Tensor)";
 
 pub(super) fn register(table: &mut Table) {
-    table.synonym("aten.layer_norm.default(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, bool cudnn_enable=True) -> Tensor", "native_layer_norm");
-    table.composite_many("aten.native_layer_norm.default(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)", |c| {
-        let (normalized, mean, scale) = standardize(c, widen(c.input()), &trailing_axes(c));
-        vec![affine(c, normalized, |x| x), statistic(c, mean), statistic(c, scale)]
-    }).axes(axes::layer_norm);
-    table.composite("aten.rms_norm.default(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, float? eps=None) -> Tensor", |c| rms_norm(c)[0]);
-    table.composite_many("aten._fused_rms_norm.default(Tensor input, int[] normalized_shape, Tensor? weight, float? eps) -> (Tensor, Tensor)", |c| rms_norm(c).into());
-    table.composite("aten.group_norm.default(Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, bool cudnn_enabled=True) -> Tensor", |c| {
-        let x = c.input();
-        let sizes = [("N", x.size(0)), ("C", x.size(1)), ("HxW", Dim::product(&x.sizes(2, usize::MAX))), ("group", c.size("num_groups"))];
-        c.forward("native_group_norm", sizes.map(|(name, size)| (name, size.into())).into())[0]
-    });
-    table.composite_many("aten.native_group_norm.default(Tensor input, Tensor? weight, Tensor? bias, SymInt N, SymInt C, SymInt HxW, int group, float eps) -> (Tensor, Tensor, Tensor)", |c| {
-        let (normalized, mean, scale) = standardize(c, grouped(c, widen(c.input())), &[2, 3]);
-        let per_group = |x: Term<'_>| statistic(c, c.term(x.id())).flatten(1, 4);
-        vec![per_channel_affine(c, normalized.view(&c.input().shape())), per_group(mean), per_group(scale)]
-    });
+    table.synonym(
+        "aten.layer_norm.default(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, bool cudnn_enable=True) -> Tensor",
+        "native_layer_norm",
+    );
+    table
+        .composite_many(
+            "aten.native_layer_norm.default(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)",
+            |c| {
+                let (normalized, mean, scale) = standardize(c, widen(c.input()), &trailing_axes(c));
+                vec![affine(c, normalized, |x| x), statistic(c, mean), statistic(c, scale)]
+            },
+        )
+        .axes(axes::layer_norm);
+    table.composite(
+        "aten.rms_norm.default(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, float? eps=None) -> Tensor",
+        |c| rms_norm(c)[0],
+    );
+    table.composite_many(
+        "aten._fused_rms_norm.default(Tensor input, int[] normalized_shape, Tensor? weight, float? eps) -> (Tensor, Tensor)",
+        |c| rms_norm(c).into(),
+    );
+    table.composite(
+        "aten.group_norm.default(Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, bool cudnn_enabled=True) -> Tensor",
+        |c| {
+            let x = c.input();
+            let sizes = [
+                ("N", x.size(0)),
+                ("C", x.size(1)),
+                ("HxW", Dim::product(&x.sizes(2, usize::MAX))),
+                ("group", c.size("num_groups")),
+            ];
+            c.forward("native_group_norm", sizes.map(|(name, size)| (name, size.into())).into())[0]
+        },
+    );
+    table.composite_many(
+        "aten.native_group_norm.default(Tensor input, Tensor? weight, Tensor? bias, SymInt N, SymInt C, SymInt HxW, int group, float eps) -> (Tensor, Tensor, Tensor)",
+        |c| {
+            let (normalized, mean, scale) = standardize(c, grouped(c, widen(c.input())), &[2, 3]);
+            let per_group = |x: Term<'_>| statistic(c, c.term(x.id())).flatten(1, 4);
+            vec![per_channel_affine(c, normalized.view(&c.input().shape())), per_group(mean), per_group(scale)]
+        },
+    );
     batch_norms(table);
 }
 
 fn batch_norms(table: &mut Table) {
-    table.composite("aten.batch_norm.default(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, bool training, float momentum, float eps, bool cudnn_enabled) -> Tensor", |c| match c.flag("training") {
-        true => c.forward("_native_batch_norm_legit.no_stats", Vec::new())[0],
-        false => c.forward("_native_batch_norm_legit_no_training", Vec::new())[0],
-    });
+    table.composite(
+        "aten.batch_norm.default(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, bool training, float momentum, float eps, bool cudnn_enabled) -> Tensor",
+        |c| match c.flag("training") {
+            true => c.forward("_native_batch_norm_legit.no_stats", Vec::new())[0],
+            false => c.forward("_native_batch_norm_legit_no_training", Vec::new())[0],
+        },
+    );
     let without_updates = [
         "aten.native_batch_norm.default(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)",
         "aten._native_batch_norm_legit.default(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!) running_mean, Tensor(b!) running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)",
         "aten._native_batch_norm_legit.no_stats(Tensor input, Tensor? weight, Tensor? bias, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)",
     ];
     table.composites_many(&without_updates, |c| batch_norm(c, c.flag("training"), 0, false));
-    table.composite_many("aten._native_batch_norm_legit_no_training.default(Tensor input, Tensor? weight, Tensor? bias, Tensor running_mean, Tensor running_var, float momentum, float eps) -> (Tensor, Tensor, Tensor)", |c| batch_norm(c, false, 0, false));
-    table.composite_many("aten._native_batch_norm_legit_functional.default(Tensor input, Tensor? weight, Tensor? bias, Tensor running_mean, Tensor running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor, Tensor running_mean_out, Tensor running_var_out)", |c| batch_norm(c, c.flag("training"), 0, true));
-    table.composite("aten.instance_norm.default(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, bool use_input_stats, float momentum, float eps, bool cudnn_enabled) -> Tensor", |c| batch_norm(c, c.flag("use_input_stats"), 2, false)[0]);
+    table.composite_many(
+        "aten._native_batch_norm_legit_no_training.default(Tensor input, Tensor? weight, Tensor? bias, Tensor running_mean, Tensor running_var, float momentum, float eps) -> (Tensor, Tensor, Tensor)",
+        |c| batch_norm(c, false, 0, false),
+    );
+    table.composite_many(
+        "aten._native_batch_norm_legit_functional.default(Tensor input, Tensor? weight, Tensor? bias, Tensor running_mean, Tensor running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor, Tensor running_mean_out, Tensor running_var_out)",
+        |c| batch_norm(c, c.flag("training"), 0, true),
+    );
+    table.composite(
+        "aten.instance_norm.default(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, bool use_input_stats, float momentum, float eps, bool cudnn_enabled) -> Tensor",
+        |c| batch_norm(c, c.flag("use_input_stats"), 2, false)[0],
+    );
     table.composite_many(INSTANCE_NORM_FUNCTIONAL, |c| batch_norm(c, true, 2, true));
 }
 
@@ -50,11 +87,11 @@ fn widen(x: Term<'_>) -> Term<'_> {
 }
 
 /// PyTorch's CPU kernels keep statistics in the dtype of the parameters.
-fn statistic<'c>(c: Call<'c>, value: Term<'c>) -> Term<'c> {
+fn statistic<'c>(c: CompositeCall<'c>, value: Term<'c>) -> Term<'c> {
     value.to(c.optional("weight").or(c.optional("running_mean")).unwrap_or(c.input()).dtype())
 }
 
-pub(super) fn trailing_axes(c: Call<'_>) -> Vec<i64> {
+pub(super) fn trailing_axes(c: CompositeCall<'_>) -> Vec<i64> {
     let x = c.tensor("input");
     let shape = c.sizes("normalized_shape");
     let fits = crate::graph::val::shapes_may_equal(&x.sizes(x.rank().saturating_sub(shape.len()), usize::MAX), &shape);
@@ -69,27 +106,27 @@ pub(super) fn trailing_axes(c: Call<'_>) -> Vec<i64> {
 }
 
 /// As `[N, group, channels of a group, HxW]`.
-pub(super) fn grouped<'c>(c: Call<'c>, x: Term<'c>) -> Term<'c> {
+pub(super) fn grouped<'c>(c: CompositeCall<'c>, x: Term<'c>) -> Term<'c> {
     x.view(&[c.size("N"), c.size("group"), c.size("C").floor_div(c.size("group")), c.size("HxW")])
 }
 
 /// The standardized values, their mean, and the reciprocal of their standard deviation.
-fn standardize<'c>(c: Call<'c>, x: Term<'c>, axes: &[i64]) -> (Term<'c>, Term<'c>, Term<'c>) {
+fn standardize<'c>(c: CompositeCall<'c>, x: Term<'c>, axes: &[i64]) -> (Term<'c>, Term<'c>, Term<'c>) {
     let Centred { deviations, mean } = centre(x, axes);
     let scale = ((deviations * deviations).mean(axes, true) + c.arg("eps")).rsqrt();
     (deviations * scale, if x.count(axes) == 0 { x.sum(axes, true) } else { mean }, scale)
 }
 
-fn affine<'c>(c: Call<'c>, x: Term<'c>, shaped: impl Fn(Term<'c>) -> Term<'c>) -> Term<'c> {
+fn affine<'c>(c: CompositeCall<'c>, x: Term<'c>, shaped: impl Fn(Term<'c>) -> Term<'c>) -> Term<'c> {
     let scaled = c.optional("weight").map_or(x, |weight| x * shaped(weight));
     c.optional("bias").map_or(scaled, |bias| scaled + shaped(bias)).to(c.input().dtype())
 }
 
-fn per_channel_affine<'c>(c: Call<'c>, x: Term<'c>) -> Term<'c> {
+fn per_channel_affine<'c>(c: CompositeCall<'c>, x: Term<'c>) -> Term<'c> {
     affine(c, x, |parameter| parameter.along(1, x.rank()))
 }
 
-fn rms_norm(c: Call<'_>) -> [Term<'_>; 2] {
+fn rms_norm(c: CompositeCall<'_>) -> [Term<'_>; 2] {
     let x = widen(c.input());
     let epsilon = c.arg_or("eps", if x.dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() });
     let scale = (x.pow(2).mean(&trailing_axes(c), true) + epsilon).rsqrt();
@@ -97,7 +134,7 @@ fn rms_norm(c: Call<'_>) -> [Term<'_>; 2] {
 }
 
 /// Statistics are taken over the dims from `first_axis` on, except the channels. `updates` adds the new running ones.
-fn batch_norm(c: Call<'_>, uses_batch: bool, first_axis: i64, updates: bool) -> Vec<Term<'_>> {
+fn batch_norm(c: CompositeCall<'_>, uses_batch: bool, first_axis: i64, updates: bool) -> Vec<Term<'_>> {
     let x = widen(c.input());
     let running = |name| widen(c.tensor(name));
     if !uses_batch {

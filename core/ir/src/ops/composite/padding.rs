@@ -1,5 +1,5 @@
 use super::join::flip;
-use super::{Call, Table, Term};
+use super::{CompositeCall, Table, Term};
 use crate::{Arg, Dim};
 
 pub(super) fn register(table: &mut Table) {
@@ -24,12 +24,12 @@ pub(super) fn register(table: &mut Table) {
     );
 }
 
-fn pad_by_op<'c>(c: Call<'c>, mode: &str) -> Term<'c> {
+fn pad_by_op<'c>(c: CompositeCall<'c>, mode: &str) -> Term<'c> {
     c.input().apply(&format!("{mode}_pad{}d", c.sizes("pad").len() / 2), vec![c.arg("pad")])
 }
 
 /// Amounts come in pairs, starting from the last dim. A negative one cuts.
-fn each_axis<'c>(c: Call<'c>, name: &str, pad: impl Fn(Term<'c>, i64, &Dim, &Dim) -> Term<'c>) -> Term<'c> {
+fn each_axis<'c>(c: CompositeCall<'c>, name: &str, pad: impl Fn(Term<'c>, i64, &Dim, &Dim) -> Term<'c>) -> Term<'c> {
     let amounts = c.sizes(name);
     c.require(
         amounts.len().is_multiple_of(2) && amounts.len() <= 2 * c.input().rank(),

@@ -1,6 +1,6 @@
 //! Recurrent layers, unrolled over time. An export fixes their sequence length.
 
-use super::{Call, Table, Term};
+use super::{CompositeCall, Table, Term};
 use crate::args;
 
 /// The next states from the input's and the hidden state's contributions to the gates. The first state is the output.
@@ -29,7 +29,10 @@ pub(super) fn register(table: &mut Table) {
     ] {
         table.composite_many(schema, move |c| layers(c, cell));
     }
-    table.composite_many("aten.lstm_cell.default(Tensor input, Tensor[] hx, Tensor w_ih, Tensor w_hh, Tensor? b_ih=None, Tensor? b_hh=None) -> (Tensor, Tensor)", |c| one_step(c, lstm));
+    table.composite_many(
+        "aten.lstm_cell.default(Tensor input, Tensor[] hx, Tensor w_ih, Tensor w_hh, Tensor? b_ih=None, Tensor? b_hh=None) -> (Tensor, Tensor)",
+        |c| one_step(c, lstm),
+    );
     for (schema, cell) in [
         (
             "aten.gru_cell.default(Tensor input, Tensor hx, Tensor w_ih, Tensor w_hh, Tensor? b_ih=None, Tensor? b_hh=None) -> Tensor",
@@ -69,13 +72,13 @@ fn gru<'c>(from_input: Term<'c>, from_hidden: Term<'c>, states: &[Term<'c>]) -> 
     vec![(state(states, 0, candidate) - candidate) * (update_i + update_h).sigmoid() + candidate]
 }
 
-fn one_step(c: Call<'_>, cell: Cell) -> Vec<Term<'_>> {
+fn one_step(c: CompositeCall<'_>, cell: Cell) -> Vec<Term<'_>> {
     let states = c.tensors("hx");
     let from_input = c.input().apply("linear", args![c.arg("w_ih"), c.arg("b_ih")]);
     cell(from_input, state(&states, 0, from_input).apply("linear", args![c.arg("w_hh"), c.arg("b_hh")]), &states)
 }
 
-fn layers(c: Call<'_>, cell: Cell) -> Vec<Term<'_>> {
+fn layers(c: CompositeCall<'_>, cell: Cell) -> Vec<Term<'_>> {
     if c.flag("train") && c.float("dropout") != 0.0 {
         return vec![c.unsupported("dropout in training mode, which is random,")];
     }

@@ -1,5 +1,5 @@
 use super::padding::pad_axis;
-use super::{Call, Table, Term};
+use super::{CompositeCall, Table, Term};
 use crate::{Arg, DType, Dim, args};
 
 pub(super) fn register(table: &mut Table) {
@@ -92,16 +92,16 @@ pub(super) fn register(table: &mut Table) {
     });
 }
 
-pub(super) fn axes(c: Call<'_>) -> Vec<i64> {
+pub(super) fn axes(c: CompositeCall<'_>) -> Vec<i64> {
     c.reduced_axes("dim", c.input().rank())
 }
 
-pub(super) fn keeps(c: Call<'_>) -> bool {
+pub(super) fn keeps(c: CompositeCall<'_>) -> bool {
     c.flag("keepdim")
 }
 
 /// The input in the dtype that was asked for.
-pub(super) fn converted(c: Call<'_>) -> Term<'_> {
+pub(super) fn converted(c: CompositeCall<'_>) -> Term<'_> {
     c.input().to(c.dtype().unwrap_or(c.input().dtype()))
 }
 
@@ -117,16 +117,16 @@ fn without_nan(x: Term<'_>) -> Term<'_> {
 }
 
 /// For `any` and `all`, an empty list of dims means none.
-fn count_where<'c>(c: Call<'c>, condition: Term<'c>) -> Term<'c> {
+fn count_where<'c>(c: CompositeCall<'c>, condition: Term<'c>) -> Term<'c> {
     let axes = if c.has("dim") && c.ints("dim").is_empty() { Vec::new() } else { axes(c) };
     condition.to(DType::F32).sum(&axes, keeps(c))
 }
 
-fn as_flags<'c>(c: Call<'c>, flags: Term<'c>) -> Term<'c> {
+fn as_flags<'c>(c: CompositeCall<'c>, flags: Term<'c>) -> Term<'c> {
     if c.input().dtype() == DType::U8 { flags.to(DType::U8) } else { flags }
 }
 
-fn along_dim<'c>(c: Call<'c>, op: &str) -> Term<'c> {
+fn along_dim<'c>(c: CompositeCall<'c>, op: &str) -> Term<'c> {
     let axis = if op.starts_with("arg") { c.arg("dim") } else { vec![c.arg("dim")].into() };
     c.input().apply(op, args![axis, keeps(c)])
 }

@@ -1,6 +1,6 @@
 //! Views and conversions that reduce to the primitive views.
 
-use super::{Call, Table, Term};
+use super::{CompositeCall, Table, Term};
 use crate::ops::views::{from_end, infer_shape};
 use crate::{Arg, DType, Dim, args};
 
@@ -36,10 +36,21 @@ fn identities(table: &mut Table) {
         ],
         |c| c.input(),
     );
-    table.composites(&["aten.to.dtype(Tensor(a) self, ScalarType dtype, bool non_blocking=False, bool copy=False, MemoryFormat? memory_format=None) -> Tensor(a)", "aten.to.device(Tensor(a) self, Device device, ScalarType dtype, bool non_blocking=False, bool copy=False, MemoryFormat? memory_format=None) -> Tensor(a)", "aten.to.dtype_layout(Tensor(a) self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None, bool non_blocking=False, bool copy=False, MemoryFormat? memory_format=None) -> Tensor(a)"], |c| c.input().to(c.dtype().unwrap_or(c.input().dtype())));
-    table.composites(&["aten.to.other(Tensor(a) self, Tensor other, bool non_blocking=False, bool copy=False, MemoryFormat? memory_format=None) -> Tensor(a)", "aten.type_as.default(Tensor(a) self, Tensor other) -> Tensor(a)"], |c| {
-        c.input().to(c.tensor("other").dtype())
-    });
+    table.composites(
+        &[
+            "aten.to.dtype(Tensor(a) self, ScalarType dtype, bool non_blocking=False, bool copy=False, MemoryFormat? memory_format=None) -> Tensor(a)",
+            "aten.to.device(Tensor(a) self, Device device, ScalarType dtype, bool non_blocking=False, bool copy=False, MemoryFormat? memory_format=None) -> Tensor(a)",
+            "aten.to.dtype_layout(Tensor(a) self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None, bool non_blocking=False, bool copy=False, MemoryFormat? memory_format=None) -> Tensor(a)",
+        ],
+        |c| c.input().to(c.dtype().unwrap_or(c.input().dtype())),
+    );
+    table.composites(
+        &[
+            "aten.to.other(Tensor(a) self, Tensor other, bool non_blocking=False, bool copy=False, MemoryFormat? memory_format=None) -> Tensor(a)",
+            "aten.type_as.default(Tensor(a) self, Tensor other) -> Tensor(a)",
+        ],
+        |c| c.input().to(c.tensor("other").dtype()),
+    );
     for name in ["dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"] {
         table.composite(
             &format!("aten.{name}.default(Tensor(a) input, float p, bool train) -> Tensor(a)"),
@@ -57,10 +68,17 @@ fn identities(table: &mut Table) {
         let source = c.tensor_as("src", target.dtype());
         source.view(&source.sizes(source.rank().saturating_sub(target.rank()), usize::MAX)).expand(&target.shape())
     });
-    table.composites_many(&["aten._assert_tensor_metadata.default(Tensor a, SymInt[]? size=None, SymInt[]? stride=None, ScalarType? dtype=None, *, Device? device=None, Layout? layout=None) -> ()", "aten.sym_constrain_range.default(Scalar size, *, int? min=None, int? max=None) -> ()", "aten.sym_constrain_range_for_size.default(Scalar size, *, int? min=None, int? max=None) -> ()"], |_| Vec::new());
+    table.composites_many(
+        &[
+            "aten._assert_tensor_metadata.default(Tensor a, SymInt[]? size=None, SymInt[]? stride=None, ScalarType? dtype=None, *, Device? device=None, Layout? layout=None) -> ()",
+            "aten.sym_constrain_range.default(Scalar size, *, int? min=None, int? max=None) -> ()",
+            "aten.sym_constrain_range_for_size.default(Scalar size, *, int? min=None, int? max=None) -> ()",
+        ],
+        |_| Vec::new(),
+    );
 }
 
-fn without_dropout(c: Call<'_>) -> Term<'_> {
+fn without_dropout(c: CompositeCall<'_>) -> Term<'_> {
     if (c.flag("train") || !c.has("train")) && c.float("p") != 0.0 {
         return c.unsupported("dropout in training mode, which is random (call `model.eval()` before exporting),");
     }
@@ -131,7 +149,7 @@ pub(super) fn at_least(x: Term<'_>, rank: usize) -> Term<'_> {
 }
 
 /// As in the export, a symbolic size is taken not to be one.
-fn squeeze(c: Call<'_>) -> Term<'_> {
+fn squeeze(c: CompositeCall<'_>) -> Term<'_> {
     let x = c.input();
     let named: Vec<usize> = c.ints("dim").into_iter().map(|axis| x.axis(axis)).collect();
     let stays = |(axis, size): &(usize, Dim)| *size != 1 || c.has("dim") && !named.contains(axis);
@@ -244,13 +262,16 @@ fn splits(table: &mut Table) {
         ],
         |c| tensor_split(c, c.int("dim")),
     );
-    table.composite_many("aten.tensor_split.tensor_indices_or_sections(Tensor(a -> *) self, Tensor tensor_indices_or_sections, int dim=0) -> Tensor(a)[]", |c| match c.tensor("tensor_indices_or_sections") {
-        cuts if cuts.rank() == 1 => {
-            let count = c.count(&cuts.size(0), "a number of results");
-            split_at(c, c.int("dim"), (0..count).map(|position| c.item(cuts.select(0, position))))
-        }
-        _ => vec![c.unsupported("a number of results that depends on data")],
-    });
+    table.composite_many(
+        "aten.tensor_split.tensor_indices_or_sections(Tensor(a -> *) self, Tensor tensor_indices_or_sections, int dim=0) -> Tensor(a)[]",
+        |c| match c.tensor("tensor_indices_or_sections") {
+            cuts if cuts.rank() == 1 => {
+                let count = c.count(&cuts.size(0), "a number of results");
+                split_at(c, c.int("dim"), (0..count).map(|position| c.item(cuts.select(0, position))))
+            }
+            _ => vec![c.unsupported("a number of results that depends on data")],
+        },
+    );
     table.composites_many(
         &[
             "aten.vsplit.int(Tensor(a -> *) self, int sections) -> Tensor(a)[]",
@@ -283,12 +304,12 @@ fn narrow<'c>(x: Term<'c>, axis: i64, start: &Dim, length: &Dim) -> Term<'c> {
     part.unflatten(axis, std::slice::from_ref(length))
 }
 
-fn split_at<'c>(c: Call<'c>, axis: i64, cuts: impl Iterator<Item = Dim>) -> Vec<Term<'c>> {
+fn split_at<'c>(c: CompositeCall<'c>, axis: i64, cuts: impl Iterator<Item = Dim>) -> Vec<Term<'c>> {
     let bounds: Vec<Dim> = [0.into()].into_iter().chain(cuts).chain([c.input().size(axis)]).collect();
     bounds.windows(2).map(|pair| c.input().slice(axis, &pair[0], &pair[1])).collect()
 }
 
-fn split_sizes<'c>(c: Call<'c>, sizes: &[Dim]) -> Vec<Term<'c>> {
+fn split_sizes<'c>(c: CompositeCall<'c>, sizes: &[Dim]) -> Vec<Term<'c>> {
     let x = c.input();
     let axis = c.int("dim");
     let mut start = Dim::from(0);
@@ -301,7 +322,7 @@ fn split_sizes<'c>(c: Call<'c>, sizes: &[Dim]) -> Vec<Term<'c>> {
     parts
 }
 
-fn tensor_split(c: Call<'_>, axis: i64) -> Vec<Term<'_>> {
+fn tensor_split(c: CompositeCall<'_>, axis: i64) -> Vec<Term<'_>> {
     if c.has("indices") {
         return split_at(c, axis, c.sizes("indices").into_iter());
     }

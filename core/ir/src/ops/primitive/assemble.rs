@@ -6,13 +6,17 @@ use crate::ops::axes;
 use crate::{Arg, DType, Dim, Result, Scalar, TensorType, Val};
 
 pub(super) fn register(table: &mut Table) {
-    table.primitive("aten.arange.start_step(Scalar start, Scalar end, Scalar step=1, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor", arange_shape, |args| {
-        if is_integral(args) {
-            arange(args.int("start")?, args.int("step")?)
-        } else {
-            arange(args.float("start")?, args.float("step")?)
-        }
-    });
+    table.primitive(
+        "aten.arange.start_step(Scalar start, Scalar end, Scalar step=1, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor",
+        arange_shape,
+        |args| {
+            if is_integral(args) {
+                arange(args.int("start")?, args.int("step")?)
+            } else {
+                arange(args.float("start")?, args.float("step")?)
+            }
+        },
+    );
     table
         .primitive("aten.cat.default(Tensor[] tensors, int dim=0) -> Tensor", cat_shape, cat)
         .axes(axes::moves_along_dim);

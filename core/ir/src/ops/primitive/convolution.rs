@@ -5,7 +5,14 @@ use crate::ops::axes;
 use crate::{Dim, Result, Scalar, Sizes, Strided, TensorType, Val};
 
 pub(super) fn register(table: &mut Table) {
-    table.contraction("aten.convolution.default(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups) -> Tensor", shape, terms, |args| by_class!(args.tensor("input")?.dtype, convolve(args))).axes(axes::convolution);
+    table
+        .contraction(
+            "aten.convolution.default(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups) -> Tensor",
+            shape,
+            depth,
+            |args| by_class!(args.tensor("input")?.dtype, convolve(args)),
+        )
+        .axes(axes::convolution);
 }
 
 /// The arguments of `aten.convolution`, checked and with one entry for each spatial dim.
@@ -65,7 +72,7 @@ fn shape(args: &Args<'_>) -> Result<Val> {
     Ok(TensorType::new(input.dtype, shape).into())
 }
 
-fn terms(args: &Args<'_>) -> Result<Dim> {
+fn depth(args: &Args<'_>) -> Result<Dim> {
     let weight = args.tensor("weight")?;
     let convolution = Convolution::of(args)?;
     if !convolution.transposed {
@@ -77,24 +84,24 @@ fn terms(args: &Args<'_>) -> Result<Dim> {
 }
 
 /// Consecutive windows along the last dim, and the positions that one tap of theirs touches.
-struct Run {
+struct WindowRun {
     first_window: usize,
     first_position: usize,
     length: usize,
 }
 
 /// For each tap, in row-major order, the runs that lie inside the padding.
-fn runs_by_tap(windows: &[Window], counts: &[usize], sizes: &[usize]) -> Vec<Vec<Run>> {
-    let mut by_tap = vec![vec![Run { first_window: 0, first_position: 0, length: 1 }]];
+fn runs_by_tap(windows: &[Window], counts: &[usize], sizes: &[usize]) -> Vec<Vec<WindowRun>> {
+    let mut by_tap = vec![vec![WindowRun { first_window: 0, first_position: 0, length: 1 }]];
     for (axis, window) in windows.iter().enumerate() {
         let count = counts[axis];
         let size = sizes[axis];
         let is_last = axis + 1 == windows.len();
-        let extend = |outer: &[Run], tap: usize| {
+        let extend = |outer: &[WindowRun], tap: usize| {
             let inside: Vec<_> = (0..count).filter_map(|at| Some((at, window.tap(at, tap, size)?))).collect();
             let starts = &inside[..if is_last { inside.len().min(1) } else { inside.len() }];
             let pairs = outer.iter().flat_map(|run| starts.iter().map(move |start| (run, start)));
-            let run = |(run, (at, position)): (&Run, &(usize, usize))| Run {
+            let run = |(run, (at, position)): (&WindowRun, &(usize, usize))| WindowRun {
                 first_window: run.first_window * count + at,
                 first_position: run.first_position * size + position,
                 length: inside.len(),
@@ -142,9 +149,9 @@ fn convolve<S: Scalar>(args: &Args<'_>) -> Result<Kernel> {
     })
 }
 
-fn add_tap<S: Scalar>(sums: &mut [S], plane: &[S], weight: S, runs: &[Run], stride: usize, transposed: bool) {
+fn add_tap<S: Scalar>(sums: &mut [S], plane: &[S], weight: S, runs: &[WindowRun], stride: usize, transposed: bool) {
     let add = |(sum, value): (&mut S, &S)| *sum = sum.plus(weight.times(*value));
-    for &Run { first_window, first_position, length } in runs {
+    for &WindowRun { first_window, first_position, length } in runs {
         if transposed {
             sums[first_position..].iter_mut().step_by(stride).zip(&plane[first_window..][..length]).for_each(add);
         } else if stride == 1 {

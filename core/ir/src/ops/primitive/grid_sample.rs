@@ -9,8 +9,16 @@ const ZEROS: i64 = 0;
 const REFLECTION: i64 = 2;
 
 pub(super) fn register(table: &mut Table) {
-    table.primitive("aten.grid_sampler_2d.default(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners) -> Tensor", |args| shape(args, 2), sample);
-    table.primitive("aten.grid_sampler_3d.default(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners) -> Tensor", |args| shape(args, 3), sample);
+    table.primitive(
+        "aten.grid_sampler_2d.default(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners) -> Tensor",
+        |args| shape(args, 2),
+        sample,
+    );
+    table.primitive(
+        "aten.grid_sampler_3d.default(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners) -> Tensor",
+        |args| shape(args, 3),
+        sample,
+    );
 }
 
 fn shape(args: &Args<'_>, count: usize) -> Result<Val> {

@@ -13,7 +13,7 @@ pub(super) fn register(table: &mut Table) {
             .contraction(
                 schema,
                 move |args| shape(args, rank),
-                terms,
+                depth,
                 |args| match args.tensor("self")?.dtype {
                     DType::F32 => single_precision(args),
                     dtype => by_class!(dtype, any_precision(args)),
@@ -23,7 +23,7 @@ pub(super) fn register(table: &mut Table) {
     }
 }
 
-fn terms(args: &Args<'_>) -> Result<Dim> {
+fn depth(args: &Args<'_>) -> Result<Dim> {
     Ok(args.tensor("self")?.shape.last().cloned().unwrap_or(1.into()))
 }
 
@@ -39,7 +39,7 @@ fn shape(args: &Args<'_>, rank: usize) -> Result<Val> {
     Ok(TensorType::new(a.dtype, a.shape[..rank - 1].iter().chain([&b.shape[rank - 1]])).into())
 }
 
-/// Rows, terms and columns of each product.
+/// Rows, depth and columns of each product.
 fn extents(args: &Args<'_>) -> Result<(usize, usize, usize)> {
     let a = args.shape("self")?;
     let b = args.shape("mat2")?;

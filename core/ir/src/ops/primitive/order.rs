@@ -16,14 +16,18 @@ pub(super) fn register(table: &mut Table) {
             |args| by_class!(args.tensor("self")?.dtype, sort(args, "descending")),
         )
         .axes(axes::mixes_along_dim);
+    table
+        .primitive(
+            "aten.topk.default(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True) -> (Tensor values, Tensor indices)",
+            sort_shape,
+            |args| by_class!(args.tensor("self")?.dtype, sort(args, "largest")),
+        )
+        .axes(axes::mixes_along_dim);
     table.primitive(
-        "aten.topk.default(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True) -> (Tensor values, Tensor indices)",
-        sort_shape,
-        |args| by_class!(args.tensor("self")?.dtype, sort(args, "largest")),
-    ).axes(axes::mixes_along_dim);
-    table.primitive("aten.searchsorted.Tensor(Tensor sorted_sequence, Tensor self, *, bool out_int32=False, bool right=False, str? side=None, Tensor? sorter=None) -> Tensor", search_shape, |args| {
-        by_class!(args.tensor("self")?.dtype.promote(args.tensor("sorted_sequence")?.dtype), search(args))
-    });
+        "aten.searchsorted.Tensor(Tensor sorted_sequence, Tensor self, *, bool out_int32=False, bool right=False, str? side=None, Tensor? sorter=None) -> Tensor",
+        search_shape,
+        |args| by_class!(args.tensor("self")?.dtype.promote(args.tensor("sorted_sequence")?.dtype), search(args)),
+    );
 }
 
 fn compare<S: Scalar>(a: S, b: S) -> Ordering {

@@ -80,14 +80,14 @@ fn pooled(args: &Args<'_>, count: usize) -> Result<TensorType> {
 }
 
 /// What one output position covers along one dim.
-struct Span {
+struct Coverage {
     positions: Vec<usize>,
     divisor: usize,
 }
 
 /// What each output position of a plane covers, always over three dims.
 struct Patches {
-    spans: [Vec<Span>; 3],
+    spans: [Vec<Coverage>; 3],
     sizes: [usize; 3],
     divisor: Option<f64>,
 }
@@ -99,8 +99,11 @@ impl Patches {
         let windows = args.has("kernel_size").then(|| Window::of_pool(args, count)).transpose()?;
         let counts_padding = args.flag("count_include_pad")?;
         let divisor = args.has("divisor_override").then(|| args.float("divisor_override")).transpose()?;
-        let mut patches =
-            Patches { spans: [0; 3].map(|_| vec![Span { positions: vec![0], divisor: 1 }]), sizes: [1; 3], divisor };
+        let mut patches = Patches {
+            spans: [0; 3].map(|_| vec![Coverage { positions: vec![0], divisor: 1 }]),
+            sizes: [1; 3],
+            divisor,
+        };
         for axis in 0..count {
             let size = input[input.len() - count + axis];
             let total = output[output.len() - count + axis];
@@ -111,7 +114,7 @@ impl Patches {
                     None => (at * size / total..((at + 1) * size).div_ceil(total)).collect(),
                 };
                 let padded = window.map(|window| window.kernel.min(size + 2 * window.padding - at * window.stride));
-                Span { divisor: padded.filter(|_| counts_padding).unwrap_or(positions.len()), positions }
+                Coverage { divisor: padded.filter(|_| counts_padding).unwrap_or(positions.len()), positions }
             };
             patches.spans[3 - count + axis] = (0..total).map(span).collect();
             patches.sizes[3 - count + axis] = size;
@@ -142,7 +145,7 @@ impl Patches {
 struct Patch<'a> {
     /// Where its plane starts in the input.
     start: usize,
-    spans: [&'a Span; 3],
+    spans: [&'a Coverage; 3],
     of: &'a Patches,
 }
 

@@ -14,7 +14,7 @@ use crate::{
     Arg, Builder, Cast, CastRule, DType, Error, Graph, Layout, NodeId, Op, Result, Symbol, TensorType, Val, passes,
 };
 use resolve::Resolved;
-use view::{View, ViewCall};
+use view::{RecordedView, ViewCall};
 
 /// A write costs a step for each view up to the base, so a longer chain of views is replaced by one strided view.
 const MOST_VIEW_DEPTH: usize = 8;
@@ -26,7 +26,7 @@ const MOST_VIEW_DEPTH: usize = 8;
 #[derive(Default)]
 pub struct Functionalizer {
     builder: Builder,
-    views: HashMap<NodeId, View>,
+    views: HashMap<NodeId, RecordedView>,
     /// The latest value of each base that has been written.
     written: HashMap<NodeId, NodeId>,
     /// The leaf that each variable is, after `t_` or a like op has changed that leaf's strides.
@@ -144,7 +144,7 @@ impl Functionalizer {
             let base = self.base_of(parent);
             let depth = self.depth_of(parent) + 1;
             let base_value = self.read(base)?;
-            self.views.insert(value, View { parent, calls: derivation.calls, base, depth, value, base_value });
+            self.views.insert(value, RecordedView { parent, calls: derivation.calls, base, depth, value, base_value });
             if depth > MOST_VIEW_DEPTH {
                 self.shorten_chain(value)?;
             }
@@ -171,7 +171,7 @@ impl Functionalizer {
         if anchor != variable {
             let calls = [ViewCall::taking(&layout, &self.type_of(anchor)?.shape)?].into();
             let depth = self.depth_of(anchor) + 1;
-            let shortened = View { parent: anchor, calls, depth, ..self.views[&variable].clone() };
+            let shortened = RecordedView { parent: anchor, calls, depth, ..self.views[&variable].clone() };
             self.views.insert(variable, shortened);
         }
         Ok(())

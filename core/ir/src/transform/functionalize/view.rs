@@ -7,7 +7,7 @@ use crate::ops::Args;
 use crate::{Arg, Builder, Dim, Layout, NodeId, NodeView, Op, Result, TensorType, args};
 
 #[derive(Clone)]
-pub(super) struct View {
+pub(super) struct RecordedView {
     pub parent: NodeId,
     /// Applied to the parent in order.
     pub calls: Arc<[ViewCall]>,

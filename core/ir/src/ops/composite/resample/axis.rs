@@ -1,34 +1,34 @@
 //! Resizing along one dim, with the arithmetic of PyTorch's CPU kernels.
 
-use super::Mode;
-use super::window::Windows;
+use super::Interpolation;
+use super::window::FilterWindows;
 use crate::ops::composite::join::interleave;
 use crate::ops::term::Term;
 use crate::{DType, Dim};
 
-pub(super) struct Axis<'c> {
+pub(super) struct ResampledAxis<'c> {
     pub x: Term<'c>,
     pub axis: i64,
     /// Of the result.
     pub size: Dim,
     pub factor: Option<f64>,
-    pub mode: Mode,
+    pub mode: Interpolation,
     /// Whether PyTorch would pick its kernel for small images, which rounds a nearest position in its own way.
     pub is_small_image: Dim,
 }
 
-impl<'c> Axis<'c> {
+impl<'c> ResampledAxis<'c> {
     pub fn resample(&self) -> Term<'c> {
         let keeps_size = self.input_size() == self.size;
         match self.mode {
-            Mode::Nearest | Mode::NearestExact => self.nearest(),
+            Interpolation::Nearest | Interpolation::NearestExact => self.nearest(),
             _ if keeps_size && self.uses_windows() => self.x,
-            _ if self.x.dtype() == DType::U8 => Windows::new(self).of_bytes(),
-            Mode::LinearAntialiased | Mode::CubicAntialiased => Windows::new(self).of_floats(),
+            _ if self.x.dtype() == DType::U8 => FilterWindows::new(self).of_bytes(),
+            Interpolation::LinearAntialiased | Interpolation::CubicAntialiased => FilterWindows::new(self).of_floats(),
             // Both taps are the element itself, so an infinity becomes NaN.
-            Mode::Linear if keeps_size => self.x + self.x * 0,
-            Mode::Linear => self.linear(),
-            Mode::Cubic => self.cubic(),
+            Interpolation::Linear if keeps_size => self.x + self.x * 0,
+            Interpolation::Linear => self.linear(),
+            Interpolation::Cubic => self.cubic(),
         }
     }
 
@@ -61,7 +61,7 @@ impl<'c> Axis<'c> {
         let Some(factor) = self.factor else { return c.scalar(from, precision) / &self.size };
         let step = c.scalar(1.0 / factor, precision);
         // These modes copy along a dim that keeps its size, whatever the scale.
-        let may_copy = self.mode == Mode::Linear || self.mode.interpolates() && self.uses_windows();
+        let may_copy = self.mode == Interpolation::Linear || self.mode.interpolates() && self.uses_windows();
         if may_copy { choose(from.equals(&self.size), c.scalar(1, precision), step) } else { step }
     }
 
@@ -80,14 +80,14 @@ impl<'c> Axis<'c> {
         if is_scaled_by(2) {
             return interleave(self.x, self.axis, &2.into());
         }
-        let offset = if self.mode == Mode::NearestExact { 0.5 } else { 0.0 };
+        let offset = if self.mode == Interpolation::NearestExact { 0.5 } else { 0.0 };
         let outputs = self.outputs() + offset;
         let general = (outputs * self.step(self.precision())).to(DType::F32);
         if self.is_small_image == 0 || self.factor.is_none() && self.precision() == DType::F32 {
             return self.take(general.floor());
         }
         let mut step = self.step(DType::F32);
-        if self.mode == Mode::Nearest {
+        if self.mode == Interpolation::Nearest {
             step = choose(from.equals(&self.size), self.x.c.scalar(1, DType::F32), step);
             step = choose((from * 2).equals(&self.size), self.x.c.scalar(0.5, DType::F32), step);
         }

@@ -3,12 +3,12 @@
 mod axis;
 mod window;
 
-use super::{Call, Table, Term};
+use super::{CompositeCall, Table, Term};
 use crate::{Arg, DType, Dim, args};
-use axis::Axis;
+use axis::ResampledAxis;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Mode {
+enum Interpolation {
     Nearest,
     NearestExact,
     Linear,
@@ -17,25 +17,25 @@ enum Mode {
     CubicAntialiased,
 }
 
-impl Mode {
+impl Interpolation {
     fn interpolates(self) -> bool {
-        !matches!(self, Mode::Nearest | Mode::NearestExact)
+        !matches!(self, Interpolation::Nearest | Interpolation::NearestExact)
     }
 
     fn is_antialiased(self) -> bool {
-        matches!(self, Mode::LinearAntialiased | Mode::CubicAntialiased)
+        matches!(self, Interpolation::LinearAntialiased | Interpolation::CubicAntialiased)
     }
 
     /// The distance at which the filter ends.
     fn radius(self) -> i64 {
-        if matches!(self, Mode::Cubic | Mode::CubicAntialiased) { 2 } else { 1 }
+        if matches!(self, Interpolation::Cubic | Interpolation::CubicAntialiased) { 2 } else { 1 }
     }
 
     /// The weight of a tap at this distance.
     fn filter(self, distance: Term<'_>) -> Term<'_> {
         match self {
-            Mode::Cubic => cubic(distance, -0.75),
-            Mode::CubicAntialiased => cubic(distance, -0.5),
+            Interpolation::Cubic => cubic(distance, -0.75),
+            Interpolation::CubicAntialiased => cubic(distance, -0.5),
             _ => distance.abs().complement().relu(),
         }
     }
@@ -47,7 +47,7 @@ const SMALL_IMAGE: i64 = 128;
 const SCALE_NAMES: [&[&str]; 3] = [&["scales"], &["scales_h", "scales_w"], &["scales_d", "scales_h", "scales_w"]];
 
 pub(super) fn register(table: &mut Table) {
-    let mut add = |name: &str, count: usize, mode: Mode| {
+    let mut add = |name: &str, count: usize, mode: Interpolation| {
         let align = if mode.interpolates() { " bool align_corners," } else { "" };
         let scales: Vec<String> = SCALE_NAMES[count - 1].iter().map(|name| format!("float? {name}=None")).collect();
         let by_size = format!("default(Tensor self, SymInt[{count}] output_size,{align} {})", scales.join(", "));
@@ -57,23 +57,36 @@ pub(super) fn register(table: &mut Table) {
         }
     };
     for (count, linear) in [(1, "upsample_linear"), (2, "upsample_bilinear"), (3, "upsample_trilinear")] {
-        add("upsample_nearest", count, Mode::Nearest);
-        add("_upsample_nearest_exact", count, Mode::NearestExact);
-        add(linear, count, Mode::Linear);
+        add("upsample_nearest", count, Interpolation::Nearest);
+        add("_upsample_nearest_exact", count, Interpolation::NearestExact);
+        add(linear, count, Interpolation::Linear);
     }
-    add("upsample_bicubic", 2, Mode::Cubic);
-    table.composites(&["aten._upsample_bilinear2d_aa.default(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor", "aten._upsample_bilinear2d_aa.vec(Tensor input, SymInt[]? output_size, bool align_corners, float[]? scale_factors) -> Tensor"], |c| resample(c, 2, Mode::LinearAntialiased));
-    table.composites(&["aten._upsample_bicubic2d_aa.default(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor", "aten._upsample_bicubic2d_aa.vec(Tensor input, SymInt[]? output_size, bool align_corners, float[]? scale_factors) -> Tensor"], |c| resample(c, 2, Mode::CubicAntialiased));
-    table.composite("aten.grid_sampler.default(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners) -> Tensor", |c| {
-        c.forward(if c.input().rank() == 5 { "grid_sampler_3d" } else { "grid_sampler_2d" }, Vec::new())[0]
-    });
+    add("upsample_bicubic", 2, Interpolation::Cubic);
+    table.composites(
+        &[
+            "aten._upsample_bilinear2d_aa.default(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor",
+            "aten._upsample_bilinear2d_aa.vec(Tensor input, SymInt[]? output_size, bool align_corners, float[]? scale_factors) -> Tensor",
+        ],
+        |c| resample(c, 2, Interpolation::LinearAntialiased),
+    );
+    table.composites(
+        &[
+            "aten._upsample_bicubic2d_aa.default(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor",
+            "aten._upsample_bicubic2d_aa.vec(Tensor input, SymInt[]? output_size, bool align_corners, float[]? scale_factors) -> Tensor",
+        ],
+        |c| resample(c, 2, Interpolation::CubicAntialiased),
+    );
+    table.composite(
+        "aten.grid_sampler.default(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners) -> Tensor",
+        |c| c.forward(if c.input().rank() == 5 { "grid_sampler_3d" } else { "grid_sampler_2d" }, Vec::new())[0],
+    );
     table.composite(
         "aten.affine_grid_generator.default(Tensor theta, SymInt[] size, bool align_corners) -> Tensor",
         affine_grid,
     );
 }
 
-fn resample(c: Call<'_>, count: usize, mode: Mode) -> Term<'_> {
+fn resample(c: CompositeCall<'_>, count: usize, mode: Interpolation) -> Term<'_> {
     let input = c.input();
     let is_image_of_bytes = input.dtype() == DType::U8 && count == 2;
     if mode.interpolates() && !input.dtype().is_float() && !is_image_of_bytes {
@@ -96,13 +109,14 @@ fn resample(c: Call<'_>, count: usize, mode: Mode) -> Term<'_> {
     let mut x = if mode.interpolates() { input.to(input.dtype().arithmetic()) } else { input };
     for (position, size) in sizes.into_iter().enumerate().rev() {
         let axis = position as i64 + 2;
-        x = Axis { x, axis, size, factor: factors[position], mode, is_small_image: is_small_image.clone() }.resample();
+        x = ResampledAxis { x, axis, size, factor: factors[position], mode, is_small_image: is_small_image.clone() }
+            .resample();
     }
     x.to(input.dtype())
 }
 
 /// One for each resized dim.
-fn scale_factors(c: Call<'_>, count: usize) -> Vec<Option<f64>> {
+fn scale_factors(c: CompositeCall<'_>, count: usize) -> Vec<Option<f64>> {
     let factor_at = |position: usize| match c.arg("scale_factors") {
         Arg::List(factors) => factors.get(position)?.as_f64(),
         _ => c.arg(SCALE_NAMES[count - 1][position]).as_f64(),
@@ -111,7 +125,7 @@ fn scale_factors(c: Call<'_>, count: usize) -> Vec<Option<f64>> {
 }
 
 /// `floor(size * factor)` in double precision, which integer arithmetic reproduces only for binary fractions.
-fn scaled_size(c: Call<'_>, size: &Dim, factor: f64) -> Dim {
+fn scaled_size(c: CompositeCall<'_>, size: &Dim, factor: f64) -> Dim {
     const DENOMINATOR: i64 = 1 << 10;
     match (size.as_const(), factor * DENOMINATOR as f64) {
         (Some(size), _) => Dim::from((size as f64 * factor) as i64),
@@ -126,7 +140,7 @@ fn cubic(distance: Term<'_>, a: f64) -> Term<'_> {
     d.le(1).pick((d * (a + 2.0) - (a + 3.0)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a)
 }
 
-fn affine_grid(c: Call<'_>) -> Term<'_> {
+fn affine_grid(c: CompositeCall<'_>) -> Term<'_> {
     let theta = c.input();
     let sizes = c.sizes("size").into_iter().skip(2).collect::<Vec<_>>();
     let coordinates = sizes.iter().enumerate().rev().map(|(axis, size)| {

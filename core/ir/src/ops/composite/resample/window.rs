@@ -1,6 +1,6 @@
 //! Resizing in which each output is a weighted sum over a window of the input: with antialiasing, and of bytes.
 
-use super::axis::Axis;
+use super::axis::ResampledAxis;
 use crate::ops::term::Term;
 use crate::{DType, Dim, args};
 
@@ -8,8 +8,8 @@ use crate::{DType, Dim, args};
 const MOST_FRACTION_BITS: i64 = 22;
 
 /// Its tensors are `[tap, output]`.
-pub(super) struct Windows<'a, 'c> {
-    along: &'a Axis<'c>,
+pub(super) struct FilterWindows<'a, 'c> {
+    along: &'a ResampledAxis<'c>,
     positions: Term<'c>,
     /// Zero outside the window.
     weights: Term<'c>,
@@ -19,13 +19,13 @@ pub(super) struct Windows<'a, 'c> {
     largest_weight: Term<'c>,
 }
 
-impl<'a, 'c> Windows<'a, 'c> {
-    pub fn new(along: &'a Axis<'c>) -> Self {
-        if along.mode.is_antialiased() { Windows::antialiased(along) } else { Windows::plain(along) }
+impl<'a, 'c> FilterWindows<'a, 'c> {
+    pub fn new(along: &'a ResampledAxis<'c>) -> Self {
+        if along.mode.is_antialiased() { FilterWindows::antialiased(along) } else { FilterWindows::plain(along) }
     }
 
     /// The filter is stretched by the step, and cut off at the input's edges.
-    fn antialiased(along: &'a Axis<'c>) -> Self {
+    fn antialiased(along: &'a ResampledAxis<'c>) -> Self {
         let step = along.step(along.precision());
         let stretch = step.at_least(1);
         let reach = stretch * along.mode.radius();
@@ -38,11 +38,11 @@ impl<'a, 'c> Windows<'a, 'c> {
         let filtered = is_inside.pick(along.mode.filter((positions - centres + 0.5) * stretch.reciprocal()), 0);
         let totals = filtered.sum(&[0], true);
         let weights = totals.eq(0).pick(filtered, filtered / totals);
-        Windows { along, positions, weights, is_inside, largest_weight: weights.amax(&[0, 1], false) }
+        FilterWindows { along, positions, weights, is_inside, largest_weight: weights.amax(&[0, 1], false) }
     }
 
     /// The taps that fall outside the input add their weights to the one at its edge.
-    fn plain(along: &'a Axis<'c>) -> Self {
+    fn plain(along: &'a ResampledAxis<'c>) -> Self {
         let radius = along.mode.radius();
         let last = along.input_size() - 1;
         let sources = if radius == 1 { along.sources().at_least(0) } else { along.sources() };
@@ -55,7 +55,7 @@ impl<'a, 'c> Windows<'a, 'c> {
         let running_totals = lands_at.pick(filtered.unsqueeze(1), 0).apply("cumsum", args![0]);
         let weights = running_totals.select(0, -1);
         let largest_weight = running_totals.amax(&[0, 1, 2], false);
-        Windows { along, positions, weights, is_inside: positions.le(last), largest_weight }
+        FilterWindows { along, positions, weights, is_inside: positions.le(last), largest_weight }
     }
 
     pub fn of_floats(&self) -> Term<'c> {
@@ -90,12 +90,12 @@ impl<'a, 'c> Windows<'a, 'c> {
 }
 
 /// `0, 1, ...` as a column.
-fn taps<'c>(along: &Axis<'c>, count: Dim) -> Term<'c> {
+fn taps<'c>(along: &ResampledAxis<'c>, count: Dim) -> Term<'c> {
     along.x.c.arange(count).to(along.precision()).unsqueeze(1)
 }
 
 /// A whole number that is at least the reach of an antialiasing filter from its centre.
-fn widest_reach(along: &Axis<'_>) -> Dim {
+fn widest_reach(along: &ResampledAxis<'_>) -> Dim {
     let radius = along.mode.radius();
     let reach = match along.factor {
         _ if along.x.c.flag("align_corners") => {
