@@ -197,5 +197,9 @@ fn exercise(program: &Program) -> Attempt {
             .and_then(|plan| if is_small { plan.program_of(1).map(drop) } else { Ok(()) })
             .map_err(Into::into),
     ];
+    // A backend's panic comes back as an error, and an earlier refusal must not hide it.
+    for error in outcomes.iter().filter_map(|outcome| outcome.as_ref().err()) {
+        assert!(!error.to_string().contains("panicked"), "{error}");
+    }
     outcomes.into_iter().collect()
 }

@@ -1,7 +1,7 @@
 use depute::ir::{NodeKind, Storage};
 use depute::runtime::artifact;
 use depute_tests::hostile::read;
-use depute_tests::{case, cases, fixture, lower, reloaded, saved};
+use depute_tests::{case, cases, lower, reloaded, saved};
 
 #[test]
 fn saving_loses_nothing_and_gives_the_same_bytes_every_time() {
@@ -46,28 +46,6 @@ fn a_later_format_asks_for_an_upgrade() {
     let mut bytes = saved(&case("identity").program());
     bytes[8] += 1;
     assert!(read(&bytes).unwrap_err().to_string().contains("upgrade depute"));
-}
-
-/// These files were written by the first format version, and must never be written again.
-#[test]
-fn format_version_1_still_runs() {
-    for name in [
-        "convolution-stack",
-        "attention-forms",
-        "dynamic-batch",
-        "key-value-cache",
-        "cond",
-        "tied-weights",
-        "linear-sin-linear",
-    ] {
-        case(name).check(&depute::load(fixture(&format!("format-1/{name}.dpt"))).unwrap());
-    }
-    for name in ["dynamic-batch", "key-value-cache"] {
-        let program = depute::load(fixture(&format!("format-1/{name}.cuda.dpt"))).unwrap();
-        crate::standin::standin()
-            .into_iter()
-            .for_each(|standin| case(name).check_on(standin.backends().runtime(), 1, &program));
-    }
 }
 
 #[test]

@@ -319,7 +319,8 @@ fn a_fault_on_the_device_names_its_line_and_undoes_the_call() {
 fn sizes_that_were_assumed_equal_are_checked() {
     let Some(standin) = standin() else { return };
     let (program, _) = lowered(
-        "size n [1, 9]  size m [1, 9]  %a = input : f32[n]  %b = input : f32[m]  %c = aten.add.Tensor(%a, %b)  return (%c)",
+        "size n [1, 9]  size m [1, 9]  %a = input : f32[n]  %b = input : f32[m]
+         %c = aten.add.Tensor(%a, %b)  return (%c)",
         &["cuda"],
     );
     let mut session = session(&standin.backends(), &program);

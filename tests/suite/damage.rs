@@ -1,8 +1,8 @@
-use depute_tests::hostile::{READERS, Reader};
+use depute_tests::hostile::{FileReader, READERS};
 use depute_tests::{fixture, mutation};
 
 /// Whether the bytes were taken. A built-in backend's panic would come back as an error, so that is looked for.
-fn survives(reader: Reader, bytes: &[u8], context: &str) -> bool {
+fn survives(reader: FileReader, bytes: &[u8], context: &str) -> bool {
     let outcome = std::panic::catch_unwind(|| reader(bytes)).unwrap_or_else(|_| panic!("{context} panicked"));
     outcome.inspect_err(|error| assert!(!error.to_string().contains("panicked"), "{context}: {error}")).is_ok()
 }

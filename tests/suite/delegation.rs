@@ -198,16 +198,37 @@ fn a_panicking_plugin_is_an_error() {
     assert_eq!(error.to_string(), "the partitioner for `cpu` failed: it panicked: out of ideas");
 }
 
-/// A step that was quadratic or recursive would not get through this.
-#[test]
-fn a_long_chain_with_one_op_in_ten_left() {
+/// The processor time of this thread, which other tests and a busy machine do not add to.
+#[cfg(unix)]
+fn thread_seconds() -> f64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is to a local of the type that is written.
+    assert_eq!(unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) }, 0);
+    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+}
+
+#[cfg(unix)]
+fn seconds_to_partition_a_chain(length: usize) -> f64 {
     let mut builder = depute::ir::Builder::new();
     let mut value = builder.input("x", depute::ir::TensorType::new(depute::ir::DType::F32, [2]));
-    for position in 0..100_000 {
+    for position in 0..length {
         value = builder.call(if position % 10 == 9 { "aten.sin" } else { "aten.neg" }, vec![value.into()]).unwrap();
     }
     let program = Program::new(builder.finish(vec![value])).unwrap();
+    let start = thread_seconds();
     let (_, reports) =
         depute::lower::to_backends(&program, &[&target("cpu:except_op=sin")], depute::lower::Mode::DRY_RUN).unwrap();
-    assert_eq!((reports[0].regions.len(), reports[0].blockers[0].regions_saved), (10_000, 9_999));
+    let seconds = thread_seconds() - start;
+    assert_eq!(reports[0].regions.len(), length / 10);
+    assert_eq!(reports[0].blockers[0].regions_saved as usize, length / 10 - 1);
+    seconds
+}
+
+/// Fifty times the nodes would take a quadratic step 2,500 times as long, and a recursive one would run out of stack.
+#[cfg(unix)]
+#[test]
+fn a_long_chain_with_one_op_in_ten_left() {
+    let short = seconds_to_partition_a_chain(2_000);
+    let long = seconds_to_partition_a_chain(100_000);
+    assert!(long < 250.0 * short, "{short} s grew to {long} s");
 }

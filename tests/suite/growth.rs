@@ -4,7 +4,7 @@ use depute::ir::{Builder, DType, Functionalizer, Invocation, NodeId, TensorType,
 use depute::{Program, Tensor, verify};
 use depute_tests::{assert_close, lower, reloaded, run, saved, session};
 
-use crate::allocations::counting;
+use crate::meter::alone;
 
 const WIDTH: usize = 256;
 
@@ -73,11 +73,13 @@ fn filled_grid(steps: usize, is_constant: bool) -> Program {
 
 #[test]
 fn reading_and_lowering_allocate_in_proportion_to_the_steps() {
-    let shapes: [fn(usize) -> Program; 3] = [chained_views, unbound_rows, |steps| filled_grid(steps, true)];
-    for (number, shape) in shapes.into_iter().enumerate() {
-        let [few, many] = [40, 400].map(|steps| counting(|| lower(&shape(steps), &["cpu"])).1);
-        assert!(many < 15 * few, "shape {number}: {few} bytes grew to {many}");
-    }
+    alone(|meter| {
+        let shapes: [fn(usize) -> Program; 3] = [chained_views, unbound_rows, |steps| filled_grid(steps, true)];
+        for (number, shape) in shapes.into_iter().enumerate() {
+            let [few, many] = [40, 400].map(|steps| meter.counting(|| lower(&shape(steps), &["cpu"])).1);
+            assert!(many < 15 * few, "shape {number}: {few} bytes grew to {many}");
+        }
+    });
 }
 
 #[test]
@@ -92,20 +94,22 @@ fn a_write_through_two_views_is_one_update_of_the_base() {
 /// A copy for each step would need a second and a third buffer of the whole size.
 #[test]
 fn a_tensor_is_filled_in_its_own_memory() {
-    let (mut tracer, x) = Tracer::with_input(&[8, 20_000]);
-    let rows = tracer.call("aten.sin.default", &["self"], args![x])[0];
-    for step in 0..8 {
-        let row = tracer.select(rows, step);
-        tracer.add_one(row);
-    }
-    let program = tracer.finish(rows);
-    let inputs = verify::generated_inputs(&program).unwrap();
-    let whole = 8 * 20_000 * 4;
-    for targets in [&[][..], &["cpu"]] {
-        let mut session = session(&lower(&program, targets));
-        let (_, bytes) = counting(|| session.run(&[inputs[0].as_ref().unwrap()]).map(drop).unwrap());
-        assert!((whole..2 * whole).contains(&bytes), "{targets:?} allocated {bytes}");
-    }
+    alone(|meter| {
+        let (mut tracer, x) = Tracer::with_input(&[8, 20_000]);
+        let rows = tracer.call("aten.sin.default", &["self"], args![x])[0];
+        for step in 0..8 {
+            let row = tracer.select(rows, step);
+            tracer.add_one(row);
+        }
+        let program = tracer.finish(rows);
+        let inputs = verify::generated_inputs(&program).unwrap();
+        let whole = 8 * 20_000 * 4;
+        for targets in [&[][..], &["cpu"]] {
+            let mut session = session(&lower(&program, targets));
+            let (_, bytes) = meter.counting(|| session.run(&[inputs[0].as_ref().unwrap()]).map(drop).unwrap());
+            assert!((whole..2 * whole).contains(&bytes), "{targets:?} allocated {bytes}");
+        }
+    });
 }
 
 /// An embedding, a tanh, and the same table as a head and then transposed.

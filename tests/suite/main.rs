@@ -14,10 +14,12 @@ mod file_forms;
 mod forks;
 mod growth;
 mod interrupts;
+mod meter;
 mod operators;
 #[cfg(unix)]
 mod overwritten_files;
 mod placement;
+mod plugin_faults;
 mod plugins;
 mod random_programs;
 mod random_regions;
@@ -25,15 +27,18 @@ mod sessions;
 mod sharding;
 mod splitting;
 mod standin;
+mod stored_formats;
 mod surface;
 mod text_form;
 mod verification;
 
 /// Compares text with its file in the top-level `snapshots` folder.
 fn snapshot(name: &str, text: impl ToString) {
-    insta::with_settings!({snapshot_path => "../../snapshots", prepend_module_to_snapshot => false, omit_expression => true}, {
-        insta::assert_snapshot!(name, text.to_string());
-    });
+    let mut settings = insta::Settings::clone_current();
+    settings.set_snapshot_path("../../snapshots");
+    settings.set_prepend_module_to_snapshot(false);
+    settings.set_omit_expression(true);
+    settings.bind(|| insta::assert_snapshot!(name, text.to_string()));
 }
 
 /// The same cases on every run.

@@ -9,8 +9,8 @@ const INTRODUCTION: &str = "# Operators
 This page is generated from the op table: `UPDATE_DOCS=1 cargo test operator_page`.
 [Reading PyTorch's programs](programs.md) says what happens to an op that is not here.
 
-A name stands for `aten.NAME`, with its overloads in brackets unless it has only the default one. Core ATen overloads are
-in bold. In-place (`add_`) and `out=` forms are read as the functional op.
+A name stands for `aten.NAME`, with its overloads in brackets unless it has only the default one. Core ATen overloads
+are in bold. In-place (`add_`) and `out=` forms are read as the functional op.
 ";
 
 fn page() -> String {

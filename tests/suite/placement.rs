@@ -22,7 +22,8 @@ fn profile(gflops: f64, latency_us: f64) -> DeviceProfile {
 #[test]
 fn views_are_free_and_every_tensor_counts() {
     let program: Program = "%a = input : f32[8, 4]  %b = input : f32[8, 6]  %w = parameter \"w\" : f32[5, 10]
-        %c = aten.cat.default([%a, %b], 1)  %d = aten.linear.default(%c, %w)  %e = aten.transpose.int(%d, 0, 1)  return (%e)"
+        %c = aten.cat.default([%a, %b], 1)  %d = aten.linear.default(%c, %w)
+        %e = aten.transpose.int(%d, 0, 1)  return (%e)"
         .parse()
         .unwrap();
     let [cat, linear, transpose] = [3, 4, 5].map(|at| Work::of(program.graph().node(NodeId::new(at))));
@@ -81,16 +82,19 @@ proptest! {
         weights_that_fit in 0..7u8,
     ) {
         let program = random_program(&steps, rows);
-let mut device = profile(2000.0, latency_us);
+        let mut device = profile(2000.0, latency_us);
         device.memory_mb = Some(0.066 * f64::from(weights_that_fit));
-        let simulator = Simulator::new("sim").supporting(&["aten.relu", "aten.add", "aten.linear"]).with_profile(device.clone());
+        let simulator = Simulator::new("sim").supporting(&["aten.relu", "aten.add", "aten.linear"]);
+        let simulator = simulator.with_profile(device.clone());
         let (_, reports) = route(&program, &with(&[&simulator]), &["auto:backend=sim"], Mode::DRY_RUN).unwrap();
         let taken: Vec<&String> = reports[0].regions.iter().flat_map(|region| &region.nodes).collect();
 
         let host = Priced::new(Backends::default().get("cpu").unwrap(), depute::device_profile("cpu").unwrap());
         let model = CostPartitioner::new(Priced::new(Arc::new(simulator), device), host);
-        let calls: Vec<NodeId> = program.graph().nodes().filter(|node| node.op().is_some()).map(|node| node.id()).collect();
-        let of_subset = |bits: u32| model.predict(program.graph(), |node| bits >> calls.binary_search(&node.id()).unwrap() & 1 == 1).total();
+        let graph = program.graph();
+        let calls: Vec<NodeId> = graph.nodes().filter(|node| node.op().is_some()).map(|node| node.id()).collect();
+        let is_in = |subset: u32, node: NodeId| subset >> calls.binary_search(&node).unwrap() & 1 == 1;
+        let of_subset = |subset: u32| model.predict(graph, |node| is_in(subset, node.id())).total();
         let chosen = model.predict(program.graph(), |node| taken.iter().any(|name| **name == *node.name)).total();
         let best = (0..1 << calls.len()).map(of_subset).fold(f64::INFINITY, f64::min);
         prop_assert!(chosen <= best * 1.0001 && chosen <= of_subset(0), "{chosen} against {best} in {program}");

@@ -138,7 +138,8 @@ proptest! {
             }
             for session in &mut sessions {
                 let outputs = run(session, &inputs).unwrap();
-                prop_assert_eq!(&outputs.iter().map(|output| output.to_vec::<f64>().unwrap()).collect::<Vec<_>>(), &expected, "{}", program);
+                let values: Vec<_> = outputs.iter().map(|output| output.to_vec::<f64>().unwrap()).collect();
+                prop_assert_eq!(&values, &expected, "{}", program);
             }
             leaves = after;
         }

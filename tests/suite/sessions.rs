@@ -3,6 +3,8 @@ use depute::runtime::{BackendError, Context, Executable, Loader, Prepared, Runti
 use depute::{Backends, Program, Tensor};
 use depute_tests::{case, every_export, lower, reloaded, run, session};
 
+use crate::meter::alone;
+
 fn ones(shape: &[usize]) -> Tensor {
     Tensor::from_values(DType::F32, shape, &vec![1.0; shape.iter().product()]).unwrap()
 }
@@ -71,30 +73,32 @@ fn a_failed_call_leaves_state_as_it_was_even_when_a_cache_was_updated_in_place()
 /// A cache of 64 MB shows any copy of it in the memory that a call needs.
 #[test]
 fn a_decode_step_copies_no_cache() {
-    for case in every_export("key-value-cache") {
-        assert_eq!(
-            lower(&case.program(), &["cpu"]).graph().delegates()[0].compiled.overwrites.len(),
-            1,
-            "{}",
-            case.name
-        );
-    }
-    let mut builder = depute::ir::Builder::new();
-    let cache = builder.constant("cache", Tensor::filled(DType::F32, &[1 << 20, 16], |_| Ok(())).unwrap());
-    let row = builder.input("row", ones(&[1, 16]).tensor_type());
-    let position = builder.input("position", depute::ir::TensorType::new(DType::I64, [1]));
-    let updated = builder.call("aten.index_copy", depute::ir::args![cache, 0, position, row]).unwrap();
-    let total = builder.call("aten.sum", depute::ir::args![updated]).unwrap();
-    builder.write_back(cache, updated);
-    let mut session = session(&lower(&Program::new(builder.finish(vec![total])).unwrap(), &["cpu"]));
-    let address = |session: &mut depute::runtime::Session| session.state().unwrap()[0].1.bytes.as_ptr();
-    let before = address(&mut session);
-    for step in 1..=3 {
-        let inputs = [ones(&[1, 16]), Tensor::from_values(DType::I64, &[1], &[step]).unwrap()];
-        let (outputs, allocated) = crate::allocations::counting(|| run(&mut session, &inputs).unwrap());
-        assert_eq!(values(&outputs), [[16.0 * step as f64]]);
-        assert!(allocated < 1 << 20 && address(&mut session) == before, "{allocated} bytes");
-    }
+    alone(|meter| {
+        for case in every_export("key-value-cache") {
+            assert_eq!(
+                lower(&case.program(), &["cpu"]).graph().delegates()[0].compiled.overwrites.len(),
+                1,
+                "{}",
+                case.name
+            );
+        }
+        let mut builder = depute::ir::Builder::new();
+        let cache = builder.constant("cache", Tensor::filled(DType::F32, &[1 << 20, 16], |_| Ok(())).unwrap());
+        let row = builder.input("row", ones(&[1, 16]).tensor_type());
+        let position = builder.input("position", depute::ir::TensorType::new(DType::I64, [1]));
+        let updated = builder.call("aten.index_copy", depute::ir::args![cache, 0, position, row]).unwrap();
+        let total = builder.call("aten.sum", depute::ir::args![updated]).unwrap();
+        builder.write_back(cache, updated);
+        let mut session = session(&lower(&Program::new(builder.finish(vec![total])).unwrap(), &["cpu"]));
+        let address = |session: &mut depute::runtime::Session| session.state().unwrap()[0].1.bytes.as_ptr();
+        let before = address(&mut session);
+        for step in 1..=3 {
+            let inputs = [ones(&[1, 16]), Tensor::from_values(DType::I64, &[1], &[step]).unwrap()];
+            let (outputs, allocated) = meter.counting(|| run(&mut session, &inputs).unwrap());
+            assert_eq!(values(&outputs), [[16.0 * step as f64]]);
+            assert!(allocated < 1 << 20 && address(&mut session) == before, "{allocated} bytes");
+        }
+    });
 }
 
 #[test]
@@ -114,7 +118,8 @@ fn a_written_input_is_reported_and_the_callers_memory_is_not_touched() {
 
 const UNKNOWN_OPS: &str = r#"
     %x = input : f32[2]
-    %a = opaque "mine.scale.default"("x" = %x, "by" = 3.0) : f32[2] trace("File \"net.py\", line 7, in forward\n    y = scale(x)")
+    %a = opaque "mine.scale.default"("x" = %x, "by" = 3.0) : f32[2]
+        trace("File \"net.py\", line 7, in forward\n    y = scale(x)")
     %b = aten.neg.default(%a)
     %c = opaque "mine.shift.default"("x" = %b, "by" = 1.0) : f32[2]
     return (%c)"#;

@@ -45,14 +45,19 @@ proptest! {
     #![proptest_config(crate::seeded(2000))]
 
     #[test]
-    fn simplifying_a_size_keeps_its_value(a in 1..40i64, b in -9..9i64, steps in prop::collection::vec((0..9, any::<prop::sample::Index>(), -4..7i64), 1..8)) {
+    fn simplifying_a_size_keeps_its_value(
+        a in 1..40i64,
+        b in -9..9i64,
+        steps in prop::collection::vec((0..9, any::<prop::sample::Index>(), -4..7i64), 1..8),
+    ) {
         let symbols = [Symbol::new("a", 1, i64::MAX), Symbol::new("b", -9, 9)];
         let mut sizes = Sizes::new();
         symbols.iter().zip([a, b]).for_each(|(symbol, value)| sizes.bind(symbol, value));
         let mut made = vec![(Dim::from(symbols[1].clone()), b), (Dim::from(symbols[0].clone()), a)];
         for (operation, pick, constant) in steps {
             let (x, p) = made[made.len() - 1].clone();
-            let (y, q) = if constant % 2 == 0 { pick.get(&made).clone() } else { (Dim::from(constant + 1), constant + 1) };
+            let number = (Dim::from(constant + 1), constant + 1);
+            let (y, q) = if constant % 2 == 0 { pick.get(&made).clone() } else { number };
             let floor = |p: i64| (p as f64 / q as f64).floor() as i64;
             made.push(match operation {
                 0 => (x + y, p + q),

@@ -82,3 +82,23 @@ impl Panels {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Seventeen columns make one whole panel, which takes the fast path in f32, and one that is mostly padding.
+    #[test]
+    fn a_panel_holds_its_columns_side_by_side_and_zeros_past_the_last() {
+        let values: Vec<f64> = (1..=17 * 3).map(f64::from).collect();
+        for dtype in [DType::F32, DType::BF16] {
+            let panels = packed(Tensor::from_values(dtype, &[1, 17, 3], &values).unwrap(), None).unwrap();
+            assert_eq!(panels.shape(), [1, 2, 3, PANEL]);
+            for (at, value) in panels.to_vec::<f64>().unwrap().into_iter().enumerate() {
+                let column = at / (3 * PANEL) * PANEL + at % PANEL;
+                let depth = at / PANEL % 3;
+                assert_eq!(value, values.get(column * 3 + depth).copied().unwrap_or(0.0), "{dtype} at {at}");
+            }
+        }
+    }
+}

@@ -46,3 +46,19 @@ pub fn overwrites(graph: &Graph) -> Vec<Overwrite> {
     }
     overwrites
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::graph;
+
+    #[test]
+    fn an_input_is_overwritten_only_if_nothing_reads_it_afterwards_even_through_a_view() {
+        let start = "%view = aten.permute.default(%x, [1, 0])  %new = aten.view.default(%row, [1, 8])";
+        let update = "%y = aten.slice_scatter.default(%x, %new, 0, 0, 1)";
+        let read = "%z = aten.sin.default(%view)";
+        let read_before = overwrites(&graph(&format!("{start}  {read}  {update}  return (%z, %y)")));
+        assert!(matches!(read_before[..], [Overwrite { input: 0, output: 1 }]));
+        assert!(overwrites(&graph(&format!("{start}  {update}  {read}  return (%z, %y)"))).is_empty());
+    }
+}

@@ -24,6 +24,8 @@ mod pipeline;
 mod recognize;
 #[cfg(feature = "compile")]
 mod simplify;
+#[cfg(test)]
+mod testing;
 
 pub use expression::{Expression, Instruction};
 pub use in_place::{overwrites, updates_in_place};

@@ -96,3 +96,28 @@ impl LoopGroup {
         rewriter.finish_with(&self.calls[..1])
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{graph, ops};
+
+    fn loops_of(body: &str) -> Vec<Vec<String>> {
+        let fused = fuse_loops(&graph(body)).unwrap();
+        fused.nodes().filter_map(|node| LoopOp::of(node).unwrap()).map(|fused| ops(&fused.body)).collect()
+    }
+
+    #[test]
+    fn a_chain_is_one_loop() {
+        let chain = "%a = aten.sin.default(%x)  %b = aten.mul.Tensor(%a, %row)  return (%b)";
+        assert_eq!(loops_of(chain), [["aten.sin", "aten.mul"]]);
+    }
+
+    #[test]
+    fn nothing_is_computed_twice() {
+        let also_returned = "%a = aten.sin.default(%x)  %b = aten.neg.default(%a)  return (%a, %b)";
+        assert_eq!(loops_of(also_returned), [["aten.sin"], ["aten.neg"]]);
+        let broadcast = "%a = aten.sin.default(%row)  %b = aten.mul.Tensor(%a, %x)  return (%b)";
+        assert_eq!(loops_of(broadcast), [["aten.sin"], ["aten.mul"]]);
+    }
+}

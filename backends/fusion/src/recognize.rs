@@ -184,3 +184,26 @@ fn additive(builder: &mut Builder, mask: NodeId) -> Result<NodeId> {
         (biases, _) => Ok(biases),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::graph;
+
+    /// The norm that is found in an RMS norm as models spell it, with its mean over `dim`.
+    fn norm_with_mean_over(dim: i64) -> Option<NormOp> {
+        let spelt_out = graph(&format!(
+            "%squares = aten.pow.Tensor_Scalar(%x, 2)  %mean = aten.mean.dim(%squares, [{dim}], true)
+            %sum = aten.add.Tensor(%mean, 0.25)  %factor = aten.rsqrt.default(%sum)
+            %normal = aten.mul.Tensor(%x, %factor)  %y = aten.mul.Tensor(%row, %normal)  return (%y)"
+        ));
+        with_fused_ops(&spelt_out, |_| true).unwrap().nodes().find_map(|node| NormOp::of(node).unwrap())
+    }
+
+    #[test]
+    fn an_rms_norm_is_found_with_its_weight_and_only_along_rows() {
+        let norm = norm_with_mean_over(-1).unwrap();
+        assert!(norm.mode == NormMode::Rms && norm.eps == 0.25 && norm.weight.is_some(), "{norm:?}");
+        assert!(norm_with_mean_over(0).is_none());
+    }
+}

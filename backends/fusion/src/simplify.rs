@@ -142,3 +142,27 @@ fn evaluate(node: NodeView<'_>) -> Option<Vec<Tensor>> {
         .map(|((shape, dtype), bytes)| Tensor::new(dtype, Strided::contiguous(shape), Storage::new(bytes)).ok())
         .collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{graph, ops};
+
+    fn simplified(body: &str) -> Vec<String> {
+        ops(&simplify(&graph(body)).unwrap())
+    }
+
+    #[test]
+    fn equal_calls_are_made_once_and_unequal_ones_stay() {
+        let twice = |second: &str| format!("%a = aten.add.Tensor(%x, 1)  %b = {second}  return (%a, %b)");
+        assert_eq!(simplified(&twice("aten.add.Tensor(%x, 1)")).len(), 1);
+        assert_eq!(simplified(&twice("aten.add.Tensor(%x, 2)")).len(), 2);
+    }
+
+    #[test]
+    fn a_reshape_there_and_back_is_nothing() {
+        let body = "%a = aten.view.default(%x, [32])  %b = aten.view.default(%a, [4, 8])
+            %c = aten.sin.default(%b)  return (%c)";
+        assert_eq!(simplified(body), ["aten.sin"]);
+    }
+}

@@ -146,3 +146,32 @@ impl Components {
         self.starts.windows(2).map(|pair| &self.members[pair[0] as usize..pair[1] as usize])
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use depute_ir::Program;
+
+    use super::*;
+
+    /// Node 0 feeds the chain 1, 2, 3, and node 4 beside it.
+    fn edges() -> Edges {
+        let text = "%x = input : f32[2]  %a = aten.neg.default(%x)  %b = aten.sin.default(%a)
+            %c = aten.neg.default(%b)  %d = aten.cos.default(%x)  return (%c, %d)";
+        Edges::of(text.parse::<Program>().unwrap().graph())
+    }
+
+    fn components_with(set: [usize; 2]) -> Vec<Vec<usize>> {
+        let edges = edges().with_rings([&set.map(NodeId::new)[..]].into_iter());
+        Components::new(&edges).iter().map(|members| members.iter().map(|id| id.index()).collect()).collect()
+    }
+
+    #[test]
+    fn a_set_that_can_be_contracted_is_a_component_and_comes_before_its_users() {
+        assert_eq!(components_with([1, 4]), [vec![0], vec![1, 4], vec![2], vec![3]]);
+    }
+
+    #[test]
+    fn a_set_with_a_node_between_its_members_swallows_that_node() {
+        assert_eq!(components_with([1, 3]), [vec![0], vec![1, 2, 3], vec![4]]);
+    }
+}

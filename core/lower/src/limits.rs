@@ -45,7 +45,8 @@ fn within_budget(graph: &Graph, components: &Components, nodes: &[NodeId], budge
             weights.iter().filter(|(id, _)| !held.contains(*id)).map(|(_, bytes)| bytes).sum::<u64>()
         };
         if bytes > 0 && bytes.saturating_add(extra(&held)) > budget || bytes == 0 && extra(&held) > budget {
-            (held, bytes) = (HashSet::new(), 0);
+            held = HashSet::new();
+            bytes = 0;
             runs.push(Vec::new());
         }
         bytes = bytes.saturating_add(extra(&held));

@@ -89,3 +89,27 @@ pub(crate) fn regions_of(graph: &Graph, assignment: &Assignment) -> Vec<Region> 
     }
     regions
 }
+
+#[cfg(test)]
+mod tests {
+    use depute_ir::Program;
+
+    use super::*;
+
+    #[test]
+    fn a_level_rises_only_where_a_path_leaves_the_claimed_nodes() {
+        let is_claimed = [true, true, false, false, true, true];
+        let links = [(0, 1), (1, 2), (2, 3), (3, 4), (0, 5)];
+        assert_eq!(levels(&is_claimed, links), [0, 0, 1, 1, 1, 0]);
+    }
+
+    #[test]
+    fn a_boundary_lists_each_input_once_and_only_the_values_that_escape() {
+        let text = "%x = input : f32[2]  %a = aten.neg.default(%x)  %b = aten.add.Tensor(%a, %x)
+            %c = aten.sin.default(%b)  return (%c)";
+        let program: Program = text.parse().unwrap();
+        let regions = regions_of(program.graph(), &vec![None, Some(0), Some(0), None]);
+        assert_eq!(regions[0].inputs, [NodeId::new(0)]);
+        assert_eq!(regions[0].outputs, [NodeId::new(2)]);
+    }
+}

@@ -91,9 +91,12 @@ impl Cuts {
             let capacity = if starts.is_empty() { bucket_bytes.min(FIRST_BUCKET_BYTES) } else { bucket_bytes };
             if let Some(start) = later.filter(|_| bytes >= capacity.max(1) && is_read) {
                 starts.push(start);
-                (bytes, end, is_read) = (0, NodeId::index(start), false);
+                bytes = 0;
+                end = NodeId::index(start);
+                is_read = false;
             }
-            (bytes, later) = (bytes + gradient_bytes(node), Some(node.id()));
+            bytes = bytes + gradient_bytes(node);
+            later = Some(node.id());
             is_read |= last_readers[node.id().index()] >= end;
         }
         // A bucket with no parameters joins the next.

@@ -22,14 +22,13 @@ pub struct Restricted<P> {
 impl<P: Partitioner> Restricted<P> {
     /// `inner`, with no restriction yet.
     pub fn new(inner: P) -> Self {
-        let (ops, except_ops, modules, except_modules) = Default::default();
         Restricted {
             settings: inner.settings(),
             inner,
-            ops,
-            except_ops,
-            modules,
-            except_modules,
+            ops: Default::default(),
+            except_ops: Default::default(),
+            modules: Default::default(),
+            except_modules: Default::default(),
             one_region_per_match: false,
         }
     }

@@ -85,7 +85,8 @@ impl Rank<'_> {
         let mut layout = whole.layout().clone();
         for axis in 0..layout.shape.len() {
             let part = self.mesh.part(layout.shape[axis], placements, axis, self.rank);
-            (layout.shape[axis], layout.offset) = (part.len(), layout.offset + part.start * layout.strides[axis]);
+            layout.shape[axis] = part.len();
+            layout.offset = layout.offset + part.start * layout.strides[axis];
         }
         Ok(match whole.storage().is_absent() {
             true => Tensor::new(whole.dtype(), Strided::contiguous(&layout.shape), Storage::absent())?,

@@ -51,8 +51,8 @@ fn pin(request: &Request, name: &str, tensor: Option<&TensorType>) -> Result<Opt
     let mesh = &request.mesh;
     let shape = &tensor.shape;
     Err(Error::Impossible(format!(
-        "`{name}`, of the shape {shape:?}, cannot be {} on the mesh {mesh}: a sharded dim must exist, have a fixed size and give \
-         every rank a part, and one that is sharded twice must divide evenly",
+        "`{name}`, of the shape {shape:?}, cannot be {} on the mesh {mesh}: a sharded dim must exist, \
+         have a fixed size and give every rank a part, and one that is sharded twice must divide evenly",
         mesh.show(pinned).join(",")
     )))
 }
@@ -85,8 +85,13 @@ impl Model {
         {
             return Err(Error::Impossible(format!("the pin `{pattern}` names no input, weight or output")));
         }
-        let (problem, variable_of, strategies, outputs, weight_bytes) = Default::default();
-        let mut model = Model { problem, variable_of, strategies, outputs, weight_bytes };
+        let mut model = Model {
+            problem: Default::default(),
+            variable_of: Default::default(),
+            strategies: Default::default(),
+            outputs: Default::default(),
+            weight_bytes: Default::default(),
+        };
         model.add_variables(graph, request)?;
         for (position, (id, number)) in graph.outputs().iter().zip(program.output_positions()).enumerate() {
             let parameter = program.interface().gradients.iter().find(|(output, _)| *output == position);

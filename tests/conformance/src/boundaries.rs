@@ -10,9 +10,11 @@ const PROGRAMS: [&str; 11] = [
     "# There are no inputs.
      %w = parameter \"w\" [1.0, -2.0] : f32[2]  %a = aten.add.Tensor(%w, %w)  %b = aten.relu.default(%a)  return (%b)",
     "# The two halves have nothing to do with each other.
-     %x = input : f32[4]  %y = input : f32[2, 2]  %a = aten.relu.default(%y)  %b = aten.mul.Tensor(%x, %x)  return (%b, %a)",
+     %x = input : f32[4]  %y = input : f32[2, 2]  %a = aten.relu.default(%y)
+     %b = aten.mul.Tensor(%x, %x)  return (%b, %a)",
     "# Tensors are empty or have no dims.
-     %x = input : f32[0, 3]  %y = input : f32[]  %a = aten.relu.default(%x)  %b = aten.add.Tensor(%y, %y)  return (%a, %b)",
+     %x = input : f32[0, 3]  %y = input : f32[]  %a = aten.relu.default(%x)
+     %b = aten.add.Tensor(%y, %y)  return (%a, %b)",
     "# There are only views.
      %x = input : f32[3, 5]  %a = aten.permute.default(%x, [1, 0])  %b = aten.view.default(%a, [15])  return (%a, %b)",
     "# An input is only there for its shape.

@@ -10,7 +10,7 @@ use depute::runtime::{
 };
 use depute::{Backend, Program, Tensor};
 
-use crate::device::{Board, Memory, Transfers};
+use crate::device::{Board, SimulatedMemory, Transfers};
 
 /// An accelerator that exists only in software. It has memory of its own, computes with the reference kernels, and
 /// counts transfers. Clones share the memory and the counts.
@@ -26,13 +26,12 @@ pub struct Simulator {
 impl Simulator {
     /// One that supports every op with a reference kernel.
     pub fn new(name: &str) -> Simulator {
-        let (ops, wrong_op, uncompilable_op, profile) = Default::default();
         Simulator {
             board: Arc::new(Board { name: name.to_owned(), ..Board::default() }),
-            profile,
-            ops,
-            wrong_op,
-            uncompilable_op,
+            profile: Default::default(),
+            ops: Default::default(),
+            wrong_op: Default::default(),
+            uncompilable_op: Default::default(),
         }
     }
 
@@ -145,7 +144,8 @@ impl Prepared for SimulatedRun {
         context: Context<'_>,
     ) -> Result<(), BackendError> {
         let call = context.device.ok_or("the simulator was not given its memory")?;
-        let memory = (call.queue as &mut dyn Any).downcast_mut::<Memory>().ok_or("that is another device's queue")?;
+        let memory =
+            (call.queue as &mut dyn Any).downcast_mut::<SimulatedMemory>().ok_or("that is another device's queue")?;
         let mut operands = self.sizes.clone();
         for (input, address) in inputs.iter().zip(call.inputs) {
             let bytes = memory.bytes(*address, input.shape.iter().product::<usize>() * input.dtype.size())?;

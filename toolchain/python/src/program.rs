@@ -65,7 +65,8 @@ impl Program {
     ) -> PyResult<Program> {
         let backends = backends_with(py, &backends)?;
         let mut mode = Mode::default();
-        (mode.dry_run, mode.skip_uncompilable) = (dry_run, skip_uncompilable);
+        mode.dry_run = dry_run;
+        mode.skip_uncompilable = skip_uncompilable;
         py.detach(|| {
             let partitioners = partitioners(&targets, &backends)?;
             let partitioners: Vec<_> = partitioners.iter().map(|boxed| &**boxed).collect();

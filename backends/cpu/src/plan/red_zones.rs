@@ -36,3 +36,22 @@ impl<I: Iterator<Item = usize> + Clone> RedZones<I> {
         })
     }
 }
+
+#[cfg(all(test, debug_assertions))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_byte_too_far_is_noticed_and_a_write_between_the_zones_is_not() {
+        let mut scratch = vec![0u8; 3 * RED_ZONE];
+        let zones = RedZones { scratch: scratch.as_mut_ptr(), offsets: [0, 2 * RED_ZONE].into_iter() };
+        // SAFETY: the zones and the writes lie in `scratch`.
+        unsafe {
+            zones.paint();
+            zones.scratch.add(RED_ZONE).write_bytes(1, RED_ZONE);
+            assert!(zones.are_intact());
+            zones.scratch.add(2 * RED_ZONE).write(1);
+            assert!(!zones.are_intact());
+        }
+    }
+}

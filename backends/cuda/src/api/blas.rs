@@ -51,8 +51,13 @@ functions!(Table {
     cublasLtMatmulPreferenceCreate(*mut Handle);
     cublasLtMatmulPreferenceSetAttribute(Handle, c_int, *const c_void, usize);
     cublasLtMatmulPreferenceDestroy(Handle);
-    cublasLtMatmulAlgoGetHeuristic(Handle, Handle, Handle, Handle, Handle, Handle, Handle, c_int, *mut Choice, *mut c_int);
-    cublasLtMatmul(Handle, Handle, *const c_void, Address, Handle, Address, Handle, *const c_void, Address, Handle, Address, Handle, *const Choice, Address, usize, Handle);
+    cublasLtMatmulAlgoGetHeuristic(
+        Handle, Handle, Handle, Handle, Handle, Handle, Handle, c_int, *mut Choice, *mut c_int
+    );
+    cublasLtMatmul(
+        Handle, Handle, *const c_void, Address, Handle, Address, Handle, *const c_void, Address, Handle,
+        Address, Handle, *const Choice, Address, usize, Handle
+    );
 });
 
 pub struct Blas {

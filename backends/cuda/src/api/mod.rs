@@ -101,8 +101,11 @@ macro_rules! functions {
         impl $table {
             fn of(library: &'static libloading::Library) -> std::result::Result<$table, String> {
                 let missing = |name| format!("it is too old to have {name}");
-                // SAFETY: each signature is the one in NVIDIA's header, and the library is never unloaded.
-                unsafe { Ok($table { $($name: *library.get(stringify!($name).as_bytes()).map_err(|_| missing(stringify!($name)))?,)* }) }
+                Ok($table {$(
+                    // SAFETY: each signature is the one in NVIDIA's header, and the library is never unloaded.
+                    $name: *unsafe { library.get(stringify!($name).as_bytes()) }
+                        .map_err(|_| missing(stringify!($name)))?,
+                )*})
             }
         }
     };

@@ -38,8 +38,8 @@ impl Nvrtc {
         let library = search.open(&versions(newest, "libnvrtc", |major| format!("nvrtc64_{major}0_0.dll")));
         let table = library.and_then(Table::of).map_err(|cause| {
             Error::Unusable(format!(
-                "there is no usable NVRTC: {cause}. Install the CUDA toolkit or PyTorch's CUDA build, and if need be name the \
-                 library's folder in DEPUTE_CUDA_PATH"
+                "there is no usable NVRTC: {cause}. Install the CUDA toolkit or PyTorch's CUDA build, and if need be \
+                 name the library's folder in DEPUTE_CUDA_PATH"
             ))
         })?;
         let nvrtc = Nvrtc { table, version: String::new(), capabilities: Vec::new() };

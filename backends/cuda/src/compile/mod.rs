@@ -130,3 +130,27 @@ fn objection(node: NodeView<'_>) -> Option<String> {
         _ => return None,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::LaunchOp;
+
+    fn kernels_launched(body: &str) -> Vec<std::sync::Arc<str>> {
+        let program: Program = format!("%x = input : f32[64, 64]  {body}").parse().unwrap();
+        let plan = artifact::embedded::read(&region(&program, false).unwrap()).unwrap();
+        plan.graph().nodes().filter_map(|node| LaunchOp::of(node).unwrap()).map(|launch| launch.kernel).collect()
+    }
+
+    #[test]
+    fn a_view_and_a_loop_are_done_by_the_reduction_that_reads_them() {
+        let body = "%t = aten.t.default(%x)  %s = aten.sin.default(%t)  %y = aten.amax.default(%s, [1])  return (%y)";
+        assert_eq!(kernels_launched(body).len(), 1);
+    }
+
+    #[test]
+    fn equal_work_shares_one_kernel() {
+        let body = "%a = aten._softmax.default(%x, 1, false)  %b = aten._softmax.default(%a, 1, false)  return (%b)";
+        assert!(matches!(&kernels_launched(body)[..], [first, second] if first == second));
+    }
+}

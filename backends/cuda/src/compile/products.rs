@@ -250,3 +250,30 @@ pub fn convolution(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Arg
 fn flattened(planner: &mut CudaPlanner<'_>, value: &SymbolicTensor) -> SymbolicTensor {
     planner.copy_of(value).with_layout(Layout::contiguous(&[Dim::product(value.shape())]))
 }
+
+#[cfg(test)]
+mod tests {
+    use depute_ir::Program;
+
+    use super::*;
+
+    /// Whether each product has an addend, once `rest` has followed `%p`, the product of two inputs.
+    fn addends(rest: &str) -> Vec<bool> {
+        let start = "%x = input : f32[1, 8]  %w = input : f32[8, 8]  %p = aten.mm.default(%x, %w)";
+        let program: Program = format!("{start}  {rest}").parse().unwrap();
+        let selected = select(program.graph()).unwrap();
+        selected.nodes().filter_map(|node| GemmOp::of(node).unwrap()).map(|gemm| gemm.addend.is_some()).collect()
+    }
+
+    #[test]
+    fn an_addition_moves_into_the_product_that_only_it_reads() {
+        assert_eq!(addends("%y = aten.add.Tensor(%x, %p)  return (%y)"), [true]);
+        assert_eq!(addends("%y = aten.add.Tensor(%x, %p)  return (%y, %p)"), [false]);
+    }
+
+    #[test]
+    fn an_addition_that_scales_or_broadcasts_the_product_stays() {
+        assert_eq!(addends("%y = aten.add.Tensor(%x, %p, 2)  return (%y)"), [false]);
+        assert_eq!(addends("%y = aten.add.Tensor(%w, %p)  return (%y)"), [false]);
+    }
+}

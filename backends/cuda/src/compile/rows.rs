@@ -70,9 +70,8 @@ impl RowKernel {
     fn fold(&mut self, c_type: &str, identity: &str, term: &str, combine: &str) -> String {
         let threads = self.threads;
         let length = &self.length;
-        let call = format!(
-            "fold<{threads}>({length}, ({c_type})({identity}), [&](I at) -> {c_type} {{ return {term}; }}, BY({combine}))"
-        );
+        let element = format!("[&](I at) -> {c_type} {{ return {term}; }}");
+        let call = format!("fold<{threads}>({length}, ({c_type})({identity}), {element}, BY({combine}))");
         self.kernel.bind(c_type, &call)
     }
 

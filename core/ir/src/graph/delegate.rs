@@ -83,7 +83,16 @@ pub struct Delegate {
 impl Delegate {
     /// A delegate with a signature, and no symbols, code or ops yet.
     pub fn new(name: String, backend: String, inputs: Vec<TensorType>, outputs: Vec<TensorType>) -> Self {
-        let (options, compiled) = Default::default();
-        Delegate { name, backend, inputs, outputs, symbols: Vec::new(), options, compiled, ops: Vec::new(), flops: 0 }
+        Delegate {
+            name,
+            backend,
+            inputs,
+            outputs,
+            symbols: Vec::new(),
+            options: Default::default(),
+            compiled: Default::default(),
+            ops: Vec::new(),
+            flops: 0,
+        }
     }
 }

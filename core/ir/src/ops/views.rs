@@ -60,8 +60,14 @@ pub(super) fn register(table: &mut Table) {
             c.input().apply("as_strided_scatter", crate::args![new, shape, strides, offset])
         },
     );
-    let schema = "aten.slice_scatter.default(Tensor self, Tensor src, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor";
-    table.update(schema, scatter_shape, scatter_written, scatter_kernel).axes(axes::moves_along_dim);
+    table
+        .update(
+            "aten.slice_scatter.default(Tensor self, Tensor src, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor",
+            scatter_shape,
+            scatter_written,
+            scatter_kernel,
+        )
+        .axes(axes::moves_along_dim);
     for schema in [
         "aten.diagonal_scatter.default(Tensor self, Tensor src, int offset=0, int dim1=0, int dim2=1) -> Tensor",
         "aten.as_strided_scatter.default(Tensor self, Tensor src, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None) -> Tensor",

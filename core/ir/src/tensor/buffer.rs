@@ -1,5 +1,7 @@
 //! Memory that a tensor or a session owns.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use memmap2::MmapMut;
 
 use crate::Result;
@@ -11,6 +13,8 @@ struct CacheLine([u8; 64]);
 
 /// The size of a large page. Memory on such pages spares the processor most of its address translations.
 pub const LARGE_PAGE: usize = 2 << 20;
+
+static BYTES_EVER_MAPPED: AtomicUsize = AtomicUsize::new(0);
 
 /// Owned bytes that start on a cache line.
 #[derive(Default)]
@@ -31,10 +35,17 @@ impl Buffer {
         }
         let whole = len.checked_next_multiple_of(LARGE_PAGE).ok_or_else(too_large)?;
         let pages = MmapMut::map_anon(whole).map_err(|_| too_large())?;
+        BYTES_EVER_MAPPED.fetch_add(whole, Ordering::Relaxed);
         // It is only advice.
         #[cfg(target_os = "linux")]
         let _ = pages.advise(memmap2::Advice::HugePage);
         Ok(Buffer { lines: Vec::new(), pages: Some(pages), len })
+    }
+
+    /// What large buffers have taken from the system so far. The global allocator never sees it.
+    #[doc(hidden)]
+    pub fn bytes_ever_mapped() -> usize {
+        BYTES_EVER_MAPPED.load(Ordering::Relaxed)
     }
 
     /// An aligned copy of `bytes`.

@@ -64,7 +64,8 @@ impl Layout {
             *stride = &covered * inner;
             covered = covered * size;
             if covered == *elements {
-                (run, covered) = (run + 1, Dim::from(1));
+                run = run + 1;
+                covered = Dim::from(1);
             }
         }
         (run == runs.len()).then(|| Layout { shape: shape.to_vec(), strides, offset: self.offset.clone() })
@@ -218,4 +219,24 @@ fn positions<'a>(shape: &'a [usize], strides: &'a [usize], offset: usize) -> imp
         along += 1;
         start + (along - 1) * step
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reshape_keeps_the_order_of_the_elements_or_is_refused() {
+        let transposed = Strided::contiguous(&[4, 6]).permuted(&[1, 0]);
+        let split = transposed.reshaped(&[2, 3, 4]).unwrap();
+        assert!(split.positions().eq(transposed.positions()));
+        assert!(transposed.reshaped(&[24]).is_none());
+    }
+
+    #[test]
+    fn a_broadcast_repeats_elements_and_reaches_no_further() {
+        let rows = Strided::contiguous(&[3]).broadcast_to(&[2, 3]);
+        assert!(rows.positions().eq([0, 1, 2, 0, 1, 2]));
+        assert_eq!(rows.end(), 3);
+    }
 }

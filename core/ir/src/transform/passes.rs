@@ -116,3 +116,32 @@ fn sink_into_bodies(nodes: &mut [Node], id: NodeId) -> Result<()> {
     passed.retain(|operand| constant(operand).is_none());
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn graph(body: &str) -> Graph {
+        format!("%x = input : f32[4, 4]  {body}").parse::<crate::Program>().unwrap().graph().clone()
+    }
+
+    fn calls(graph: &Graph) -> Vec<&str> {
+        graph.nodes().filter_map(|node| node.node().as_call()).map(|call| call.op.family()).collect()
+    }
+
+    #[test]
+    fn a_dead_chain_goes_whole_and_an_unused_input_stays() {
+        let body = "%y = input : f32[2]  %a = aten.sin.default(%x)  %b = aten.neg.default(%a)
+            %c = aten.cos.default(%x)  return (%c)";
+        let live = remove_dead_nodes(graph(body));
+        assert_eq!(calls(&live), ["aten.cos"]);
+        assert_eq!(live.inputs().count(), 2);
+    }
+
+    #[test]
+    fn decomposing_leaves_only_the_composites_that_are_kept_whole() {
+        let whole = graph("%a = aten.linear.default(%x, %x)  %b = aten.softmax.int(%a, 1)  return (%b)");
+        let parts = decompose(&whole, |args| args.op().is("aten._softmax")).unwrap();
+        assert_eq!(calls(&parts), ["aten.permute", "aten.mm", "aten._softmax"]);
+    }
+}

@@ -19,9 +19,9 @@ const WIDENED: &str = "binary_cross_entropy_with_logits cdist cosine_embedding_l
 const WIDENED_ON_CPU: &str = "adaptive_avg_pool3d adaptive_max_pool3d avg_pool3d binary_cross_entropy grid_sampler \
     grid_sampler_2d grid_sampler_3d max_pool3d max_unpool2d max_unpool3d nanquantile quantile reflection_pad1d \
     reflection_pad2d replication_pad1d replication_pad2d replication_pad3d trace";
-const WIDENED_ON_CUDA: &str = "acos asin cosh cosine_similarity cumprod cumsum dist exp expm1 frobenius_norm group_norm \
-    layer_norm linalg_matrix_norm linalg_vector_norm log log10 log1p log2 log_softmax logsumexp native_layer_norm norm \
-    pdist pow reciprocal renorm rms_norm rsqrt sinh softmax softplus sum tan";
+const WIDENED_ON_CUDA: &str = "acos asin cosh cosine_similarity cumprod cumsum dist exp expm1 frobenius_norm \
+    group_norm layer_norm linalg_matrix_norm linalg_vector_norm log log10 log1p log2 log_softmax logsumexp \
+    native_layer_norm norm pdist pow reciprocal renorm rms_norm rsqrt sinh softmax softplus sum tan";
 
 /// Ops whose operands are brought to the widest among them.
 const PROMOTED_ON_CPU: &str = "index_copy";

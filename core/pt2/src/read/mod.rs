@@ -50,7 +50,8 @@ pub(crate) fn program(archive: &mut Archive<'_>) -> Result<Program> {
     let outputs = reader.results(&scope, &module.signature.output_specs, &owned, &mut interface)?;
 
     if let Some(call) = module.module_call_graph.first().and_then(|entry| entry.signature.as_ref()) {
-        (interface.input_tree, interface.output_tree) = (Some(call.in_spec.clone()), Some(call.out_spec.clone()));
+        interface.input_tree = Some(call.in_spec.clone());
+        interface.output_tree = Some(call.out_spec.clone());
         interface.argument_names = call.forward_arg_names.clone().unwrap_or_default();
     }
     let custom =

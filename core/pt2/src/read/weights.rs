@@ -95,7 +95,8 @@ pub(super) fn check_state_is_apart(graph: &Graph) -> Result<()> {
     });
     match overlapping.map(|(written, other)| (&written.name, &other.name)).min() {
         Some((written, other)) => Err(unsupported!(
-            "the model writes to `{written}`, which shares memory with `{other}`; take the view inside `forward` instead"
+            "the model writes to `{written}`, which shares memory with `{other}`; \
+             take the view inside `forward` instead"
         )),
         None => Ok(()),
     }

@@ -66,7 +66,9 @@ impl GraphWriter<'_> {
 
 fn list(items: Vec<Argument>, kind: &str) -> Option<Argument> {
     macro_rules! all {
-        ($($pattern:pat => $value:expr),+) => { items.iter().map(|item| match item { $($pattern => Some($value),)+ _ => None }).collect::<Option<Vec<_>>>() };
+        ($($pattern:pat => $value:expr),+) => {
+            items.iter().map(|item| match item { $($pattern => Some($value),)+ _ => None }).collect::<Option<Vec<_>>>()
+        };
     }
     let tensors = || all!(AsTensor(named) => named.clone()).map(AsTensors);
     let optional_tensors = || all!(same @ (AsTensor(_) | AsNone(_)) => same.clone()).map(AsOptionalTensors);

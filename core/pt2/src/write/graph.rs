@@ -44,9 +44,18 @@ pub(super) fn weights_in(graph: &Graph) -> Vec<(NodeView<'_>, &Weight)> {
 
 impl<'a> GraphWriter<'a> {
     pub fn new(graph: &'a Graph, symbols: &'a SymbolNames) -> Self {
-        let (json, sizes, carriers, tensors, weights) = Default::default();
         let taken = graph.nodes().map(|node| node.name.to_string()).collect();
-        GraphWriter { json, graph, symbols, current: None, sizes, carriers, tensors, weights, taken }
+        GraphWriter {
+            json: Default::default(),
+            graph,
+            symbols,
+            current: None,
+            sizes: Default::default(),
+            carriers: Default::default(),
+            tensors: Default::default(),
+            weights: Default::default(),
+            taken,
+        }
     }
 
     pub fn fresh_name(&mut self, stem: &str) -> String {

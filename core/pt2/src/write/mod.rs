@@ -145,7 +145,9 @@ fn results(program: &Program, graph: &Graph, writer: &mut GraphWriter<'_>, signa
 
 /// A program that did not come from PyTorch takes and gives flat tuples.
 fn root_call(program: &Program) -> ModuleCallEntry {
-    let tree = |kind: Option<&str>, context: Option<&str>, children: Vec<serde_json::Value>| json!({"type": kind, "context": context, "children_spec": children});
+    fn tree(kind: Option<&str>, context: Option<&str>, children: Vec<serde_json::Value>) -> serde_json::Value {
+        json!({"type": kind, "context": context, "children_spec": children})
+    }
     let tuple = |children| tree(Some("builtins.tuple"), Some("null"), children);
     let flat = |count: usize| tuple(vec![tree(None, None, Vec::new()); count]);
     let interface = program.interface();

@@ -37,8 +37,13 @@ fn is_true(tensor: TensorRef<'_>) -> bool {
 
 impl Bodies {
     pub fn new(control: Control, bodies: &[Arc<GraphPlan>]) -> Bodies {
-        let (shapes, next, arguments) = Default::default();
-        Bodies { control, frames: bodies.iter().cloned().map(Frame::new).collect(), shapes, next, arguments }
+        Bodies {
+            control,
+            frames: bodies.iter().cloned().map(Frame::new).collect(),
+            shapes: Default::default(),
+            next: Default::default(),
+            arguments: Default::default(),
+        }
     }
 
     pub fn run(

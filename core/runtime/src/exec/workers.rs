@@ -82,7 +82,8 @@ impl PoolState {
         let mut spins = 0;
         while !self.stopping.load(Acquire) {
             if self.work(worker) {
-                (idle_since, spins) = (Instant::now(), 0);
+                idle_since = Instant::now();
+                spins = 0;
             } else if pause(&mut spins) && idle_since.elapsed() > PATIENCE {
                 thread::park();
                 idle_since = Instant::now();

@@ -76,17 +76,16 @@ const UNPLACED: Place = Place::Buffer(usize::MAX);
 impl GraphPlan {
     /// `devices` gains those that the graph's delegates use.
     pub fn new(graph: Arc<Graph>, runtime: &Runtime, devices: &mut Vec<Arc<dyn Device>>) -> Result<GraphPlan> {
-        let (values, steps, inputs, outputs, state, write_backs, moved) = Default::default();
         let mut plan = GraphPlan {
             graph: graph.clone(),
-            values,
-            steps,
-            inputs,
-            outputs,
-            state,
-            write_backs,
+            values: Default::default(),
+            steps: Default::default(),
+            inputs: Default::default(),
+            outputs: Default::default(),
+            state: Default::default(),
+            write_backs: Default::default(),
             buffer_count: 0,
-            moved,
+            moved: Default::default(),
         };
         let actions = graph.nodes().map(|node| action(node, runtime, devices)).collect::<Result<Vec<_>>>()?;
         let mut spaces: Vec<Location> = actions.iter().map(|action| space_of(action.as_ref()?, devices)).collect();

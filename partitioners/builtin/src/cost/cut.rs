@@ -87,7 +87,8 @@ pub fn cheapest(problem: &PlacementProblem) -> Vec<bool> {
         let mut room = problem.budget - problem.memory(&fitting);
         for at in order {
             if !allowed[at] && problem.held[at].bytes <= room {
-                (allowed[at], room) = (true, room - problem.held[at].bytes);
+                allowed[at] = true;
+                room = room - problem.held[at].bytes;
             }
         }
         search.consider(&allowed);

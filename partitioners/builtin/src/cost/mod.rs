@@ -110,7 +110,8 @@ impl Partitioner for CostPartitioner {
             };
             let [there, transfers, here] = [moved.device, moved.transfers, moved.host].map(duration);
             let why = format!(
-                "{verdict}: a region of {} would take {there} on {device} and {transfers} more in transfers, against {here} on {host}",
+                "{verdict}: a region of {} would take {there} on {device} and {transfers} more in transfers, \
+                 against {here} on {host}",
                 nodes.len()
             );
             nodes.into_iter().for_each(|node| tags.exclude(node, &why));
@@ -126,7 +127,8 @@ impl Partitioner for CostPartitioner {
         let [total, there, transfers, here, alone] =
             [chosen.total(), chosen.device, chosen.transfers, chosen.host, alone.total()].map(duration);
         vec![format!(
-            "predicted {total}: {there} on {device}, {transfers} in transfers and {here} on {host}; {alone} on {host} alone"
+            "predicted {total}: {there} on {device}, {transfers} in transfers and {here} on {host}; \
+             {alone} on {host} alone"
         )]
     }
 }

@@ -114,7 +114,8 @@ pub fn solve(problem: &Problem) -> Solution {
     let mut best = Solution { seconds: problem.seconds(&leanest), values: leanest.clone(), lower_bound: 0.0 };
     let offer = |best: &mut Solution, values: &[usize]| {
         if problem.memory(values) <= problem.budget && problem.seconds(values) < best.seconds {
-            (best.seconds, best.values) = (problem.seconds(values), values.to_vec());
+            best.seconds = problem.seconds(values);
+            best.values = values.to_vec();
         }
     };
     let at_price = |best: &mut Solution, price: f64| {

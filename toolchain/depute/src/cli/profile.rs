@@ -73,7 +73,8 @@ impl ProfileSummary {
 pub(super) fn write_trace(path: &Path, events: &[Event]) -> Result<()> {
     let entry = |event: &Event| {
         let [start, duration] = [event.start, event.duration].map(|time| time.as_secs_f64() * 1e6);
-        json!({"name": event.name, "ph": "X", "pid": 0, "tid": 0, "ts": start, "dur": duration, "args": {"module": module(event)}})
+        let args = json!({"module": module(event)});
+        json!({"name": event.name, "ph": "X", "pid": 0, "tid": 0, "ts": start, "dur": duration, "args": args})
     };
     PendingFile::write(path, |sink| {
         super::print_json(sink, &json!({"traceEvents": events.iter().map(entry).collect::<Vec<_>>()}))

@@ -57,7 +57,8 @@ impl Shard {
             return Err(Error::Usage(format!("there are more links than the mesh {} has dims", self.mesh)));
         }
         request.links[..self.link.len()].copy_from_slice(&self.link);
-        (request.max_weight_share, request.pins) = (self.max_weight_share, self.pin.clone());
+        request.max_weight_share = self.max_weight_share;
+        request.pins = self.pin.clone();
         progress.stage(format!("planning {}", self.file.display()));
         let plan = depute_sharding::plan(&crate::load(&self.file)?, &request)?;
         let summary = plan.summary();

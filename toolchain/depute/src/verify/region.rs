@@ -113,7 +113,8 @@ impl RegionCheck {
         let inputs = types(graph.inputs().map(|input| input.id()).collect());
         let outputs = types(graph.outputs().to_vec());
         let mut delegate = Delegate::new("the delegate".into(), self.backend.name().to_owned(), inputs, outputs);
-        (delegate.symbols, delegate.options) = (graph.free_symbols().to_vec(), self.options.clone());
+        delegate.symbols = graph.free_symbols().to_vec();
+        delegate.options = self.options.clone();
         delegate.compiled = self
             .backend
             .compile(part, &self.options)

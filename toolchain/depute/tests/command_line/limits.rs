@@ -78,10 +78,11 @@ fn what_is_past_a_limit_is_refused_within_little_memory_and_time() {
 fn only_what_the_weights_use_is_inflated() {
     let folder = Folder::with("linear-sin-linear");
     folder.put("padded", &changed("linear-sin-linear", "weight_0", |bytes| bytes.resize(300 << 20, 0)));
-    assert_eq!(
-        limited(&folder, CAPS, "run padded -i input-0.safetensors"),
-        folder.depute("run model.pt2 -i input-0.safetensors")
-    );
+    let written = |name: &str| fs::read(folder.0.path().join(name)).unwrap();
+    folder.ok("run model.pt2 -i input-0.safetensors -o plain.safetensors");
+    let (status, message) = limited(&folder, CAPS, "run padded -i input-0.safetensors -o padded.safetensors");
+    assert_eq!(status, 0, "{message}");
+    assert_eq!(written("padded.safetensors"), written("plain.safetensors"));
 }
 
 #[test]

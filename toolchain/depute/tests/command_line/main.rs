@@ -20,9 +20,11 @@ fn the_commands_and_flags_are_as_promised() {
     let top = folder.ok("-h");
     let commands = top.split("Commands:\n").nth(1).unwrap().lines().map_while(|line| line.split_whitespace().next());
     let pages: Vec<_> = commands.filter(|name| *name != "help").map(|name| folder.ok(&format!("{name} -h"))).collect();
-    insta::with_settings!({snapshot_path => "../../../../snapshots", prepend_module_to_snapshot => false, omit_expression => true}, {
-        insta::assert_snapshot!("command_line_surface", pages.join("\n"));
-    });
+    let mut settings = insta::Settings::clone_current();
+    settings.set_snapshot_path("../../../../snapshots");
+    settings.set_prepend_module_to_snapshot(false);
+    settings.set_omit_expression(true);
+    settings.bind(|| insta::assert_snapshot!("command_line_surface", pages.join("\n")));
 }
 
 #[test]

@@ -187,3 +187,57 @@ impl Block<'_> {
         (scratch.cast(), DType::F32, count)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Small whole numbers, so that every sum is exact in any order.
+    fn numbers(count: usize, step: usize) -> Vec<f32> {
+        (0..count).map(|at| (at * step % 7) as f32 - 3.0).collect()
+    }
+
+    fn check(instructions: InstructionSet, height: usize, depth: usize, width: usize) {
+        let left = numbers(height * depth, 3);
+        let mut right = numbers(depth * width, 5);
+        let bias = numbers(width, 2);
+        let mut output = vec![f32::NAN; height * width];
+        let mut scratch = vec![0.0; Block::SCRATCH];
+        let rows: Vec<usize> = (0..height).map(|row| row * depth).collect();
+        let matrix = Grid { first: right.as_mut_ptr().cast(), dtype: DType::F32, row_stride: width, column_stride: 1 };
+        let block = Block {
+            left: left.as_ptr(),
+            rows: &rows,
+            segments: &[0],
+            length: depth,
+            right: Right::Plain(matrix),
+            columns: 0..width,
+            following: 0,
+            output: (output.as_mut_ptr(), width),
+            bias: bias.as_ptr(),
+            residual: (null(), 0),
+            clamp: None,
+        };
+        // SAFETY: each pointer is to a vector of the size that the block describes.
+        unsafe { block.multiply(instructions, scratch.as_mut_ptr()) };
+        for (at, value) in output.into_iter().enumerate() {
+            let row = at / width;
+            let column = at % width;
+            let dot: f32 = (0..depth).map(|step| left[row * depth + step] * right[step * width + column]).sum();
+            assert_eq!(value, dot + bias[column], "{height}x{depth}x{width} on {} at {at}", instructions.name());
+        }
+    }
+
+    #[test]
+    fn every_tile_height_and_ragged_width_gives_the_exact_product() {
+        for instructions in InstructionSet::available() {
+            for height in 1..=13 {
+                for width in [1, 7, 8, 9, 16, 17, 33, 49, 64, 81] {
+                    check(instructions, height, 5, width);
+                }
+            }
+            check(instructions, 7, 2 * DEPTH + 1, 19);
+            check(instructions, 2, LONGEST_SUM + 1, 3);
+        }
+    }
+}

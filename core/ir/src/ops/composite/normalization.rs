@@ -3,8 +3,8 @@ use super::{CompositeCall, Table, Term};
 use crate::ops::axes;
 use crate::{DType, Dim, args};
 
-const INSTANCE_NORM_FUNCTIONAL: &str = "depute.instance_norm_functional.default(Tensor input, Tensor? weight, Tensor? bias, \
-    Tensor running_mean, Tensor running_var, bool use_input_stats, float momentum, float eps) \
+const INSTANCE_NORM_FUNCTIONAL: &str = "depute.instance_norm_functional.default(Tensor input, Tensor? weight, \
+    Tensor? bias, Tensor running_mean, Tensor running_var, bool use_input_stats, float momentum, float eps) \
     -> (Tensor, Tensor, Tensor, Tensor, Tensor)";
 
 pub(super) fn register(table: &mut Table) {

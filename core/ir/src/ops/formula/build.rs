@@ -28,8 +28,14 @@ impl<'a> Rule<'a> {
         args: Args<'a>,
         define: &(dyn for<'r> Fn(&'r Rule<'r>) -> Expr<'r> + Send + Sync),
     ) -> Result<Formula> {
-        let (steps, operands, error) = Default::default();
-        let rule = Rule { args, steps, operands, compute: Cell::new(DType::F32), result: Cell::new(None), error };
+        let rule = Rule {
+            args,
+            steps: Default::default(),
+            operands: Default::default(),
+            compute: Cell::new(DType::F32),
+            result: Cell::new(None),
+            error: Default::default(),
+        };
         let last = define(&rule).index;
         let mut steps = rule.steps.take();
         let compute = rule.compute.get();

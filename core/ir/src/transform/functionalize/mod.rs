@@ -323,7 +323,8 @@ impl Functionalizer {
 
     fn remember(&mut self, variable: NodeId, value: NodeId) {
         if let Some(view) = self.views.get_mut(&variable) {
-            (view.value, view.base_value) = (value, self.written.get(&view.base).copied().unwrap_or(view.base));
+            view.value = value;
+            view.base_value = self.written.get(&view.base).copied().unwrap_or(view.base);
         }
     }
 
