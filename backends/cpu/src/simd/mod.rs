@@ -13,7 +13,8 @@ use std::ops::{Add, Div, Mul, Sub};
 /// The bits of `1 / sqrt(2)`, from which [`Vector::split_exponent`] counts.
 const LOWEST_MANTISSA: i32 = std::f32::consts::FRAC_1_SQRT_2.to_bits() as i32;
 
-/// Everything here is `#[inline(always)]`, so that it is compiled with the instructions of the routine that uses it.
+/// A set that needs target features makes every method `#[inline(always)]`, so that it is compiled with those of the
+/// routine that uses it.
 pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
     const LANES: usize;
     /// How many panels of a packed matrix a tile of the matrix product spans.

@@ -1,4 +1,7 @@
 //! Vectors as arrays, which the compiler turns into whatever the target has, such as NEON.
+//!
+//! Inlining is left to the optimizer, which unrolls each method's loop once. Forced, it has thousands of loops to
+//! unroll.
 
 use super::{LOWEST_MANTISSA, Routine, Vector};
 
@@ -28,7 +31,7 @@ macro_rules! arithmetic {
     ($($operator:ident $method:ident),*) => {$(
         impl<const N: usize> std::ops::$operator for PortableVector<N> {
             type Output = Self;
-            #[inline(always)]
+            #[inline]
             fn $method(self, other: Self) -> Self {
                 each!(lane => self.0[lane].$method(other.0[lane]))
             }
@@ -39,7 +42,7 @@ arithmetic!(Add add, Sub sub, Mul mul, Div div);
 
 macro_rules! selections {
     ($($method:ident $holds:tt),*) => {$(
-        #[inline(always)]
+        #[inline]
         fn $method(self, other: Self, then: Self, otherwise: Self) -> Self {
             each!(lane => if self.0[lane] $holds other.0[lane] { then.0[lane] } else { otherwise.0[lane] })
         }
@@ -50,36 +53,36 @@ impl<const N: usize> Vector for PortableVector<N> {
     const LANES: usize = N;
     const TILE_PANELS: usize = if N == 16 { 4 } else { 1 };
 
-    #[inline(always)]
+    #[inline]
     unsafe fn call(routine: &impl Routine) {
         // SAFETY: the caller answers for the routine.
         unsafe { with_lanes::<N>(routine) }
     }
 
-    #[inline(always)]
+    #[inline]
     fn splat(value: f32) -> Self {
         PortableVector([value; N])
     }
 
-    #[inline(always)]
+    #[inline]
     unsafe fn load(from: *const f32) -> Self {
         // SAFETY: the caller says that `N` values are there.
         PortableVector(unsafe { from.cast::<[f32; N]>().read() })
     }
 
-    #[inline(always)]
+    #[inline]
     unsafe fn store(self, to: *mut f32) {
         // SAFETY: the caller says that `N` values fit.
         unsafe { to.cast::<[f32; N]>().write(self.0) }
     }
 
-    #[inline(always)]
+    #[inline]
     unsafe fn load_first(from: *const f32, count: usize) -> Self {
         // SAFETY: the caller says that `count` values are there.
         unsafe { each!(lane => if lane < count { *from.add(lane) } else { 0.0 }) }
     }
 
-    #[inline(always)]
+    #[inline]
     unsafe fn store_first(self, to: *mut f32, count: usize) {
         for lane in (0..N).filter(|lane| *lane < count) {
             // SAFETY: the caller says that `count` values fit.
@@ -87,25 +90,25 @@ impl<const N: usize> Vector for PortableVector<N> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     unsafe fn load_f16(from: *const u16) -> Self {
         // SAFETY: the caller says that `N` values are there.
         unsafe { each!(lane => half::f16::from_bits(*from.add(lane)).to_f32()) }
     }
 
-    #[inline(always)]
+    #[inline]
     unsafe fn load_bf16(from: *const u16) -> Self {
         // SAFETY: the caller says that `N` values are there.
         unsafe { each!(lane => f32::from_bits(u32::from(*from.add(lane)) << 16)) }
     }
 
-    #[inline(always)]
+    #[inline]
     unsafe fn store_f16(self, to: *mut u16) {
         // SAFETY: the caller says that `N` values fit.
         (0..N).for_each(|lane| unsafe { *to.add(lane) = half::f16::from_f32(self.0[lane]).to_bits() });
     }
 
-    #[inline(always)]
+    #[inline]
     fn mul_add(self, factor: Self, addend: Self) -> Self {
         // Without the instruction, a fused multiply-add is a slow library call.
         if cfg!(any(target_arch = "aarch64", target_feature = "fma")) {
@@ -115,38 +118,38 @@ impl<const N: usize> Vector for PortableVector<N> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn max(self, other: Self) -> Self {
         other.if_less(self, self, other)
     }
 
-    #[inline(always)]
+    #[inline]
     fn min(self, other: Self) -> Self {
         self.if_less(other, self, other)
     }
 
-    #[inline(always)]
+    #[inline]
     fn sqrt(self) -> Self {
         each!(lane => self.0[lane].sqrt())
     }
 
-    #[inline(always)]
+    #[inline]
     fn abs(self) -> Self {
         each!(lane => self.0[lane].abs())
     }
 
-    #[inline(always)]
+    #[inline]
     fn floor(self) -> Self {
         each!(lane => self.0[lane].floor())
     }
 
-    #[inline(always)]
+    #[inline]
     fn pow2(self) -> Self {
         // Adding 2^23 moves a whole number into the low bits, from where it is shifted into the exponent.
         each!(lane => f32::from_bits((self.0[lane] + (8_388_608.0 + 127.0)).to_bits() << 23))
     }
 
-    #[inline(always)]
+    #[inline]
     fn split_exponent(self) -> (Self, Self) {
         let exponent = |lane: usize| (self.0[lane].to_bits() as i32).wrapping_sub(LOWEST_MANTISSA) >> 23;
         let mantissa =
@@ -156,12 +159,12 @@ impl<const N: usize> Vector for PortableVector<N> {
 
     selections!(if_less <, if_less_equal <=, if_equal ==);
 
-    #[inline(always)]
+    #[inline]
     fn sum(self) -> f32 {
         self.0.iter().sum()
     }
 
-    #[inline(always)]
+    #[inline]
     fn greatest(self) -> f32 {
         self.0.into_iter().fold(f32::NEG_INFINITY, f32::max)
     }

@@ -41,14 +41,25 @@ impl Routine for DepthwiseRow<'_> {
         // SAFETY: each arm is given the window's own width and stride.
         unsafe {
             match (self.across.kernel, self.across.stride) {
-                (3, 1) => self.row::<V, 3, 1>(),
-                (3, 2) => self.row::<V, 3, 2>(),
-                (5, 1) => self.row::<V, 5, 1>(),
-                (5, 2) => self.row::<V, 5, 2>(),
-                (7, 1) => self.row::<V, 7, 1>(),
+                (3, 1) => V::call(&FixedRow::<3, 1>(*self)),
+                (3, 2) => V::call(&FixedRow::<3, 2>(*self)),
+                (5, 1) => V::call(&FixedRow::<5, 1>(*self)),
+                (5, 2) => V::call(&FixedRow::<5, 2>(*self)),
+                (7, 1) => V::call(&FixedRow::<7, 1>(*self)),
                 _ => unreachable!("the window is one that is served"),
             }
         }
+    }
+}
+
+/// A row whose window is known to the compiler.
+struct FixedRow<'a, const TAPS: usize, const STRIDE: usize>(DepthwiseRow<'a>);
+
+impl<const TAPS: usize, const STRIDE: usize> Routine for FixedRow<'_, TAPS, STRIDE> {
+    #[inline(always)]
+    unsafe fn run<V: Vector>(&self) {
+        // SAFETY: the caller answers for the row, and for its window being this one.
+        unsafe { self.0.row::<V, TAPS, STRIDE>() }
     }
 }
 
