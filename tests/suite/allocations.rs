@@ -45,7 +45,7 @@ fn a_repeated_call_allocates_nothing() {
 fn a_repeated_large_call_allocates_nothing_on_any_thread() {
     alone(|meter| {
         let text = "%x = input : f32[4096, 128]  %w = input : f32[128, 128]  %y = aten.mm.default(%x, %w)
-            %s = aten.sin.default(%y)  %z = aten._softmax.default(%s, 1, false)  return (%z)";
+            %s = aten.sin.default(%y)  %z = aten._softmax.default(%s, 1, False)  return (%z)";
         let program = lower(&text.parse().unwrap(), &["cpu:except_op=sin"]);
         let mut session = Backends::default().runtime().load(&program).unwrap().session_with_threads(2).unwrap();
         let tensors = depute::verify::generated_inputs(&program).unwrap();

@@ -41,10 +41,6 @@ impl Loader for Misbehaving<CpuLoader> {
         self.inner.name()
     }
 
-    fn latest_blob_version(&self) -> u32 {
-        self.inner.latest_blob_version()
-    }
-
     fn load(&self, delegate: &Delegate) -> Result<Box<dyn Executable>, BackendError> {
         Ok(self.around(self.inner.load(delegate)?))
     }

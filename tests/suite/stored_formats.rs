@@ -2,9 +2,14 @@
 //!
 //! Each case holds `whole.dpt`, `cut.dpt` with some ops left outside the delegates, and perhaps `cuda.dpt`.
 
-use depute::ir::Storage;
-use depute::runtime::{Error, artifact};
-use depute::{Backends, Program};
+use std::sync::Arc;
+
+use depute::cpu::CpuBackend;
+use depute::ir::{Compiled, NodeView, Options, Storage};
+use depute::lower::{Declined, PluginError};
+use depute::partitioners::CapabilityPartitioner;
+use depute::runtime::artifact;
+use depute::{Backend, Backends, Program};
 use depute_tests::{Case, case, fixture, lower, reloaded, unpack};
 use once_cell::sync::Lazy;
 
@@ -65,18 +70,29 @@ fn a_stored_file_is_mapped_from_disk() {
     case("linear-sin-linear").check(&depute::load(fixture("format-1.dpt")).unwrap());
 }
 
+/// The CPU's compiler, as a later release might have it.
+struct Later(CpuBackend);
+
+impl Backend for Later {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn supports(&self, node: NodeView<'_>) -> Result<(), Declined> {
+        self.0.supports(node)
+    }
+
+    fn compile(&self, region: &Program, options: &Options) -> Result<Compiled, PluginError> {
+        let mut compiled = self.0.compile(region, options)?;
+        compiled.version = 99;
+        Ok(compiled)
+    }
+}
+
 #[test]
 fn a_blob_from_a_later_backend_asks_for_an_upgrade() {
-    let program = lower(&case("linear-sin-linear").program(), &["cpu"]);
-    let graph = depute::ir::rewrite(program.graph(), |rewriter, node| {
-        let Some(delegate) = node.as_delegate() else { return rewriter.keep(node).map(drop) };
-        let mut later = depute::ir::Delegate::clone(delegate);
-        later.compiled.version += 1;
-        let operands = node.operands().iter().map(|id| rewriter.get(*id)).collect::<Result<_, _>>()?;
-        let call = rewriter.builder().call_delegate(later.into(), operands);
-        rewriter.replace(node.id(), call);
-        Ok(())
-    });
-    let later = reloaded(&program.with_graph(graph.unwrap()).unwrap());
-    assert!(matches!(Backends::default().runtime().load(&later), Err(Error::NeedsUpgrade { .. })));
+    let partitioner = CapabilityPartitioner::new(Arc::new(Later(CpuBackend::default())));
+    let lowered = depute::to_backend(&case("linear-sin-linear").program(), &partitioner).unwrap().program;
+    let error = Backends::default().runtime().load(&reloaded(&lowered)).err().unwrap().to_string();
+    assert!(error.contains("version 99") && error.contains("upgrade"), "{error}");
 }

@@ -50,9 +50,12 @@ fn every_crate_is_in_the_table() {
     }
 }
 
+fn is_hidden(attributes: &[Attribute]) -> bool {
+    attributes.iter().any(|attribute| text(attribute) == "#[doc(hidden)]")
+}
+
 fn is_shown(visibility: &Visibility, attributes: &[Attribute]) -> bool {
-    let is_hidden = attributes.iter().any(|attribute| text(attribute) == "#[doc(hidden)]");
-    matches!(visibility, Visibility::Public(_)) && !is_hidden
+    matches!(visibility, Visibility::Public(_)) && !is_hidden(attributes)
 }
 
 fn text(tokens: impl ToTokens) -> String {
@@ -112,7 +115,7 @@ impl Surface {
             let mut exported = Vec::new();
             match &item {
                 // The format's own types share names with the IR's.
-                Item::Mod(inner) if inner.content.is_none() && inner.ident != "wire" => {
+                Item::Mod(inner) if inner.content.is_none() && inner.ident != "wire" && !is_hidden(&inner.attrs) => {
                     let flat = file.with_file_name(format!("{}.rs", inner.ident));
                     let nested = flat.with_extension("").join("mod.rs");
                     let is_reexported = self.reexported.contains(&inner.ident.to_string());

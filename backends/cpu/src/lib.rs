@@ -51,11 +51,8 @@ impl Loader for CpuLoader {
         NAME
     }
 
-    fn latest_blob_version(&self) -> u32 {
-        fused::BLOB_VERSION
-    }
-
     fn load(&self, delegate: &Delegate) -> Result<Box<dyn Executable>, BackendError> {
+        delegate.compiled.check_version(fused::BLOB_VERSION)?;
         Ok(Box::new(CpuExecutable(Arc::new(plan::CpuProgram::load(delegate, self.instructions)?))))
     }
 

@@ -86,11 +86,8 @@ impl Loader for CudaLoader {
         NAME
     }
 
-    fn latest_blob_version(&self) -> u32 {
-        plan::BLOB_VERSION
-    }
-
     fn load(&self, delegate: &Delegate) -> Result<Box<dyn Executable>, BackendError> {
+        delegate.compiled.check_version(plan::BLOB_VERSION)?;
         Ok(Box::new(run::load(self.gpu()?, delegate)?))
     }
 

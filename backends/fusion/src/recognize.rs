@@ -193,7 +193,7 @@ mod tests {
     /// The norm that is found in an RMS norm as models spell it, with its mean over `dim`.
     fn norm_with_mean_over(dim: i64) -> Option<NormOp> {
         let spelt_out = graph(&format!(
-            "%squares = aten.pow.Tensor_Scalar(%x, 2)  %mean = aten.mean.dim(%squares, [{dim}], true)
+            "%squares = aten.pow.Tensor_Scalar(%x, 2)  %mean = aten.mean.dim(%squares, [{dim}], True)
             %sum = aten.add.Tensor(%mean, 0.25)  %factor = aten.rsqrt.default(%sum)
             %normal = aten.mul.Tensor(%x, %factor)  %y = aten.mul.Tensor(%row, %normal)  return (%y)"
         ));

@@ -150,7 +150,7 @@ mod tests {
 
     #[test]
     fn equal_work_shares_one_kernel() {
-        let body = "%a = aten._softmax.default(%x, 1, false)  %b = aten._softmax.default(%a, 1, false)  return (%b)";
+        let body = "%a = aten._softmax.default(%x, 1, False)  %b = aten._softmax.default(%a, 1, False)  return (%b)";
         assert!(matches!(&kernels_launched(body)[..], [first, second] if first == second));
     }
 }

@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use crate::error::unsupported;
 use crate::{Origin, Storage, Symbol, TensorType};
 
 /// Settings for a backend's compiler, by name.
@@ -15,7 +16,7 @@ pub struct Compiled {
     pub constants: Vec<Storage>,
     /// The outputs that are made by updating an input.
     pub overwrites: Vec<Overwrite>,
-    /// The version of the blob's encoding, which the backend counts from 0. A loader says which it reads.
+    /// The version of the blob's encoding, which the backend counts from 0.
     pub version: u32,
 }
 
@@ -23,6 +24,17 @@ impl Compiled {
     /// A blob with its constants.
     pub fn new(blob: Vec<u8>, constants: Vec<Storage>) -> Self {
         Compiled { blob, constants, overwrites: Vec::new(), version: 0 }
+    }
+
+    /// For a loader that reads versions up to `latest`: fails for a later blob, and asks the user to upgrade.
+    pub fn check_version(&self, latest: u32) -> crate::Result<()> {
+        let found = self.version;
+        if found > latest {
+            return Err(unsupported!(
+                "its blob has version {found}, and this backend reads up to {latest}; upgrade it"
+            ));
+        }
+        Ok(())
     }
 }
 

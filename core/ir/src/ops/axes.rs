@@ -257,7 +257,7 @@ mod tests {
         assert_eq!(of("view.default(%x, [4, 2, 3])").unwrap(), "ab->ab_");
         assert_eq!(of("sum.dim_IntList(%x, [1])").unwrap(), "ab->a");
         assert_eq!(of("amax.default(%x, [1])").unwrap(), "a_->a");
-        assert_eq!(of("_softmax.default(%x, 0, false)").unwrap(), "_b->_b");
+        assert_eq!(of("_softmax.default(%x, 0, False)").unwrap(), "_b->_b");
         assert_eq!(of("flip.default(%x, [0])"), None);
     }
 }

@@ -314,7 +314,7 @@ fn action(node: NodeView<'_>, runtime: &Runtime, devices: &mut Vec<Arc<dyn Devic
     if let Some(delegate) = node.as_delegate() {
         let missing = || Error::MissingBackend { delegate: delegate.name.clone(), backend: delegate.backend.clone() };
         let loader = runtime.loader(&delegate.backend).ok_or_else(missing)?;
-        let loaded = depute_ir::guarded(|| load(loader, delegate));
+        let loaded = depute_ir::guarded(|| loader.load(delegate));
         return Ok(Some(Action::Delegate(delegate.clone(), loaded.map_err(|cause| failure(delegate, cause))?)));
     }
     let Some(op) = node.op() else { return Ok(None) };
@@ -324,15 +324,6 @@ fn action(node: NodeView<'_>, runtime: &Runtime, devices: &mut Vec<Arc<dyn Devic
     }
     let custom = runtime.kernel(op).filter(|_| op.is_opaque());
     Ok(Some(custom.map_or(Action::Reference, |kernel| Action::Custom(kernel.clone()))))
-}
-
-fn load(loader: &dyn Loader, delegate: &Delegate) -> Result<Box<dyn Executable>, BackendError> {
-    let found = delegate.compiled.version;
-    let known = loader.latest_blob_version();
-    if found > known {
-        return Err(format!("its blob has version {found}, and this backend reads up to {known}; upgrade it").into());
-    }
-    loader.load(delegate)
 }
 
 pub(crate) fn failure(delegate: &Delegate, cause: BackendError) -> Error {

@@ -18,11 +18,6 @@ pub trait Loader: Send + Sync {
     /// Called once for each delegate, when the program is loaded.
     fn load(&self, delegate: &Delegate) -> Result<Box<dyn Executable>, BackendError>;
 
-    /// The latest [version](depute_ir::Compiled::version) of a blob that it reads. It is never given a later one.
-    fn latest_blob_version(&self) -> u32 {
-        0
-    }
-
     /// What it would run on here, in a line, or why it cannot run here.
     fn probe(&self) -> Result<String, BackendError> {
         Ok(String::new())
