@@ -10,7 +10,7 @@ use depute_ir::{Delegate, Graph, NodeId, NodeKind, NodeView, Op, Overwrite, Symb
 use hashbrown::HashMap;
 
 use crate::exec::module::CustomKernel;
-use crate::{BackendError, Device, Error, Executable, Lifetime, Loader, Result, Runtime, Slots};
+use crate::{BackendError, Device, Error, Executable, Lifetime, Result, Runtime, Slots};
 
 /// A position in [`GraphPlan::values`].
 pub(crate) type ValueId = usize;
