@@ -135,7 +135,9 @@ def seconds(*command: str | Path) -> float:
 
 
 def measure(binary: str, folder: Path, target: str) -> dict[str, float]:
-    model, artifact, given = folder / "model.pt2", folder / "model.dpt", ["-i", folder / "input"]
+    model = folder / "model.pt2"
+    artifact = folder / "model.dpt"
+    given = ["-i", str(folder / "input")]
     lowering = seconds(binary, "lower", model, "-o", artifact, "--to", target)
     bench = subprocess.run([binary, "bench", artifact, *given, "--json"], check=True, capture_output=True)
     return {

@@ -95,7 +95,7 @@ impl Cuts {
                 end = NodeId::index(start);
                 is_read = false;
             }
-            bytes = bytes + gradient_bytes(node);
+            bytes += gradient_bytes(node);
             later = Some(node.id());
             is_read |= last_readers[node.id().index()] >= end;
         }

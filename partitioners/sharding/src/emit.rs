@@ -86,7 +86,7 @@ impl Rank<'_> {
         for axis in 0..layout.shape.len() {
             let part = self.mesh.part(layout.shape[axis], placements, axis, self.rank);
             layout.shape[axis] = part.len();
-            layout.offset = layout.offset + part.start * layout.strides[axis];
+            layout.offset += part.start * layout.strides[axis];
         }
         Ok(match whole.storage().is_absent() {
             true => Tensor::new(whole.dtype(), Strided::contiguous(&layout.shape), Storage::absent())?,

@@ -45,6 +45,7 @@ pub(crate) fn follow_links(path: &Path) -> io::Result<PathBuf> {
 }
 
 /// Whether it is a name for this process's stdout, such as `/dev/stdout`.
+#[cfg(feature = "cli")]
 pub(crate) fn is_stdout(path: &Path) -> bool {
     follow_links(path).is_ok_and(|path| descriptor_at(&path) == Some(1))
 }

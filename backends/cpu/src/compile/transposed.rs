@@ -128,7 +128,8 @@ impl Transposed {
     fn convolve(&self, builder: &mut Builder, chosen: &[&PhaseGroup]) -> Result<NodeId> {
         let count = self.axes.len();
         let phases: Vec<Dim> = chosen.iter().map(|group| group.phases.into()).collect();
-        let channels = [&[self.channel_groups.clone()], &phases[..], std::slice::from_ref(&self.given)].concat();
+        let channels =
+            [std::slice::from_ref(&self.channel_groups), &phases[..], std::slice::from_ref(&self.given)].concat();
         let pixels = self.result.shape[..1].iter().chain(self.axes.iter().map(|axis| &axis.steps));
         let shape: Vec<Dim> = pixels.chain(&channels).cloned().collect();
         let bias = self.bias.map(|bias| self.bias_of_each_phase(builder, bias, &channels)).transpose()?;

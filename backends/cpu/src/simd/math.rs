@@ -131,8 +131,8 @@ pub fn gated<V: Vector>(x: V, exponent: V) -> V {
     let mut in_twos = EXP;
     let mut factor = 1.0;
     for coefficient in &mut in_twos {
-        *coefficient = *coefficient * factor;
-        factor = factor * LN_2;
+        *coefficient *= factor;
+        factor *= LN_2;
     }
     x / polynomial(exponent - n, in_twos).mul_add(n.pow2(), V::splat(1.0))
 }

@@ -64,7 +64,7 @@ impl Layout {
             *stride = &covered * inner;
             covered = covered * size;
             if covered == *elements {
-                run = run + 1;
+                run += 1;
                 covered = Dim::from(1);
             }
         }

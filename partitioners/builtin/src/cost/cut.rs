@@ -88,7 +88,7 @@ pub fn cheapest(problem: &PlacementProblem) -> Vec<bool> {
         for at in order {
             if !allowed[at] && problem.held[at].bytes <= room {
                 allowed[at] = true;
-                room = room - problem.held[at].bytes;
+                room -= problem.held[at].bytes;
             }
         }
         search.consider(&allowed);

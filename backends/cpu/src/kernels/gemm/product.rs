@@ -76,7 +76,7 @@ impl Matmul {
         }
         // Each cut makes the other matrix be read once more, so the longer side is cut.
         while batches * row_tasks * column_tasks < wanted
-            || wanted > 1 && (batches * row_tasks * column_tasks) % threads != 0
+            || wanted > 1 && !(batches * row_tasks * column_tasks).is_multiple_of(threads)
         {
             let height = rows / row_tasks;
             let width = columns / column_tasks;

@@ -61,13 +61,13 @@ pub unsafe fn fold_run<V: Vector>(fold: Fold, from: *const f32, length: usize) -
             while at + STRANDS * V::LANES <= end {
                 for strand in &mut strands {
                     *strand = fold.vectors(*strand, V::load(from.add(at)));
-                    at = at + V::LANES;
+                    at += V::LANES;
                 }
             }
             let mut all = fold.vectors(fold.vectors(strands[0], strands[1]), fold.vectors(strands[2], strands[3]));
             while at < end {
                 all = fold.vectors(all, V::load(from.add(at)));
-                at = at + V::LANES;
+                at += V::LANES;
             }
             let across = match fold {
                 Fold::Sum => all.sum(),

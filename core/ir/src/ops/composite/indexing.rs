@@ -22,7 +22,7 @@ fn reads(table: &mut Table) {
             "aten.embedding_bag.padding_idx(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq, int mode, bool sparse, Tensor? per_sample_weights, bool include_last_offset, int? padding_idx) -> (Tensor, Tensor, Tensor, Tensor)",
             "aten._embedding_bag_forward_only.default(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool include_last_offset=False, int padding_idx=-1) -> (Tensor, Tensor, Tensor, Tensor)",
         ],
-        |c| embedding_bag(c),
+        embedding_bag,
     );
     table.synonym("aten._unsafe_index.Tensor(Tensor self, Tensor?[] indices) -> Tensor", "index.Tensor");
     table.composite("aten.take.default(Tensor self, Tensor index) -> Tensor", |c| {

@@ -26,7 +26,7 @@ impl<'c> ResampledAxis<'c> {
             _ if self.x.dtype() == DType::U8 => FilterWindows::new(self).of_bytes(),
             Interpolation::LinearAntialiased | Interpolation::CubicAntialiased => FilterWindows::new(self).of_floats(),
             // Both taps are the element itself, so an infinity becomes NaN.
-            Interpolation::Linear if keeps_size => self.x + self.x * 0,
+            Interpolation::Linear if keeps_size => self.x + self.x * 0.0,
             Interpolation::Linear => self.linear(),
             Interpolation::Cubic => self.cubic(),
         }
