@@ -4,11 +4,11 @@
 
 use std::sync::OnceLock;
 
-use depute_tests::hostile::{READERS, Reader};
+use depute_tests::hostile::{FileReader, READERS};
 use depute_tests::mutation;
 use libfuzzer_sys::{fuzz_mutator, fuzz_target, fuzzer_mutate};
 
-static READER: OnceLock<Reader> = OnceLock::new();
+static READER: OnceLock<FileReader> = OnceLock::new();
 
 /// Chooses the reader, and fills an empty corpus folder with real inputs.
 fn start() {
