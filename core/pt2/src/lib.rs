@@ -1,6 +1,6 @@
 //! PyTorch's `.pt2` archives, which `torch.export.save` writes. This is the only crate that knows their schema.
 //!
-//! [`read`] takes default, strict and decomposed exports alike, and gives a functional [`Program`]: in-place ops
+//! [`read()`] takes default, strict and decomposed exports alike, and gives a functional [`Program`]: in-place ops
 //! become values and write-backs, getitem nodes are made, size arithmetic is folded into arguments, and each node gets
 //! a source_fn. Weights stay where they are in the file.
 
