@@ -2,7 +2,7 @@ use crate::PluginError;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call of [`to_backend`](crate::to_backend) failed. The program that it was given is untouched.
+/// Why a call of [`to_backend`](crate::to_backend()) failed. The program that it was given is untouched.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

@@ -1,4 +1,5 @@
-//! Delegation: a [`Partitioner`] tags nodes, and [`to_backend`] fuses them into calls of what its [`Backend`] compiles.
+//! Delegation: a [`Partitioner`] tags nodes, and [`to_backend()`] fuses them into calls of what its [`Backend`]
+//! compiles.
 //!
 //! ```text
 //! partition -> form regions -> review -> outline and compile -> export pass -> verify

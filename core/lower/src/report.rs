@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use depute_ir::{Options, Origin, Program};
 
-/// What one call of [`to_backend`](crate::to_backend) decided.
+/// What one call of [`to_backend`](crate::to_backend()) decided.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Report {

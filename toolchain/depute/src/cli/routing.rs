@@ -10,6 +10,7 @@ use crate::{Backends, Plan, Result, Target};
 
 #[derive(clap::Args)]
 pub(super) struct Routing {
+    #[allow(rustdoc::broken_intra_doc_links, reason = "the brackets are help text")]
     /// BACKEND[:KEY=VALUE[,VALUE]...]..., one delegation for each, in order. Keys: source_fn, op, module, except_op,
     /// except_module, min_nodes, max_regions, max_weight_mb, regions, option. Or `auto`, with the keys backend,
     /// profile, memory_mb
