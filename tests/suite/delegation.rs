@@ -228,7 +228,8 @@ fn seconds_to_partition_a_chain(length: usize) -> f64 {
 #[cfg(unix)]
 #[test]
 fn a_long_chain_with_one_op_in_ten_left() {
-    let short = seconds_to_partition_a_chain(2_000);
+    // The first run also fills the op table and the caches, which would hide growth.
+    let short = (0..3).map(|_| seconds_to_partition_a_chain(2_000)).fold(f64::INFINITY, f64::min);
     let long = seconds_to_partition_a_chain(100_000);
     assert!(long < 250.0 * short, "{short} s grew to {long} s");
 }
