@@ -134,15 +134,19 @@ pub unsafe fn exponentiate<V: Vector>(from: *const f32, to: *mut f32, length: us
     let mut total = V::splat(0.0);
     // SAFETY: no position reaches `length`.
     unsafe {
-        for start in (0..whole).step_by(STRETCH * V::LANES) {
-            let mut sum = V::splat(0.0);
-            for at in (start..whole.min(start + STRETCH * V::LANES)).step_by(V::LANES) {
-                let power = math::exp_of_negative(V::load(from.add(at)) - shift);
-                power.store(to.add(at));
-                sum = sum + power;
+        // One flat loop, since setting up a nested one costs a short row as much as its arithmetic.
+        let mut stretch_sum = V::splat(0.0);
+        for vector in 0..whole / V::LANES {
+            let at = vector * V::LANES;
+            let power = math::exp_of_negative(V::load(from.add(at)) - shift);
+            power.store(to.add(at));
+            stretch_sum = stretch_sum + power;
+            if (vector + 1).is_multiple_of(STRETCH) {
+                total = total + stretch_sum;
+                stretch_sum = V::splat(0.0);
             }
-            total = total + sum;
         }
+        total = total + stretch_sum;
         if whole < length {
             math::exp_of_negative(V::load_first(from.add(whole), length - whole) - shift)
                 .store_first(to.add(whole), length - whole);
