@@ -23,6 +23,7 @@
 //! | `tensor` | dtypes, layouts, and the memory behind values |
 //! | `dim` | symbolic sizes |
 //! | `ops` | the op table |
+//! | `quantization` | one description of quantized ops, for every flow |
 //! | `transform` | the rewriter and the passes |
 //! | `text` | the text form |
 
@@ -32,6 +33,7 @@ mod graph;
 #[doc(hidden)]
 pub mod once;
 pub mod ops;
+pub mod quantization;
 mod tensor;
 mod text;
 mod transform;

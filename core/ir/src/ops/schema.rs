@@ -1,5 +1,5 @@
 use crate::error::{ensure, invalid};
-use crate::{Arg, Result};
+use crate::{Arg, DType, Result};
 
 /// An op's name and parameters, in PyTorch's notation.
 #[derive(Debug)]
@@ -149,6 +149,9 @@ fn default_value(kind: &str, text: &str) -> Arg {
     if let Some(items) = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
         let items = items.split(',').map(str::trim).filter(|item| !item.is_empty());
         return Arg::List(items.map(|item| default_value(kind, item)).collect());
+    }
+    if let Some(dtype) = DType::from_name(text).filter(|_| kind.starts_with("ScalarType")) {
+        return dtype.into();
     }
     match (text, text.parse::<i64>(), text.parse::<f64>()) {
         ("None", ..) => Arg::None,

@@ -1,4 +1,5 @@
 use std::fmt;
+use std::ops::RangeInclusive;
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -36,6 +37,34 @@ impl DType {
     /// Whether this is one of the four floating-point types.
     pub fn is_float(self) -> bool {
         matches!(self, F16 | BF16 | F32 | F64)
+    }
+
+    /// Whether this is u8 or i8, which quantized values are held in.
+    #[doc(hidden)]
+    pub fn is_8_bit(self) -> bool {
+        matches!(self, U8 | I8)
+    }
+
+    /// The values of an integer dtype.
+    #[doc(hidden)]
+    pub fn integer_range(self) -> Option<RangeInclusive<i64>> {
+        match self {
+            U8 => Some(0..=u8::MAX.into()),
+            I8 => Some(i8::MIN.into()..=i8::MAX.into()),
+            I16 => Some(i16::MIN.into()..=i16::MAX.into()),
+            I32 => Some(i32::MIN.into()..=i32::MAX.into()),
+            I64 => Some(i64::MIN..=i64::MAX),
+            _ => None,
+        }
+    }
+
+    /// The least positive float with full precision.
+    pub(crate) fn smallest_normal(self) -> f64 {
+        match self {
+            F16 => half::f16::MIN_POSITIVE.into(),
+            F64 => f64::MIN_POSITIVE,
+            _ => f32::MIN_POSITIVE.into(),
+        }
     }
 
     /// The name in the text form, such as `f32`.

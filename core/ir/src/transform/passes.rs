@@ -3,19 +3,22 @@
 use std::sync::Arc;
 
 use crate::ops::{Args, KeepWhole};
+use crate::quantization::outlasts_decomposition;
 #[doc(hidden)]
 pub use crate::transform::nested_updates::merge_nested_updates;
-use crate::{Arg, Graph, Node, NodeId, NodeKind, Program, Result, rewrite};
+use crate::{Arg, Graph, Node, NodeId, NodeKind, Op, Program, Result, rewrite};
 
 /// Expands every composite op that `keep_whole` refuses, to any depth. The parts inherit their op's origin.
 pub fn decompose(graph: &Graph, keep_whole: impl Fn(&Args<'_>) -> bool + Send + Sync + 'static) -> Result<Graph> {
     decompose_with(graph, &(Arc::new(keep_whole) as KeepWhole))
 }
 
-/// Decomposes to Core ATen. An op outside it stays if it is opaque or has no expansion. Doing it twice changes nothing.
+/// Decomposes to Core ATen. An op outside it stays if it is opaque, has no expansion or belongs to quantization.
+/// Doing it twice changes nothing.
 pub fn to_core_aten(program: &Program) -> Result<Program> {
     // Only the first result of an embedding bag is modelled, so that op cannot stand for PyTorch's.
-    program.with_graph(decompose(program.graph(), |args| args.op().is_core() && !args.op().is("aten._embedding_bag"))?)
+    let is_core = |op: &Op| op.is_core() && !op.is("aten._embedding_bag");
+    program.with_graph(decompose(program.graph(), move |args| is_core(args.op()) || outlasts_decomposition(args.op()))?)
 }
 
 fn decompose_with(graph: &Graph, keep_whole: &KeepWhole) -> Result<Graph> {

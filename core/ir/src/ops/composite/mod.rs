@@ -17,6 +17,7 @@ mod moments;
 mod normalization;
 mod padding;
 mod pooling;
+mod quantize;
 mod recurrent;
 mod reduction;
 mod resample;
@@ -48,6 +49,7 @@ pub(super) fn register(table: &mut Table) {
     normalization::register(table);
     padding::register(table);
     pooling::register(table);
+    quantize::register(table);
     recurrent::register(table);
     reduction::register(table);
     resample::register(table);
