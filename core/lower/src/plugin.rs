@@ -48,6 +48,12 @@ pub trait Backend: Send + Sync {
     fn work(&self, node: NodeView<'_>) -> Work {
         Work::of(node)
     }
+
+    /// For `options` that trade accuracy for speed or size: the least signal-to-noise ratio, in dB, that it promises
+    /// for each layer on its own. `verify` then holds it to that. `None` promises the accuracy of the dtype.
+    fn least_snr_db(&self, _options: &Options) -> Option<f64> {
+        None
+    }
 }
 
 /// How a partitioner's claims become delegates. The default fuses as much as it can.
