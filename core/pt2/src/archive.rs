@@ -4,7 +4,7 @@ use std::io::{Cursor, Read, Seek};
 
 use depute_ir::{Buffer, Storage};
 use hashbrown::{HashMap, HashSet};
-use zip::read::{ArchiveOffset, Config};
+use zip::read::{ArchiveOffset, Config, ZipFile};
 use zip::{CompressionMethod, ZipArchive};
 
 use crate::error::{damaged, unsupported};
@@ -20,7 +20,7 @@ pub(crate) type Zip = ZipArchive<Cursor<FileBytes>>;
 
 /// A storage whose bytes are known to be there.
 #[derive(Clone)]
-pub(crate) struct FileBytes(Storage);
+pub(crate) struct FileBytes(pub Storage);
 
 impl AsRef<[u8]> for FileBytes {
     fn as_ref(&self) -> &[u8] {
@@ -37,6 +37,8 @@ pub(crate) struct Archive<'a> {
     pub program: String,
     /// Tied weights name one entry, and must get one storage.
     opened: HashMap<String, Storage>,
+    /// How much of the file the nested files that were opened take.
+    nested_bytes: u64,
 }
 
 impl<'a> Archive<'a> {
@@ -53,8 +55,14 @@ impl<'a> Archive<'a> {
         if programs.len() > 1 {
             log::warn!("the archive holds {} programs; reading `{program}`", programs.len());
         }
-        let mut archive =
-            Archive { file, zip, root: root.to_owned(), program: program.to_owned(), opened: HashMap::new() };
+        let mut archive = Archive {
+            file,
+            zip,
+            root: root.to_owned(),
+            program: program.to_owned(),
+            opened: HashMap::new(),
+            nested_bytes: 0,
+        };
         if let Some(order) = archive.entry("byteorder", "little".len())?
             && order.bytes()? == b"big"
         {
@@ -76,6 +84,18 @@ impl<'a> Archive<'a> {
         let storage = self.extract(index, needed).map_err(|cause| damaged!("{path}: {cause}"))?;
         self.opened.insert(path.to_owned(), storage.clone());
         Ok(Some(storage))
+    }
+
+    /// An entry that is itself a file to be parsed. Each must be asked for only once.
+    pub fn nested_file(&mut self, path: &str) -> Result<Storage> {
+        let index = self.index(path).ok_or_else(|| damaged!("{path} is missing"))?;
+        let stored_size = self.zip.by_index_raw(index).map_err(|error| damaged!("{path}: {error}"))?.compressed_size();
+        // Entries that overlap would have the same bytes parsed any number of times.
+        self.nested_bytes = self.nested_bytes.saturating_add(stored_size);
+        if self.nested_bytes > self.file.size() as u64 {
+            return Err(damaged!("{path} overlaps another entry or the end of the file"));
+        }
+        self.extract(index, usize::MAX).map_err(|cause| damaged!("{path}: {cause}"))
     }
 
     pub fn json<T: serde::de::DeserializeOwned>(&mut self, path: &str) -> Result<Option<T>> {
@@ -117,10 +137,8 @@ impl<'a> Archive<'a> {
         let raw = self.zip.by_index_raw(index)?;
         let size = raw.size();
         let stored_size = raw.compressed_size();
-        if raw.compression() == CompressionMethod::Stored && !raw.encrypted() {
-            let start = usize::try_from(raw.data_start().ok_or("it has no data")?)?;
-            let part = self.file.slice(start..start.saturating_add(size.try_into()?));
-            return Ok(part.ok_or("it reaches past the end of the file")?);
+        if let Some(part) = stored_bytes(&raw, self.file)? {
+            return Ok(part);
         }
         drop(raw);
         check_declared_size(size, stored_size, self.file)?;
@@ -133,6 +151,19 @@ impl<'a> Archive<'a> {
         }
         Ok(Storage::new(bytes))
     }
+}
+
+/// The part of `file` that an entry's bytes are, unless they are compressed.
+pub(crate) fn stored_bytes(
+    entry: &ZipFile<'_, Cursor<FileBytes>>,
+    file: &Storage,
+) -> Result<Option<Storage>, Box<dyn std::error::Error>> {
+    if entry.compression() != CompressionMethod::Stored || entry.encrypted() {
+        return Ok(None);
+    }
+    let start = usize::try_from(entry.data_start().ok_or("it has no data")?)?;
+    let part = file.slice(start..start.saturating_add(entry.size().try_into()?));
+    Ok(Some(part.ok_or("it reaches past the end of the file")?))
 }
 
 /// Opens a zip file that starts at its first byte.

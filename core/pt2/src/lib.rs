@@ -2,11 +2,12 @@
 //!
 //! [`read()`] takes default, strict and decomposed exports alike, and gives a functional [`Program`]: in-place ops
 //! become values and write-backs, getitem nodes are made, size arithmetic is folded into arguments, and each node gets
-//! a source_fn. Weights stay where they are in the file.
+//! a source_fn. Weights stay where they are in the file, also the quantized ones that torchao pickles.
 
 mod archive;
 mod error;
 mod extra_file;
+mod pickle;
 mod read;
 mod schema;
 mod write;

@@ -4,6 +4,7 @@ use depute_ir::{CastRule, Invocation, NodeId, NodeKind, Symbol, Val};
 
 use super::autocast::Autocast;
 use super::scope::{Binding, Reader, Scope};
+use super::subclasses;
 use crate::error::unsupported;
 use crate::schema::{Argument, Node, TensorMeta};
 use crate::{Error, Result};
@@ -33,6 +34,8 @@ impl Reader<'_> {
     fn node<'g>(&mut self, scope: &mut Scope<'g>, node: &'g Node, target: &str) -> Result<()> {
         let results = if let Some(name) = target.strip_prefix("higher_order.") {
             self.higher_order(scope, node, name)?
+        } else if target == subclasses::ACCESS {
+            vec![self.inner_tensor(scope, node)?]
         } else if let Some(results) = self.scalar_op(scope, node, target)? {
             results
         } else {
@@ -64,6 +67,8 @@ impl Reader<'_> {
         let mut invocation = Invocation::new(target, args);
         (invocation.recorded, invocation.defines) = self.recorded(scope, node)?;
         invocation.copied = self.copied(scope, node, target);
+        // Its meta kernel says f64 and i64, where PyTorch really gives the input's dtype.
+        self.dtypes_are_stale |= target == "quantized_decomposed.choose_qparams_per_token.default";
         invocation.trusts_dtypes = !self.dtypes_are_stale;
         let has_spare_dim = |recorded: &Val| recorded.tensors().iter().any(|state| state.rank() == 4);
         self.shapes_are_stale |= target == "aten.lstm.input" && invocation.recorded.as_ref().is_some_and(has_spare_dim);

@@ -7,9 +7,11 @@ mod expression;
 mod guards;
 mod memory;
 mod number;
+mod pickled_weights;
 mod provenance;
 mod scalars;
 mod scope;
+mod subclasses;
 mod symbols;
 mod weights;
 
@@ -23,7 +25,7 @@ use crate::schema::{Argument, ExportedProgram, InputSpec, OutputSpec, SCHEMA_MAJ
 use provenance::Provenance;
 use scope::{Binding, Reader, Scope};
 use symbols::Symbols;
-use weights::ArchiveWeights;
+use weights::{ArchiveWeights, StoredWeight};
 
 pub(crate) fn program(archive: &mut Archive<'_>) -> Result<Program> {
     let exported = parse(archive)?;
@@ -36,13 +38,16 @@ pub(crate) fn program(archive: &mut Archive<'_>) -> Result<Program> {
     let mut weights = ArchiveWeights::open(archive)?;
     let mut owned = HashMap::new();
     for spec in &module.signature.input_specs {
-        match weight_of(spec) {
-            Some((placeholder, name, kind)) => {
-                let (tensor, requires_grad) = weights.tensor(name)?;
+        let Some((placeholder, name, kind)) = weight_of(spec) else {
+            interface.inputs.extend(reader.user_input(&mut scope, spec)?);
+            continue;
+        };
+        match weights.read(name)? {
+            StoredWeight::Plain { tensor, requires_grad } => {
                 let id = reader.weight(&mut scope, placeholder, Weight::new(name, kind, tensor), requires_grad)?;
                 owned.insert(name, id);
             }
-            None => interface.inputs.extend(reader.user_input(&mut scope, spec)?),
+            StoredWeight::Subclass(inner) => scope.bind(placeholder, reader.subclass(placeholder, name, kind, inner)),
         }
     }
     interface.guards = guards::read(&exported, &reader, &scope);

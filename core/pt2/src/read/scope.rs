@@ -1,10 +1,13 @@
 //! The reader's state, and the conversion of arguments.
 
+use std::rc::Rc;
+
 use depute_ir::{Arg, Builder, DType, Functionalizer, NodeId, args};
 use hashbrown::HashMap;
 
 use super::number::Number;
 use super::provenance::Provenance;
+use super::subclasses::Subclass;
 use super::symbols::{Symbols, dtype};
 use crate::Result;
 use crate::error::{damaged, unsupported};
@@ -17,7 +20,7 @@ pub(super) struct Reader<'a> {
     pub provenance: Provenance,
     /// The autocast blocks that are open and enabled, one for each device.
     pub autocasts: Vec<super::autocast::Autocast>,
-    /// Whether recorded dtypes have turned out to ignore autocast, as a strict export's do.
+    /// Whether recorded dtypes have turned out wrong, as a strict export's are under autocast.
     pub dtypes_are_stale: bool,
     /// Whether recorded shapes have turned out wrong, as older releases' are from an LSTM's final states on.
     pub shapes_are_stale: bool,
@@ -40,6 +43,8 @@ pub(super) enum Binding {
     Tensor(NodeId),
     /// A number that follows from sizes alone.
     Exact(Number),
+    /// A weight that wraps other tensors.
+    Subclass(Rc<Subclass>),
     /// Any other argument: a literal, or a number that is computed at run time.
     Other(Arg),
 }
@@ -61,7 +66,11 @@ impl<'g> Scope<'g> {
     }
 
     pub fn tensor(&self, name: &str) -> Result<NodeId> {
-        if let Binding::Tensor(id) = self.get(name)? { Ok(*id) } else { Err(damaged!("`{name}` is not a tensor")) }
+        match self.get(name)? {
+            Binding::Tensor(id) => Ok(*id),
+            Binding::Subclass(subclass) => Err(subclass.used_whole()),
+            _ => Err(damaged!("`{name}` is not a tensor")),
+        }
     }
 
     /// What is recorded of a variable, if this graph names it.
@@ -146,6 +155,7 @@ impl<'a> Reader<'a> {
     pub fn binding_as_arg(&mut self, binding: &Binding) -> Result<Arg> {
         Ok(match binding {
             Binding::Tensor(id) => Arg::Value(*id),
+            Binding::Subclass(subclass) => return Err(subclass.used_whole()),
             Binding::Other(arg) => arg.clone(),
             Binding::Exact(Number::Int(dim)) => dim.into(),
             Binding::Exact(Number::Bool(dim)) => match dim.as_const() {

@@ -1,6 +1,8 @@
 use depute_ir::{Graph, NodeKind, Storage, Strided, Tensor};
 use hashbrown::HashMap;
 
+use super::pickled_weights::PickledWeights;
+use super::subclasses::InnerWeight;
 use super::symbols::dtype;
 use crate::Result;
 use crate::archive::Archive;
@@ -13,6 +15,13 @@ pub(super) struct ArchiveWeights<'a, 'f> {
     folders: Vec<(&'static str, PayloadConfig)>,
     /// How far into each entry any weight reaches, in bytes.
     reaches: HashMap<String, usize>,
+    pickled: PickledWeights,
+}
+
+/// What the archive holds under a weight's name.
+pub(super) enum StoredWeight {
+    Plain { tensor: Tensor, requires_grad: bool },
+    Subclass(Vec<InnerWeight>),
 }
 
 fn layout(name: &str, meta: &TensorMeta) -> Result<Strided> {
@@ -39,11 +48,11 @@ impl<'a, 'f> ArchiveWeights<'a, 'f> {
                 *reach = payload.tensor_meta.as_ref().and_then(bytes).unwrap_or(0).max(*reach);
             }
         }
-        Ok(ArchiveWeights { archive, folders, reaches })
+        let names = folders.iter().flat_map(|(_, config)| config.config.keys().cloned()).collect();
+        Ok(ArchiveWeights { archive, folders, reaches, pickled: PickledWeights::new(names) })
     }
 
-    /// The values, and whether they require a gradient.
-    pub fn tensor(&mut self, name: &str) -> Result<(Tensor, bool)> {
+    pub fn read(&mut self, name: &str) -> Result<StoredWeight> {
         if self.folders.is_empty() {
             return Err(unsupported!(
                 "the weights are pickled, as torch 2.8 saved them; export with torch 2.9 or newer"
@@ -51,18 +60,19 @@ impl<'a, 'f> ArchiveWeights<'a, 'f> {
         }
         let found = self.folders.iter().find_map(|(folder, config)| Some((folder, config.config.get(name)?)));
         let (folder, payload) = found.ok_or_else(|| damaged!("the weight `{name}` is missing"))?;
-        let Some(meta) = payload.tensor_meta.as_ref().filter(|meta| !payload.use_pickle && meta.layout == STRIDED)
-        else {
-            return Err(unsupported!(
-                "the weight `{name}` is no plain tensor and is stored pickled, which is never read"
-            ));
+        let Some(meta) = payload.tensor_meta.as_ref().filter(|meta| meta.layout == STRIDED) else {
+            return Err(unsupported!("the weight `{name}` is no dense tensor, which is not supported"));
         };
-        let layout = layout(name, meta)?;
         let path = format!("data/{folder}/{}", payload.path_name);
+        if payload.use_pickle {
+            return self.pickled.split(self.archive, name, &path).map(StoredWeight::Subclass);
+        }
+        let layout = layout(name, meta)?;
         let stored = self.archive.entry(&path, self.reaches[&path])?.ok_or_else(|| damaged!("{path} is missing"))?;
         let storage = if stored.size() == 0 && layout.numel() > 0 { Storage::absent() } else { stored };
         let tensor = Tensor::new(dtype(meta.dtype)?, layout, storage);
-        Ok((tensor.map_err(|error| damaged!("the weight `{name}`: {error}"))?, meta.requires_grad))
+        let tensor = tensor.map_err(|error| damaged!("the weight `{name}`: {error}"))?;
+        Ok(StoredWeight::Plain { tensor, requires_grad: meta.requires_grad })
     }
 }
 
