@@ -6,6 +6,9 @@
 A FOLDER is a case, holds cases at any depth, or is a .tar.xz of them. A case ends as `ok`, `refused`
 (exit status 1 with a message), `wrong` or `crashed`. One wrong or crashed case fails the run,
 whatever --at-least says.
+
+A quantized case that rounds its activations has a tolerance.json, which tolerance.py explains. The outputs that it
+lists are judged by their signal-to-noise ratio, and not element by element.
 """
 
 import argparse
@@ -45,7 +48,20 @@ def read_tensors(path):
     return tensors
 
 
-def compare(expected, actual):
+def decibels(want: np.ndarray, got: np.ndarray) -> float:
+    """The variance of `want` over the mean squared error, so that a shared offset earns nothing. NaN stays NaN."""
+    want, got = want.astype("f8"), got.astype("f8")
+    with np.errstate(all="ignore"):
+        noise = np.mean((got - want) ** 2)
+        return np.inf if noise == 0 else float(10 * np.log10(want.var() / noise))
+
+
+def least_decibels(case: Path) -> dict[str, float]:
+    path = case / "tolerance.json"
+    return json.loads(path.read_text())["least_db"] if path.exists() else {}
+
+
+def compare(expected, actual, least_db=()):
     """Floats may differ by the tolerance, relative to the element plus its tensor's median size."""
     if expected.keys() != actual.keys():
         raise Failure("wrong", f"outputs {sorted(actual)}, expected {sorted(expected)}")
@@ -53,6 +69,11 @@ def compare(expected, actual):
         got_dtype, got = actual[name]
         if (got_dtype, got.shape) != (dtype, want.shape):
             raise Failure("wrong", f"output {name} is {got_dtype}{got.shape}, expected {dtype}{want.shape}")
+        if name in least_db:
+            ratio = decibels(want, got)
+            if not ratio >= least_db[name]:
+                raise Failure("wrong", f"output {name} is {ratio:.1f} dB above its error, expected {least_db[name]}")
+            continue
         if dtype in TOLERANCE:
             want, got = want.astype("f8"), got.astype("f8")
             typical = max(1.0, np.median(np.abs(want[np.isfinite(want)]))) if np.isfinite(want).any() else 1.0
@@ -85,7 +106,7 @@ def check(binary, case, targets=(), portable=False):
         files = [(case / f"input-{k}.safetensors", Path(scratch, f"{k}.safetensors")) for k in calls]
         call(binary, "run", program, *(word for given, made in files for word in ("-i", given, "-o", made)))
         for k, (_, made) in enumerate(files):
-            compare(read_tensors(case / f"expected-{k}.safetensors"), read_tensors(made))
+            compare(read_tensors(case / f"expected-{k}.safetensors"), read_tensors(made), least_decibels(case))
 
 
 def find_cases(folders, scratch):
