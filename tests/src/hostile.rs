@@ -11,13 +11,21 @@ use depute::sharding::{Mesh, Placements, Request};
 use depute::{Backends, Plan, Program, Target, tensor_file, verify};
 use once_cell::sync::Lazy;
 
+use crate::{pickles, quantized_case};
+
 type Attempt = Result<(), depute::Error>;
 /// Takes some bytes as one kind of file.
 pub type FileReader = fn(&[u8]) -> Attempt;
 
 /// Each kind of input by name.
-pub const READERS: [(&str, FileReader); 5] =
-    [("archive", archive), ("artifact", artifact), ("text", text), ("tensors", tensors), ("settings", settings)];
+pub const READERS: [(&str, FileReader); 6] = [
+    ("archive", archive),
+    ("pickle", pickle),
+    ("artifact", artifact),
+    ("text", text),
+    ("tensors", tensors),
+    ("settings", settings),
+];
 
 const SEPARATOR: &[u8] = b"\n--entry--\n";
 /// A program may rightly take any time or memory that it asks for, so only small ones are run.
@@ -83,6 +91,14 @@ fn archive(bytes: &[u8]) -> Attempt {
         start = end + SEPARATOR.len();
     }
     exercise(&read(&zipped(&parts, stored()))?)
+}
+
+/// Takes a quantized weight's `torch.save` file or its pickle, and reads it in an archive whose graph fits its class.
+fn pickle(bytes: &[u8]) -> Attempt {
+    let is_intx = memchr::memmem::find(bytes, b"IntxUnpacked").is_some();
+    let case = quantized_case(if is_intx { "tiny-embedding-int4-pickled" } else { "tiny-int8-weights-pickled" });
+    let put_in = if bytes.starts_with(b"PK") { pickles::with_saved_weight } else { pickles::with_pickle };
+    exercise(&read(&put_in(case, bytes))?)
 }
 
 /// The checksum is put right first, as it would be in a file that was made to do harm.

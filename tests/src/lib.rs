@@ -2,16 +2,21 @@
 
 pub mod hostile;
 pub mod mutation;
+pub mod pickles;
+mod tolerance;
 
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use depute::ir::{Buffer, Storage, TensorRef};
+use depute::ir::{Buffer, Storage};
 use depute::runtime::artifact::{self, Artifact};
 use depute::runtime::{Runtime, Session};
 use depute::{Backends, Program, Target, Tensor, tensor_file};
 use once_cell::sync::Lazy;
+
+use tolerance::assert_above_noise;
+pub use tolerance::assert_close;
 
 /// A model with the inputs of some calls and eager PyTorch's outputs.
 pub struct Case {
@@ -54,6 +59,17 @@ pub fn cases() -> &'static [Case] {
 pub fn corners() -> &'static [Case] {
     static CORNERS: Lazy<Vec<Case>> = Lazy::new(|| unpack("corners.tar.xz"));
     &CORNERS
+}
+
+/// The tiny models of every quantization flow.
+pub fn quantized() -> &'static [Case] {
+    static QUANTIZED: Lazy<Vec<Case>> = Lazy::new(|| unpack("quantized.tar.xz"));
+    &QUANTIZED
+}
+
+/// The quantized case of this name.
+pub fn quantized_case(name: &str) -> &'static Case {
+    quantized().iter().find(|case| case.name == name).unwrap_or_else(|| panic!("there is no case {name}"))
 }
 
 /// The case of this name.
@@ -122,6 +138,13 @@ impl Case {
         files.map(|file| tensor_file::decode(file.bytes().unwrap()).unwrap().into_iter().collect())
     }
 
+    /// The signal-to-noise ratio that an output must reach, if it is judged by that and not element by element.
+    pub fn least_decibels(&self, output: usize) -> Option<f64> {
+        let text = self.files.get("tolerance.json")?.bytes().unwrap();
+        let tolerance: serde_json::Value = serde_json::from_slice(text).unwrap();
+        tolerance["least_db"][output.to_string()].as_f64()
+    }
+
     /// Panics unless `program` gives PyTorch's answers on the built-in backends.
     pub fn check(&self, program: &Program) {
         self.check_on(Backends::default().runtime(), 1, program);
@@ -136,13 +159,11 @@ impl Case {
             assert_eq!(outputs.len(), expected.len(), "{}", self.name);
             for (position, output) in outputs.iter().enumerate() {
                 let context = format!("{}, call {call}, output {position}", self.name);
-                assert_close(output.as_ref().unwrap(), expected[position].as_ref().unwrap(), &context);
+                match self.least_decibels(position) {
+                    Some(least_db) => assert_above_noise(output, &expected[position], least_db, &context),
+                    None => assert_close(output.as_ref().unwrap(), expected[position].as_ref().unwrap(), &context),
+                }
             }
         }
     }
-}
-
-/// Panics unless the two are equal to within the tolerance of `corpus/check.py`.
-pub fn assert_close(actual: TensorRef<'_>, expected: TensorRef<'_>, context: &str) {
-    assert_eq!(depute::verify::difference(actual, expected), None, "{context}");
 }

@@ -5,7 +5,7 @@ use depute::lower::{Mode, to_backends};
 use depute::{Backends, Plan, Target};
 
 use crate::hostile::unzipped;
-use crate::{cases, fixture, lower, saved};
+use crate::{cases, fixture, lower, pickles, quantized, saved};
 
 /// Beyond this an input is slow to try, and seldom holds anything that a smaller one does not.
 const LARGEST_SEED: usize = 48_000;
@@ -63,14 +63,24 @@ fn op_samples() -> Vec<Program> {
 
 /// Whole inputs for the [reader](crate::hostile::READERS) of this name.
 pub fn seeds(kind: &str) -> Vec<Vec<u8>> {
-    let archives = || cases().iter().map(|case| case.files["model.pt2"].bytes().unwrap());
+    let archives = || cases().iter().chain(quantized()).map(|case| case.files["model.pt2"].bytes().unwrap());
     let programs = || cases().iter().filter(|case| !case.name.ends_with(".strict")).map(|case| case.program());
+    let quantized_programs = || quantized().iter().map(|case| case.program());
     let mut seeds: Vec<Vec<u8>> = match kind {
         "archive" => archives().map(unzipped).chain(archives().step_by(8).map(<[u8]>::to_vec)).collect(),
+        "pickle" => {
+            let pickled = quantized().iter().filter(|case| case.name.contains("pickled"));
+            pickled.flat_map(|case| [pickles::pickle(case), pickles::saved_weight(case)]).collect()
+        }
         "artifact" => programs()
             .flat_map(|program| [&[][..], &["cpu"], &["cuda"]].map(|targets| saved(&lower(&program, targets))))
+            .chain(quantized_programs().map(|program| saved(&lower(&program, &["cpu"]))))
             .collect(),
-        "text" => programs().chain(op_samples()).map(|program| bare_text(&program).into()).collect(),
+        "text" => programs()
+            .chain(quantized_programs())
+            .chain(op_samples())
+            .map(|program| bare_text(&program).into())
+            .collect(),
         "tensors" => {
             let given =
                 cases().iter().step_by(9).map(|case| case.files["input-0.safetensors"].bytes().unwrap().to_vec());
@@ -117,7 +127,7 @@ pub fn damaged(bytes: &[u8], seed: u64) -> Vec<u8> {
                 .map(|start| start..start + bytes[start..].iter().take_while(|byte| is_part(byte)).count())
                 .collect::<Vec<_>>()
         };
-        let is_binary = bytes.starts_with(b"\x89") || bytes.starts_with(b"PK");
+        let is_binary = matches!(bytes[..], [0x80 | 0x89, ..] | [b'P', b'K', ..]);
         let at = random.usize(..bytes.len().max(1));
         let (range, new) = match random.u8(..20) {
             _ if bytes.is_empty() => break,

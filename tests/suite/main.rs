@@ -18,9 +18,11 @@ mod meter;
 mod operators;
 #[cfg(unix)]
 mod overwritten_files;
+mod pickled_weights;
 mod placement;
 mod plugin_faults;
 mod plugins;
+mod quantized_answers;
 mod random_programs;
 mod random_regions;
 mod sessions;
@@ -30,6 +32,7 @@ mod standin;
 mod stored_formats;
 mod surface;
 mod text_form;
+mod unused_weights;
 mod verification;
 
 /// Compares text with its file in the top-level `snapshots` folder.
