@@ -14,7 +14,7 @@ use crate::{
 pub struct Builder {
     pub(crate) nodes: Vec<Node>,
     /// Whether each node's name was chosen, as opposed to derived from its op.
-    named: Vec<bool>,
+    pub(crate) named: Vec<bool>,
     write_backs: Vec<WriteBack>,
     origin: Option<Arc<Origin>>,
     pub(crate) fresh: FreshSizes,

@@ -2,7 +2,7 @@
 
 use hashbrown::HashMap;
 
-use super::matching::{converted, operand_of, operands_of, with_number, without_reshapes, without_widening};
+use super::matching::{converted, operand_of, operands_of, with_number, without_reshapes};
 use crate::{Arg, Builder, DType, Dim, NodeId, NodeView, Result, args};
 
 #[derive(Default)]
@@ -121,10 +121,16 @@ fn dequantize(last: NodeView<'_>) -> Option<Conversion> {
         shape: result.shape.to_vec(),
         block: block_size(&result.shape, &integers.tensor()?.shape, reduced).filter(|_| fits)?,
         scale: without_reshapes(scale).id(),
-        zero_point: zero_point.map(|zero_point| without_widening(zero_point).id()),
+        zero_point: zero_point.map(|zero_point| as_stored(zero_point).id()),
         dtype,
         range: None,
     })
+}
+
+/// A zero point without its conversion to floats, which the whole op does itself.
+fn as_stored(zero_point: NodeView<'_>) -> NodeView<'_> {
+    let floats = without_reshapes(zero_point);
+    converted(floats).map_or(floats, without_reshapes)
 }
 
 /// The tensor and the bounds of a clamp between two whole numbers.

@@ -3,10 +3,10 @@
 use super::dissolved::{Recomposer, range_of, with_shape};
 use super::is_dequantize;
 use super::matching::{
-    converted, is_reshape, is_unscaled, operand_of, operands_of, transposed, with_number, without_copies,
-    without_reshapes, without_widening,
+    converted, is_reshape, is_unscaled, operand_of, operands_of, reshaped_from, transposed, with_number,
+    without_copies, without_reshapes, without_widening,
 };
-use crate::{Builder, DType, Dim, NodeId, NodeView, Result, args};
+use crate::{Builder, DType, Dim, NodeId, NodeView, Result, Tensor, args};
 
 /// The linear that stands for `last`, if there is one. It takes over a linear that `last` follows only if `may_extend`.
 pub fn as_linear(
@@ -18,6 +18,8 @@ pub fn as_linear(
     let node = builder.node(last);
     let Some(result) = node.tensor().filter(|result| result.dtype.is_float()).cloned() else { return Ok(None) };
     if let Some(linear) = plain_product(node).or_else(|| extended(node).filter(|_| may_extend)) {
+        // Selectors must find it where the product was, even if the bias or the reshape is another module's.
+        builder.set_origin(builder.node(linear.product).origin.clone());
         return builder.call("aten.linear", args![linear.input, linear.weight, linear.bias]).map(Some);
     }
     let Some(product) = scaled_product(node) else { return Ok(None) };
@@ -33,6 +35,8 @@ pub fn as_linear(
 }
 
 struct Linear {
+    /// The node that multiplies.
+    product: NodeId,
     input: NodeId,
     weight: NodeId,
     bias: Option<NodeId>,
@@ -51,10 +55,10 @@ fn plain_product(node: NodeView<'_>) -> Option<Linear> {
     let weight = transposed(node.sibling(args.operand("mat2").ok()?)).filter(|weight| is_dequantize(*weight))?.id();
     let first = args.operand("self").ok()?;
     if node.is("aten.mm") {
-        return Some(Linear { input: first, weight, bias: None });
+        return Some(Linear { product: node.id(), input: first, weight, bias: None });
     }
     let is_plain = is_unscaled(node, "alpha") && is_unscaled(node, "beta");
-    let linear = Linear { input: args.operand("mat1").ok()?, weight, bias: Some(first) };
+    let linear = Linear { product: node.id(), input: args.operand("mat1").ok()?, weight, bias: Some(first) };
     (is_plain && is_vector_along_rows(node.sibling(first), node)).then_some(linear)
 }
 
@@ -63,8 +67,12 @@ fn extended(node: NodeView<'_>) -> Option<Linear> {
     let earlier = node.inputs().next().filter(|earlier| earlier.is("aten.linear"))?;
     let args = earlier.args()?;
     let weight = node.sibling(args.operand("weight").ok()?);
-    let mut linear =
-        Linear { input: args.operand("input").ok()?, weight: weight.id(), bias: args.get("bias").as_operand() };
+    let mut linear = Linear {
+        product: earlier.id(),
+        input: args.operand("input").ok()?,
+        weight: weight.id(),
+        bias: args.get("bias").as_operand(),
+    };
     if !is_dequantize(weight) || weight.tensor()?.rank() != 2 {
         return None;
     }
@@ -77,10 +85,9 @@ fn extended(node: NodeView<'_>) -> Option<Linear> {
     }
     let (columns, leading) = node.tensor()?.shape.split_last()?;
     let depth = &weight.tensor()?.shape[1];
-    let mut input = node.sibling(linear.input);
-    while input.tensor()?.shape.split_last() != Some((depth, leading)) {
-        input = input.inputs().next().filter(|_| is_reshape(input) || without_copies(input).id() != input.id())?;
-    }
+    let has_the_dims =
+        |input: &NodeView<'_>| input.tensor().is_some_and(|tensor| tensor.shape.split_last() == Some((depth, leading)));
+    let input = reshaped_from(node.sibling(linear.input)).find(has_the_dims)?;
     linear.input = without_copies(input).id();
     (Some(columns) == earlier.tensor()?.shape.last()).then_some(linear)
 }
@@ -94,8 +101,11 @@ struct ScaledRows {
 
 impl ScaledRows {
     fn emit(&self, builder: &mut Builder, recomposer: &Recomposer, dtype: DType) -> Result<NodeId> {
+        let scales = match narrowed_constant(builder.node(self.scales)) {
+            Some(narrowed) => builder.constant("scales", narrowed),
+            None => recomposer.current(self.scales),
+        };
         let integers = builder.node(self.integers);
-        let scales = recomposer.current(self.scales);
         let zero_points = self.zero_points.map(|id| recomposer.current(id));
         let (mut block, stored) =
             integers.tensor().map_or((Vec::new(), DType::I8), |tensor| (tensor.shape.to_vec(), tensor.dtype));
@@ -106,6 +116,12 @@ impl ScaledRows {
         let args = args![self.integers, block, scales, zero_points, stored, least, greatest, dtype];
         builder.call("torchao.dequantize_affine", args)
     }
+}
+
+/// The values of a constant that is converted to a narrower float, as a bf16 model's f32 scales are.
+fn narrowed_constant(node: NodeView<'_>) -> Option<Tensor> {
+    let stored = without_reshapes(made_float(node)?).node().as_constant()?;
+    Tensor::from_values(node.tensor()?.dtype, stored.shape(), &stored.to_vec::<f64>().ok()?).ok()
 }
 
 enum Factor {
@@ -142,7 +158,12 @@ fn scaled_product(node: NodeView<'_>) -> Option<ScaledProduct> {
 
 fn without_float_conversion(node: NodeView<'_>) -> NodeView<'_> {
     let is_float = |source: &NodeView<'_>| source.tensor().is_some_and(|tensor| tensor.dtype.is_float());
-    converted(node).filter(is_float).unwrap_or(without_copies(node))
+    made_float(node).filter(is_float).unwrap_or(without_copies(node))
+}
+
+/// The integers that `node` holds as floats.
+fn made_float(node: NodeView<'_>) -> Option<NodeView<'_>> {
+    converted(node).filter(|_| node.tensor().is_some_and(|tensor| tensor.dtype.is_float()))
 }
 
 /// `float(_int_mm(q, w.t())) * row_scales`, less the zero points' share if there are any. Gives `q` and `w`.
@@ -152,7 +173,7 @@ fn integer_product(product: NodeView<'_>) -> Option<(Factor, NodeView<'_>)> {
         None => (product, None),
     };
     let [sums, row_scales] = operands_of(without_float_conversion(scaled), "aten.mul.Tensor")?;
-    let (rows, matrix) = integer_sums(converted(sums)?)?;
+    let (rows, matrix) = integer_sums(made_float(sums)?)?;
     let scales = without_widening(row_scales);
     let integers = without_reshapes(rows);
     let fits = matches!(&row_scales.tensor()?.shape[..], [_, one] if *one == 1)
@@ -170,10 +191,11 @@ fn integer_product(product: NodeView<'_>) -> Option<(Factor, NodeView<'_>)> {
 fn corrected_zero_points(correction: NodeView<'_>, scales: NodeView<'_>, matrix: NodeView<'_>) -> Option<NodeId> {
     let [offsets, sums] = operands_of(without_float_conversion(correction), "aten.mul.Tensor")?;
     let [zero_points, own_scales] = operands_of(offsets, "aten.mul.Tensor")?;
-    let sums = converted(sums)?;
+    let sums = made_float(sums)?;
     let sums_rows = operand_of(sums, "aten.sum.dim_IntList")?.id() == matrix.id()
         && sums.args()?.reduced_axes("dim", 2).ok()? == [1]
-        && sums.tensor()?.rank() == 1;
+        && sums.tensor()?.rank() == 1
+        && matches!(sums.tensor()?.dtype, DType::I32 | DType::I64);
     let is_alike = without_widening(own_scales).id() == scales.id()
         && zero_points.tensor()?.shape == own_scales.tensor()?.shape
         && matches!(&zero_points.tensor()?.shape[..], [_, one] if *one == 1);

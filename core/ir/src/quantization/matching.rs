@@ -1,6 +1,11 @@
 //! Small steps from which the patterns are written.
 
+use std::iter::successors;
+
 use crate::{Arg, NodeView};
+
+/// No pattern looks further back through copies and reshapes, so matching takes linear time.
+const MOST_STEPS: usize = 16;
 
 const RESHAPES: [&str; 6] =
     ["aten.view.default", "aten.reshape", "aten._unsafe_view", "aten.flatten", "aten.unsqueeze", "aten.squeeze"];
@@ -42,19 +47,19 @@ fn plainly_copied(node: NodeView<'_>) -> Option<NodeView<'_>> {
 }
 
 /// The node that `node` is a copy of, with the same shape and dtype.
-pub fn without_copies(mut node: NodeView<'_>) -> NodeView<'_> {
-    while let Some(source) = plainly_copied(node) {
-        node = source;
-    }
-    node
+pub fn without_copies(node: NodeView<'_>) -> NodeView<'_> {
+    successors(Some(node), |later| plainly_copied(*later)).take(MOST_STEPS).last().unwrap_or(node)
+}
+
+/// `node`, then the earlier nodes with the same elements in the same order.
+pub fn reshaped_from(node: NodeView<'_>) -> impl Iterator<Item = NodeView<'_>> {
+    let source = |later: &NodeView<'_>| is_reshape(*later) || plainly_copied(*later).is_some();
+    successors(Some(node), move |later| later.inputs().next().filter(|_| source(later))).take(MOST_STEPS)
 }
 
 /// The earliest node with the same elements in the same order.
-pub fn without_reshapes(mut node: NodeView<'_>) -> NodeView<'_> {
-    while let Some(source) = node.inputs().next().filter(|_| is_reshape(node)).or_else(|| plainly_copied(node)) {
-        node = source;
-    }
-    node
+pub fn without_reshapes(node: NodeView<'_>) -> NodeView<'_> {
+    reshaped_from(node).last().unwrap_or(node)
 }
 
 /// Like [`without_reshapes`], and through conversions that lose nothing.

@@ -34,8 +34,10 @@ mod op;
 mod scheme;
 
 pub use canonical::canonicalize;
+#[doc(hidden)]
+pub use op::is_product;
 pub use op::{Activation, Operand, QuantizedOp};
-pub use scheme::{Choice, Granularity, Parameters, Scheme, is_dequantize, is_quantize};
+pub use scheme::{Choice, Granularity, Parameters, Scheme, is_choose, is_dequantize, is_quantize};
 
 use crate::{Graph, Op};
 

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::{Scheme, is_dequantize, is_quantize, may_be_quantized};
+use super::{Parameters, Scheme, is_choose, is_dequantize, is_quantize, may_be_quantized};
 use crate::ops::Kind;
 use crate::{Graph, NodeId, NodeKind, NodeView};
 
@@ -50,6 +50,8 @@ pub struct QuantizedOp {
     /// The calls that it stands for and that nothing else needs, in order. A dynamic quantize is among them unless it
     /// is shared.
     pub nodes: Vec<NodeId>,
+    /// The choose op and the quantize of each dynamic operand that something else reads too.
+    pub shared_nodes: Vec<NodeId>,
 }
 
 /// A tensor that a [`QuantizedOp`] reads.
@@ -95,7 +97,8 @@ struct Finder {
     is_taken: Vec<bool>,
 }
 
-fn is_product(node: NodeView<'_>) -> bool {
+/// Whether this op multiplies by a weight, or looks rows up in one.
+pub fn is_product(node: NodeView<'_>) -> bool {
     PRODUCTS.iter().any(|op| node.is(op))
 }
 
@@ -180,11 +183,14 @@ impl Finder {
         }
         let is_quantized = |position: usize| operands.get(position).is_some_and(|read| read.scheme.is_some());
         if is_product(node) && !is_quantized(if node.is("aten.embedding") { 0 } else { 1 }) {
-            return Err(if tensors[1].is_leaf() || node.is("aten.embedding") || bias.is_some() {
-                "its weight is not quantized"
-            } else {
-                "its second operand is not quantized"
-            });
+            return Err(
+                if tensors.get(1).is_some_and(|weight| weight.is_leaf()) || node.is("aten.embedding") || bias.is_some()
+                {
+                    "its weight is not quantized"
+                } else {
+                    "its second operand is not quantized"
+                },
+            );
         }
         if !is_product(node) && (0..tensors.len()).any(|at| is_float(tensors[at]) && !is_quantized(at)) {
             return Err("one of its operands is not quantized");
@@ -199,6 +205,7 @@ impl Finder {
             output: None,
             result: node.id(),
             nodes: vec![node.id()],
+            shared_nodes: Vec::new(),
         };
         if self.extend_to_quantize(node, &mut found).is_none() && !is_product(node) {
             return Err("its result is not quantized");
@@ -206,6 +213,7 @@ impl Finder {
         node.inputs().for_each(|input| self.add_conversions(input, &mut found.nodes));
         found.nodes.sort_unstable();
         found.nodes.dedup();
+        found.shared_nodes = shared_nodes(node, &found);
         Ok(found)
     }
 
@@ -260,8 +268,19 @@ impl Finder {
     }
 }
 
-fn is_choose(node: NodeView<'_>) -> bool {
-    node.op().is_some_and(|op| op.name().contains("choose_qparams"))
+fn shared_nodes(op: NodeView<'_>, found: &QuantizedOp) -> Vec<NodeId> {
+    let mut shared = Vec::new();
+    for operand in found.operands.iter().chain(&found.bias).chain(&found.residual) {
+        let parameters = operand.scheme.as_ref().map(|scheme| &scheme.parameters);
+        if let Some(Parameters::Dynamic { scales, choice: Some(_), .. }) = parameters
+            && found.nodes.binary_search(&operand.value).is_err()
+        {
+            shared.extend([op.sibling(*scales).producer().id(), operand.value]);
+        }
+    }
+    shared.sort_unstable();
+    shared.dedup();
+    shared
 }
 
 /// The dequantize that `sum` adds to `value`, if that is what it does.

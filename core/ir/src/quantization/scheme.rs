@@ -1,5 +1,6 @@
 //! Reads a quantize or a dequantize node of any flow.
 
+use std::fmt;
 use std::ops::RangeInclusive;
 
 use super::matching::without_reshapes;
@@ -94,6 +95,30 @@ pub fn is_quantize(node: NodeView<'_>) -> bool {
 /// Whether this node turns quantized integers into floats, in any flow's spelling.
 pub fn is_dequantize(node: NodeView<'_>) -> bool {
     conversion_name(node).is_some_and(|name| name.starts_with("dequantize_"))
+}
+
+/// Whether this node computes the scales and zero points of a dynamic quantize, in any flow's spelling.
+pub fn is_choose(node: NodeView<'_>) -> bool {
+    conversion_name(node).is_some_and(|name| name.contains("choose_qparams"))
+}
+
+/// Such as `i8 -8..=7 per group of 32, static`.
+impl fmt::Display for Scheme {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?} ", self.dtype, self.range)?;
+        match self.granularity {
+            Granularity::Tensor => write!(f, "per tensor")?,
+            Granularity::Channel { axis } => write!(f, "per channel of axis {axis}")?,
+            Granularity::Token => write!(f, "per token")?,
+            Granularity::Group { size } => write!(f, "per group of {size}")?,
+        }
+        f.write_str(match self.choice() {
+            Some(choice) if choice.is_symmetric => ", dynamic and symmetric",
+            Some(_) => ", dynamic and asymmetric",
+            None if self.is_static() => ", static",
+            None => ", with computed scales",
+        })
+    }
 }
 
 impl Scheme {
@@ -228,7 +253,10 @@ fn choice_of(integers: NodeView<'_>, scheme: &Scheme, scales: NodeId, zero_point
         return None;
     };
     let choose = integers.sibling(scales).producer();
-    let is_result = |id: NodeId, position: usize| matches!(integers.sibling(id).kind, NodeKind::GetItem { tuple, index } if tuple == choose.id() && index == position);
+    let is_result = |id: NodeId, position: usize| match integers.sibling(id).kind {
+        NodeKind::GetItem { tuple, index } => tuple == choose.id() && index == position,
+        _ => false,
+    };
     let source = integers.inputs().next()?;
     let args = choose.args()?;
     let (is_symmetric, chosen_granularity) = match args.op().family() {

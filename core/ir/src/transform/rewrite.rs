@@ -68,6 +68,14 @@ impl Rewriter {
         self.keep_with_bodies(node, |body| Ok::<_, Error>(body.clone()))
     }
 
+    /// Copies a node once more. The copy becomes its counterpart, and takes no other node's name.
+    #[doc(hidden)]
+    pub fn duplicate(&mut self, node: NodeView<'_>) -> Result<NodeId> {
+        let copy = self.keep(node)?;
+        self.builder.named[copy.index()] = false;
+        Ok(copy)
+    }
+
     /// Copies a node, and passes its control-flow bodies through `map_body`.
     pub fn keep_with_bodies<E: From<Error>>(
         &mut self,

@@ -4,6 +4,7 @@
 
 mod affine;
 mod decomposed;
+mod fake;
 
 use super::{CompositeCall, Table, Term};
 use crate::{Arg, DType, args};
@@ -16,30 +17,7 @@ pub(super) fn register(table: &mut Table) {
         c.require(factors.iter().all(|factor| factor.dtype().is_8_bit()), "both matrices must be 8-bit integers");
         c.call("mm", factors.map(|factor| factor.to(DType::I32).into()).into())
     });
-    table.composite(
-        "aten.fake_quantize_per_tensor_affine.default(Tensor self, float scale, int zero_point, int quant_min, int quant_max) -> Tensor",
-        |c| fake_quantize(c, c.scalar(c.arg("scale"), DType::F32), c.scalar(c.arg("zero_point"), DType::F32)),
-    );
-    table.composite(
-        "aten.fake_quantize_per_tensor_affine.tensor_qparams(Tensor self, Tensor scale, Tensor zero_point, int quant_min, int quant_max) -> Tensor",
-        |c| fake_quantize(c, c.tensor("scale").view(&[]), c.tensor("zero_point").view(&[])),
-    );
-    table.composite(
-        "aten.fake_quantize_per_channel_affine.default(Tensor self, Tensor scale, Tensor zero_point, int axis, int quant_min, int quant_max) -> Tensor",
-        |c| match c.tensor("zero_point").dtype().is_float() {
-            true => c.unsupported("a zero point that is a float"),
-            false => fake_quantize(c, along_axis(c, c.tensor("scale")), along_axis(c, c.tensor("zero_point"))),
-        },
-    );
-}
-
-fn fake_quantize<'c>(c: CompositeCall<'c>, scale: Term<'c>, zero_point: Term<'c>) -> Term<'c> {
-    let scale = scale.to(DType::F32);
-    let zero_point = zero_point.to(DType::F32);
-    c.input().widened(|x| {
-        let steps = (round(x * scale.reciprocal()) + zero_point).clamp(c.arg("quant_min"), c.arg("quant_max"));
-        (steps - zero_point) * scale
-    })
+    fake::register(table);
 }
 
 /// Halves go to the even neighbour.
