@@ -1,7 +1,8 @@
 //! The one cost model: the larger of arithmetic over speed and traffic over bandwidth, plus a launch.
 
 use depute_ir::ops::Kind;
-use depute_ir::{DType, NodeView};
+use depute_ir::quantization::{Operand, Parameters, QuantizedOp};
+use depute_ir::{DType, Graph, NodeView};
 use serde::{Deserialize, Serialize};
 
 use crate::view::bytes;
@@ -14,6 +15,8 @@ pub struct Work {
     pub flops: f64,
     /// Whether that is done in 16-bit floats.
     pub is_half: bool,
+    /// Whether that is done in 8-bit integers.
+    pub is_int8: bool,
     /// The constants that it reads, which come from main memory.
     pub weight_bytes: f64,
     /// Its other operands, those inside lists too, and its results. These may be in a cache.
@@ -33,13 +36,56 @@ impl Work {
         let results: f64 = node.val.tensors().iter().map(|tensor| tensor.bytes().typical() as f64).sum();
         let is_half = node.val.tensors().first().is_some_and(|first| matches!(first.dtype, DType::F16 | DType::BF16));
         let mut work =
-            Work { flops: node.flops() as f64, is_half, weight_bytes: 0.0, value_bytes: results, launches: 1.0 };
+            Work { flops: node.flops() as f64, is_half, value_bytes: results, launches: 1.0, ..Work::default() };
         let picks = ["aten.embedding", "aten.index_select", "aten.index", "aten.gather"].iter().any(|op| node.is(op));
         for (position, operand) in node.inputs().enumerate() {
             let read = if picks && position == 0 { results } else { bytes(operand) as f64 };
             *if is_weight(operand) { &mut work.weight_bytes } else { &mut work.value_bytes } += read;
         }
         work
+    }
+
+    /// The work of a quantized op as one kernel. It reads and writes integers, and its conversions cost nothing more.
+    pub fn of_quantized(graph: &Graph, quantized: &QuantizedOp) -> Work {
+        let op = graph.node(quantized.op);
+        let mut work = Work::of(op);
+        if work.launches == 0.0 {
+            return work;
+        }
+        work.is_int8 = quantized
+            .operands
+            .iter()
+            .all(|operand| graph.node(operand.value).tensor().is_some_and(|tensor| tensor.dtype.is_8_bit()));
+        work.weight_bytes = 0.0;
+        work.value_bytes = bytes(graph.node(quantized.result)) as f64;
+        let operands = quantized.operands.iter().chain(&quantized.bias).chain(&quantized.residual);
+        for (position, operand) in operands.enumerate() {
+            let stored = graph.node(operand.value);
+            let share_read =
+                if op.is("aten.embedding") && position == 0 { elements(op) / elements(stored).max(1.0) } else { 1.0 };
+            *if is_weight(stored) { &mut work.weight_bytes } else { &mut work.value_bytes } +=
+                share_read * operand_bytes(graph, operand);
+        }
+        work
+    }
+}
+
+fn elements(node: NodeView<'_>) -> f64 {
+    node.tensor().map_or(0.0, |tensor| tensor.numel().typical() as f64)
+}
+
+/// A dynamic operand is read as floats. A weight counts with its scales, and int4 as two to a byte.
+fn operand_bytes(graph: &Graph, operand: &Operand) -> f64 {
+    let stored = graph.node(operand.value);
+    let Some(scheme) = &operand.scheme else { return bytes(stored) as f64 };
+    match &scheme.parameters {
+        Parameters::Dynamic { choice: Some(choice), .. } => bytes(graph.node(choice.source)) as f64,
+        Parameters::Static { scales, .. } if is_weight(stored) => {
+            let is_int4 = scheme.range.end().abs_diff(*scheme.range.start()) < 16;
+            let integers = if is_int4 { elements(stored) / 2.0 } else { bytes(stored) as f64 };
+            integers + scales.tensor_type().bytes().typical() as f64
+        }
+        _ => bytes(stored) as f64,
     }
 }
 
@@ -64,6 +110,9 @@ pub struct DeviceProfile {
     /// The same in 16-bit floats, if that differs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub half_gflops: Option<f64>,
+    /// The same in 8-bit integers, if it has kernels for quantized ops.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub int8_gops: Option<f64>,
     /// The bandwidth of its main memory, in GB/s.
     pub memory_gbps: f64,
     /// The bandwidth at which one kernel's results reach the next, if a cache makes that higher.
@@ -111,10 +160,16 @@ impl DeviceProfile {
             serde_json::from_str(text).map_err(|error| format!("not a profile: {error}"))?;
         profile.backend = profile.backend.trim().to_owned();
         let links = || profile.host_link.iter().chain(&profile.peer_link);
-        let mut rates = [Some(profile.gflops), profile.half_gflops, Some(profile.memory_gbps), profile.cache_gbps]
-            .into_iter()
-            .flatten()
-            .chain(links().map(|link| link.gbps));
+        let mut rates = [
+            Some(profile.gflops),
+            profile.half_gflops,
+            profile.int8_gops,
+            Some(profile.memory_gbps),
+            profile.cache_gbps,
+        ]
+        .into_iter()
+        .flatten()
+        .chain(links().map(|link| link.gbps));
         let mut amounts = links().map(|link| link.latency_us).chain([profile.launch_us]).chain(profile.memory_mb);
         if rates.all(|rate| (1e-9..1e12).contains(&rate)) && amounts.all(|amount| (0.0..1e12).contains(&amount)) {
             return Ok(profile);
@@ -125,7 +180,8 @@ impl DeviceProfile {
 
     /// The predicted time for some work.
     pub fn seconds(&self, work: Work) -> f64 {
-        let arithmetic = work.flops / self.half_gflops.filter(|_| work.is_half).unwrap_or(self.gflops);
+        let float_rate = self.half_gflops.filter(|_| work.is_half).unwrap_or(self.gflops);
+        let arithmetic = work.flops / self.int8_gops.filter(|_| work.is_int8).unwrap_or(float_rate);
         let traffic =
             work.weight_bytes / self.memory_gbps + work.value_bytes / self.cache_gbps.unwrap_or(self.memory_gbps);
         arithmetic.max(traffic) * 1e-9 + work.launches * self.launch_us * 1e-6

@@ -7,6 +7,7 @@ use depute_ir::{Graph, NodeView, passes, rewrite};
 use hashbrown::{HashMap, HashSet};
 
 use crate::partition::{Partition, Turn, partition, takes_whole};
+use crate::ties::Ties;
 use crate::{GraphView, Reason, Result};
 
 pub(crate) struct Settled {
@@ -18,7 +19,7 @@ pub(crate) struct Settled {
 }
 
 /// For each part, the name of the node of the original graph that it came from.
-type Roots = HashMap<Arc<str>, Arc<str>>;
+pub(crate) type Roots = HashMap<Arc<str>, Arc<str>>;
 
 /// An op is put back whole, for a later backend, unless all its parts are taken or one that computes is.
 pub(crate) fn settle(view: GraphView<'_>, request: &Turn<'_>, allowed: Option<usize>) -> Result<Settled> {
@@ -53,20 +54,24 @@ fn expand_declined(
     let mut graph: Option<Graph> = None;
     let mut roots = Roots::new();
     let mut expanded = Vec::new();
+    let whole_ties = Ties::of(original.graph);
+    let mut ties_of_parts = None;
     loop {
         let view = GraphView { graph: graph.as_ref().unwrap_or(original.graph), ..original };
-        let partition = partition(view, request, allowed)?;
+        let ties = ties_of_parts.as_ref().unwrap_or(&whole_ties);
+        let partition = partition(view, ties, request, allowed)?;
         let root_of = |node: NodeView<'_>| roots.get(&node.name).unwrap_or(&node.name).clone();
         let is_declined = |node: &NodeView<'_>| {
             let is_composite = node.op().is_some_and(|op| op.is_composite());
             is_composite
                 && matches!(partition.reasons[node.id().index()], Some(Reason::Declined(_)))
+                && !partition.judged_whole.contains(&node.id())
                 && !kept_whole.contains(&root_of(*node))
         };
         let mut declined: HashSet<_> = view.graph.nodes().filter(is_declined).map(NodeView::id).collect();
         for later in request.later {
             if !declined.is_empty() {
-                takes_whole(view, *later)?.iter().for_each(|id| _ = declined.remove(id));
+                takes_whole(view, ties, *later)?.iter().for_each(|id| _ = declined.remove(id));
             }
         }
         if declined.is_empty() {
@@ -86,6 +91,8 @@ fn expand_declined(
             Ok::<_, depute_ir::Error>(())
         })?;
         roots = parts.nodes().zip(new_roots).filter_map(|(node, root)| Some((node.name.clone(), root?))).collect();
-        graph = Some(passes::remove_dead_calls(parts));
+        let parts = passes::remove_dead_calls(parts);
+        ties_of_parts = Some(whole_ties.among_parts(original.graph, &parts, &roots));
+        graph = Some(parts);
     }
 }

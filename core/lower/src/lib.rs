@@ -2,14 +2,16 @@
 //! compiles.
 //!
 //! ```text
-//! partition -> form regions -> review -> outline and compile -> export pass -> verify
+//! canonicalize -> partition -> form regions -> review -> outline and compile -> export pass -> verify
 //! ```
 //!
 //! A delegate call and its getitems have no source_fn, module stack or stack trace. They are also never offered to a
 //! partitioner, and tagging one is an error. So no later call can take an earlier delegate, whatever it claims.
 
 mod blockers;
+mod claims;
 mod components;
+mod copies;
 mod cost;
 mod error;
 mod late;
@@ -22,7 +24,9 @@ mod report;
 mod sharing;
 mod split;
 mod tags;
+mod ties;
 mod to_backend;
+mod units;
 mod view;
 
 pub use cost::{DeviceProfile, Link, Work};
@@ -31,7 +35,7 @@ use error::Result;
 #[allow(deprecated, reason = "release 1 exported it")]
 pub use outline::isolate;
 pub use plugin::{Backend, Declined, Partitioner, PluginError, Settings};
-pub use report::{Blocker, LeftNode, Reason, RegionReport, Report};
+pub use report::{Blocker, FloatNode, LeftNode, Reason, RegionReport, Report};
 pub use split::{split_module, with_regions_as_pieces};
 pub use tags::Tags;
 pub use to_backend::{Lowered, Mode, to_backend, to_backends};
@@ -43,4 +47,5 @@ pub use {
     outline::{Excerpt, excerpt},
     regions::levels,
     to_backend::draft,
+    units::CompileUnit,
 };

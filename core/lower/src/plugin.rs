@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use depute_ir::{Compiled, NodeView, Options, Program};
+use depute_ir::quantization::QuantizedOp;
+use depute_ir::{Compiled, Graph, NodeView, Options, Program};
 
 use crate::{DeviceProfile, GraphView, RegionView, Tags, Work};
 
@@ -33,6 +34,12 @@ pub trait Backend: Send + Sync {
 
     /// Whether this call can be compiled. It should read metadata, never weights.
     fn supports(&self, node: NodeView<'_>) -> Result<(), Declined>;
+
+    /// Whether a quantized op can be compiled as a whole. With `None`, [`supports`](Self::supports) is asked about each
+    /// of its nodes, and must accept them all.
+    fn supports_quantized(&self, _graph: &Graph, _op: &QuantizedOp) -> Option<Result<(), Declined>> {
+        None
+    }
 
     /// Compiles a region. Its weights are constants of `region`; its inputs and outputs must keep their order.
     ///

@@ -19,6 +19,8 @@ pub struct Report {
     pub blockers: Vec<Blocker>,
     /// Every call that was offered and stayed where it was.
     pub left: Vec<LeftNode>,
+    /// In a quantized model, the ops that cannot be computed from integers, whoever gets them.
+    pub in_float: Vec<FloatNode>,
     /// The partitioner's [warnings](crate::Partitioner::warnings).
     pub warnings: Vec<String>,
     /// After a dry run, the partitioner's [notes](crate::Partitioner::notes).
@@ -69,6 +71,16 @@ pub struct LeftNode {
     pub origin: Option<Arc<Origin>>,
     /// Why it was left.
     pub reason: Reason,
+}
+
+/// An op of a quantized model that stays in floats.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct FloatNode {
+    /// The node's [path](crate::GraphView::path_of).
+    pub name: String,
+    /// Why.
+    pub reason: &'static str,
 }
 
 /// Why a backend did not get a node.

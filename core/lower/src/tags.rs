@@ -3,11 +3,16 @@ use depute_ir::NodeId;
 use crate::{Declined, Reason};
 
 /// A partitioner's choices for one graph. A refusal outweighs any claim, and takes the node's groups with it.
+///
+/// A [quantized op](depute_ir::quantization::QuantizedOp) is a group, which is claimed by claiming its float op.
 #[derive(Clone, Debug, Default)]
 pub struct Tags {
     pub(crate) singles: Vec<NodeId>,
     pub(crate) groups: Vec<Group>,
     pub(crate) refusals: Vec<(NodeId, Reason)>,
+    /// The single claims that have become groups of one.
+    pub(crate) kept_apart: Vec<NodeId>,
+    pub(crate) passed_over: Vec<(NodeId, Reason)>,
 }
 
 #[derive(Clone, Debug)]
@@ -35,6 +40,7 @@ impl Tags {
     /// Turns every claim so far into one that is [alone](Self::claim_alone).
     pub fn keep_apart(&mut self) {
         self.groups.iter_mut().for_each(|group| group.alone = true);
+        self.kept_apart.extend(&self.singles);
         self.groups.extend(self.singles.drain(..).map(|node| Group { nodes: vec![node], alone: true }));
     }
 
@@ -46,6 +52,12 @@ impl Tags {
     /// Keeps a node out because the user does not want it delegated.
     pub fn exclude(&mut self, node: NodeId, why: impl Into<String>) {
         self.refusals.push((node, Reason::NotSelected(why.into())));
+    }
+
+    /// Like [`exclude`](Self::exclude), but the node still goes along with a quantized op that it is tied to.
+    #[doc(hidden)]
+    pub fn pass_over(&mut self, node: NodeId, why: impl Into<String>) {
+        self.passed_over.push((node, Reason::NotSelected(why.into())));
     }
 
     /// Every node that has been asked for, possibly more than once.

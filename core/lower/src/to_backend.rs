@@ -1,15 +1,17 @@
 use std::sync::Arc;
 
+use depute_ir::quantization::{QuantizedOp, canonicalize};
 use depute_ir::{Builder, Compiled, Delegate, DelegatedOp, Draft, Graph, NodeId, NodeView, Program, Rewriter};
 use hashbrown::{HashMap, HashSet};
 
 use crate::late::{self, Settled};
 use crate::outline::{Replacer, extract, outline};
-use crate::partition::{Turn, failure};
+use crate::partition::{Partition, Turn, failure};
 use crate::sharing::SharedWeights;
 use crate::view::Region;
 use crate::{
-    Error, GraphView, LeftNode, Partitioner, PluginError, Reason, RegionReport, RegionView, Report, Result, blockers,
+    CompileUnit, Error, FloatNode, GraphView, LeftNode, Partitioner, PluginError, Reason, RegionReport, RegionView,
+    Report, Result, blockers, copies,
 };
 use depute_ir::guarded;
 
@@ -40,6 +42,8 @@ impl Mode {
 
 /// Delegates what `partitioner` claims, in control-flow bodies too, and leaves earlier delegates as they are.
 ///
+/// The partitioner and the backend see quantized ops in their [canonical](canonicalize) form, and each as one group.
+///
 /// If the backend declines a composite op, it is offered that op's parts. The op stays whole unless one is taken.
 pub fn to_backend(program: &Program, partitioner: &dyn Partitioner) -> Result<Lowered> {
     let (draft, report) = draft(program, partitioner)?;
@@ -59,7 +63,7 @@ pub fn to_backends(program: &Program, partitioners: &[&dyn Partitioner], mode: M
     Ok((program, reports))
 }
 
-/// [`to_backend`] without its last step, the export pass. It shows the new nodes as outlining leaves them.
+/// [`to_backend`] without its last unit, the export pass. It shows the new nodes as outlining leaves them.
 pub fn draft(program: &Program, partitioner: &dyn Partitioner) -> Result<(Draft, Report)> {
     attempt(program, partitioner, &[], Mode::default())
 }
@@ -114,8 +118,13 @@ struct Outlining<'a, 'l> {
 impl Lowering<'_> {
     fn graph(&mut self, original: GraphView<'_>) -> Result<Graph> {
         let allowed = self.request.settings.max_regions.map(|most| most.saturating_sub(self.planned));
-        let Settled { graph, partition, expanded } = late::settle(original, self.request, allowed)?;
-        let view = GraphView { graph: graph.as_ref().unwrap_or(original.graph), ..original };
+        let canonical = canonicalize(original.graph)?;
+        let offered = GraphView { graph: canonical.as_ref().unwrap_or(original.graph), ..original };
+        for (id, reason) in QuantizedOp::left_in_float(offered.graph) {
+            self.report.in_float.push(FloatNode { name: offered.path_of(offered.graph.node(id)), reason });
+        }
+        let Settled { graph, partition, expanded } = late::settle(offered, self.request, allowed)?;
+        let view = GraphView { graph: graph.as_ref().unwrap_or(offered.graph), ..original };
         log::debug!(
             "{}: {} regions in a graph of {} nodes",
             self.report.backend,
@@ -127,6 +136,19 @@ impl Lowering<'_> {
         if self.mode.dry_run {
             self.report.blockers.extend(blockers::of(view.graph, &partition));
         }
+        if canonical.is_some() && partition.regions.is_empty() {
+            // The canonical form is for backends. The reference kernels gain nothing by it.
+            return self.outline(original, partition.without_regions(view.graph, original.graph));
+        }
+        let partitioner = self.request.partitioner;
+        let copied = guarded(|| Ok(copies::of_shared_quantizes(view.graph, &partition, partitioner.backend())));
+        match copied.map_err(|cause| failure(partitioner, cause))?? {
+            Some((graph, partition)) => self.outline(GraphView { graph: &graph, ..original }, partition),
+            None => self.outline(view, partition),
+        }
+    }
+
+    fn outline(&mut self, view: GraphView<'_>, partition: Partition) -> Result<Graph> {
         let shared = SharedWeights::of(view.graph, &partition.regions);
         let mut outlining = Outlining { lowering: self, view, reasons: partition.reasons, shared };
         outline(view.graph, &partition.edges, &partition.regions, &mut outlining)
@@ -149,9 +171,9 @@ impl Outlining<'_, '_> {
     fn blame(&mut self, region: &Program, name: &str, cause: PluginError) -> Result<Compiled> {
         let lowering = &mut *self.lowering;
         let view = self.view;
-        let calls = region.graph().nodes().filter(|node| node.as_call().is_some());
-        let mut failing = calls.filter_map(|node| {
-            Some((node, lowering.compile(&crate::excerpt(region, &[node.id()]).ok()?.program).err()?))
+        let mut failing = CompileUnit::all(region.graph()).into_iter().filter_map(|unit| {
+            let cause = lowering.compile(&unit.excerpt(region).ok()?.program).err()?;
+            Some((region.graph().node(unit.op), cause))
         });
         let found: Vec<_> =
             if lowering.mode.skip_uncompilable { failing.collect() } else { failing.next().into_iter().collect() };

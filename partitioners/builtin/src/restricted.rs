@@ -19,6 +19,13 @@ pub struct Restricted<P> {
     one_region_per_match: bool,
 }
 
+enum Exclusion {
+    /// The user has asked to leave the node.
+    Named(String),
+    /// The user has asked for others. It may still be part of a quantized op that is among them.
+    NotChosen(&'static str),
+}
+
 impl<P: Partitioner> Restricted<P> {
     /// `inner`, with no restriction yet.
     pub fn new(inner: P) -> Self {
@@ -93,18 +100,18 @@ impl<P: Partitioner> Restricted<P> {
     }
 
     /// Why a node is kept out. In a control-flow body, it is also in the modules of the `enclosing` ops.
-    fn exclusion(&self, node: NodeView<'_>, enclosing: &[NodeView<'_>]) -> Option<String> {
+    fn exclusion(&self, node: NodeView<'_>, enclosing: &[NodeView<'_>]) -> Option<Exclusion> {
         let op = node.op()?.name();
         let origins = || enclosing.iter().chain([&node]).filter_map(|node| node.origin.as_deref());
         let is_inside = |path: &ModulePath| origins().any(|origin| path.covers(origin));
         if let Some(name) = self.except_ops.iter().find(|name| name.matches(op)) {
-            Some(format!("except_op={}", name.typed))
+            Some(Exclusion::Named(format!("except_op={}", name.typed)))
         } else if let Some(path) = self.except_modules.iter().find(|path| is_inside(path)) {
-            Some(format!("except_module={}", path.typed))
+            Some(Exclusion::Named(format!("except_module={}", path.typed)))
         } else if !self.ops.is_empty() && !self.ops.iter().any(|name| name.matches(op)) {
-            Some("not among the chosen ops".into())
+            Some(Exclusion::NotChosen("not among the chosen ops"))
         } else if !self.modules.is_empty() && !self.modules.iter().any(is_inside) {
-            Some("not in the chosen modules".into())
+            Some(Exclusion::NotChosen("not in the chosen modules"))
         } else {
             // Taking a control-flow op takes all that is in it.
             let within = [enclosing, &node.bodies().take(1).map(|_| node).collect::<Vec<_>>()].concat();
@@ -124,7 +131,11 @@ impl<P: Partitioner> Partitioner for Restricted<P> {
             tags.keep_apart();
         }
         for node in graph.candidates() {
-            self.exclusion(node, graph.enclosing()).into_iter().for_each(|why| tags.exclude(node.id(), why));
+            match self.exclusion(node, graph.enclosing()) {
+                Some(Exclusion::Named(why)) => tags.exclude(node.id(), why),
+                Some(Exclusion::NotChosen(why)) => tags.pass_over(node.id(), why),
+                None => {}
+            }
         }
         Ok(())
     }

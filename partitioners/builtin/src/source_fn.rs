@@ -7,6 +7,9 @@ use hashbrown::{HashMap, HashSet};
 
 use crate::selector::{Origins, unmatched};
 
+/// PyTorch puts this before the bare name of a module whose weight is computed, as those that torchao quantizes are.
+const PARAMETRIZED: &str = "torch.nn.utils.parametrize.Parametrized";
+
 /// Claims each call of the named modules or functions as one indivisible group.
 ///
 /// A name is a class (`torch.nn.Linear`, `nn.Linear`, `LlamaMLP`) or a function (`torch.sin`, `operator.add`,
@@ -130,7 +133,9 @@ impl Matcher {
 
     fn call_of<'a>(&mut self, origin: &'a Origin) -> Option<CallKey<'a>> {
         let is_named = |frame: &ModuleCall| {
-            frame.class.strip_suffix(&self.name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+            let is_own =
+                frame.class.strip_suffix(&self.name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
+            is_own || frame.class.strip_prefix(PARAMETRIZED) == self.name.rsplit('.').next()
         };
         if let Some(depth) = origin.module_stack.iter().position(is_named) {
             return Some(CallKey::Module(&origin.module_stack[..=depth]));

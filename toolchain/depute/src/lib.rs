@@ -45,7 +45,7 @@ pub mod verify;
 
 pub use backends::Backends;
 pub use depute_cpu as cpu;
-pub use depute_ir::{self as ir, Program, Tensor};
+pub use depute_ir::{self as ir, Program, Tensor, quantization};
 pub use depute_runtime as runtime;
 pub use error::Error;
 use error::Result;

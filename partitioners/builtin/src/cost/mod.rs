@@ -6,8 +6,9 @@ mod problem;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use depute_ir::quantization::{QuantizedOp, canonicalize};
 use depute_ir::{Graph, NodeView, Program};
-use depute_lower::{Backend, DeviceProfile, GraphView, Partitioner, PluginError, Tags};
+use depute_lower::{Backend, DeviceProfile, GraphView, Partitioner, PluginError, Tags, Work};
 
 use problem::PlacementProblem;
 pub use problem::Prediction;
@@ -44,7 +45,28 @@ impl Priced {
                 self.profile.seconds(self.backend.work(node))
             }
         };
-        graph.nodes().map(seconds).collect()
+        let mut seconds: Vec<f64> = graph.nodes().map(seconds).collect();
+        for quantized in QuantizedOp::all(graph) {
+            let is_folded = is_folded[quantized.op.index()];
+            quantized.nodes.iter().chain(&quantized.shared_nodes).for_each(|id| seconds[id.index()] = 0.0);
+            if !is_folded {
+                seconds[quantized.op.index()] = self.profile.seconds(Work::of_quantized(graph, &quantized));
+            }
+        }
+        seconds
+    }
+
+    /// For each node, whether the backend can run it. It can run all the nodes of a quantized op, or none.
+    pub(crate) fn supported(&self, graph: &Graph) -> Vec<bool> {
+        let is_supported = |node: NodeView<'_>| node.op().is_some() && self.backend.supports(node).is_ok();
+        let mut supported: Vec<bool> = graph.nodes().map(is_supported).collect();
+        for quantized in QuantizedOp::all(graph) {
+            let verdict = self.backend.supports_quantized(graph, &quantized).map(|verdict| verdict.is_ok());
+            let is_whole = verdict.unwrap_or_else(|| quantized.nodes.iter().all(|id| supported[id.index()]));
+            quantized.nodes.iter().for_each(|id| supported[id.index()] = is_whole);
+            quantized.shared_nodes.iter().for_each(|id| supported[id.index()] |= verdict == Some(true));
+        }
+        supported
     }
 }
 
@@ -120,10 +142,12 @@ impl Partitioner for CostPartitioner {
     }
 
     fn notes(&self, program: &Program) -> Vec<String> {
-        let problem = PlacementProblem::new(program.graph(), &self.device, &self.host, self.budget());
+        let canonical = canonicalize(program.graph()).ok().flatten();
+        let graph = canonical.as_ref().unwrap_or(program.graph());
+        let problem = PlacementProblem::new(graph, &self.device, &self.host, self.budget());
         let [device, host] = self.names();
         let chosen = problem.predict(&cut::cheapest(&problem));
-        let alone = problem.predict(&vec![false; program.graph().node_count()]);
+        let alone = problem.predict(&vec![false; graph.node_count()]);
         let [total, there, transfers, here, alone] =
             [chosen.total(), chosen.device, chosen.transfers, chosen.host, alone.total()].map(duration);
         vec![format!(

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use depute_ir::quantization::QuantizedOp;
 use depute_ir::{Graph, NodeId, NodeKind, NodeView};
 
 use super::Priced;
@@ -57,12 +58,11 @@ impl PlacementProblem {
         let mut on_host = host.seconds_by_node(graph);
         let mut on_device = device.seconds_by_node(graph);
         let mut ends: Vec<Vec<usize>> = graph.nodes().map(|node| vec![node.producer().id().index()]).collect();
+        let device_supports = device.supported(graph);
         for node in graph.nodes() {
-            let is_supported =
-                |on: &Priced| node.op().is_some() && node.defines().is_empty() && on.backend.supports(node).is_ok();
-            if !is_supported(device) || node.bodies().next().is_some() {
+            if !device_supports[node.id().index()] || !node.defines().is_empty() || node.bodies().next().is_some() {
                 on_device[node.id().index()] = f64::INFINITY;
-            } else if node.op().is_some_and(|op| op.is_opaque()) && !is_supported(host) {
+            } else if node.op().is_some_and(|op| op.is_opaque()) && host.backend.supports(node).is_err() {
                 on_host[node.id().index()] = NO_KERNEL;
             }
             let reads = node.operands().into_iter().filter(|_| !matches!(node.kind, NodeKind::GetItem { .. }));
@@ -96,6 +96,10 @@ impl PlacementProblem {
                 held.push(Held { users: ends.clone(), bytes });
             }
             flows.extend((ends.len() > 1).then(|| Flow { ends, seconds: device.profile.transfer_seconds(bytes) }));
+        }
+        // No transfer is worth taking a quantized op apart.
+        for quantized in QuantizedOp::all(graph) {
+            flows.push(Flow { ends: quantized.nodes.iter().map(|id| id.index()).collect(), seconds: f64::INFINITY });
         }
         on_host.push(0.0);
         on_device.push(f64::INFINITY);

@@ -108,6 +108,8 @@ fn measure(backends: &Backends, threads: usize) -> Result<DeviceProfile> {
         rounded(memory_gbps / 1e9),
         rounded(seconds([4, 16], 1000, three_small_kernels)? / 3.0 * 1e6),
     );
+    // Not measured: a vector holds four times as many 8-bit integers as f32.
+    profile.int8_gops = Some(4.0 * profile.gflops);
     profile.cache_gbps = Some(rounded(2.0 * 4.0 * 512.0 * 256.0 / seconds([512, 256], 20, norm)? / 1e9));
     profile.source = format!(
         "measured by `depute backends` with {} on {}",

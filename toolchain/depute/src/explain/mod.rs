@@ -51,6 +51,7 @@ pub struct ExplainedNode {
     pub module: Option<String>,
     pub source: Option<String>,
     pub reasons: Vec<ExplainedReason>,
+    pub in_float: Option<&'static str>,
 }
 
 /// Why one backend did not get a call.
@@ -104,6 +105,10 @@ impl Explanation {
             explanation.notes.extend_from_slice(&report.notes);
         }
         explanation.add(program.graph(), "", &mut reasons);
+        // Only the first call saw the whole model.
+        let in_float = reports.iter().take(1).flat_map(|report| &report.in_float);
+        let in_float: HashMap<&str, _> = in_float.map(|node| (&*node.name, node.reason)).collect();
+        explanation.nodes.iter_mut().for_each(|node| node.in_float = in_float.get(&*node.name).copied());
         explanation
     }
 
@@ -111,6 +116,7 @@ impl Explanation {
         for node in graph.nodes() {
             let mut explained = |name: &str, op: &str, origin: Option<&Origin>| ExplainedNode {
                 reasons: reasons.remove(&*format!("{path}{name}")).unwrap_or_default(),
+                in_float: None,
                 name: format!("{path}{name}"),
                 op: op.to_owned(),
                 delegate: node.as_delegate().map(|delegate| delegate.name.clone()),

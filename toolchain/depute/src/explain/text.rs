@@ -29,6 +29,7 @@ impl fmt::Display for Explanation {
         for (heading, lines) in [
             ("left", left_lines(&left)),
             ("passed over", passed_over(self)),
+            ("in float", in_float(self)),
             ("blockers", blocker_lines(self)),
             ("notes", self.notes.clone()),
         ] {
@@ -59,10 +60,7 @@ pub(super) fn left_lines(left: &[&ExplainedNode]) -> Vec<String> {
         lines.push(format!("{} x {op} ({why})", nodes.len()));
         let mut places = BTreeMap::<_, Vec<&str>>::new();
         for node in nodes {
-            places
-                .entry(node.source.as_deref())
-                .or_default()
-                .push(node.module.as_deref().filter(|path| !path.is_empty()).unwrap_or(&node.name));
+            places.entry(node.source.as_deref()).or_default().push(place_of(node));
         }
         for (source, mut modules) in places.into_iter().take(MOST_PLACES) {
             modules.dedup();
@@ -86,6 +84,23 @@ fn passed_over(explanation: &Explanation) -> Vec<String> {
     groups.sort_by_key(|(_, nodes)| std::cmp::Reverse(nodes.len()));
     let lines = groups.into_iter().take(MOST_BLOCKERS);
     lines.map(|(reason, nodes)| format!("{} ({}: {})", abridged(nodes, 2), reason.backend, reason.message)).collect()
+}
+
+/// The ops of a quantized model that cannot be computed from integers, by op and reason.
+fn in_float(explanation: &Explanation) -> Vec<String> {
+    let mut groups = BTreeMap::<_, Vec<&str>>::new();
+    for node in &explanation.nodes {
+        if let Some(reason) = node.in_float {
+            groups.entry((&node.op, reason)).or_default().push(place_of(node));
+        }
+    }
+    let lines = groups.into_iter();
+    lines.map(|((op, reason), places)| format!("{} x {op} ({reason}): {}", places.len(), abridged(places, 2))).collect()
+}
+
+/// Its module, or else its name.
+fn place_of(node: &ExplainedNode) -> &str {
+    node.module.as_deref().filter(|path| !path.is_empty()).unwrap_or(&node.name)
 }
 
 /// Only the ops that no backend got.
