@@ -124,7 +124,8 @@ class Program:
     def verify(self, *args: Any, **kwargs: Any) -> None:
         """Compares one call in a new session with the export in eager PyTorch. The arguments are left as they are.
 
-        On a difference it raises `CheckError`, with the first op in each delegate that is wrong.
+        On a difference it raises `CheckError`, with the first op in each delegate that is wrong. A quantized or
+        lossy program may have the noise that `depute verify` allows.
         """
         import torch
         from torch.utils import _pytree as pytree
@@ -164,7 +165,18 @@ class Program:
         differences = _native.differences(inputs, actual, expected, eager_if_accepted)
         if problems := [f"output {at} {difference}" for at, difference in enumerate(differences) if difference]:
             culprits = self._culprits(*arguments(inputs))
-            raise CheckError("\n  ".join(["the results differ from PyTorch's:", *problems, *culprits]))
+            if culprits or not self._is_within_noise(*arguments(inputs), actual, expected):
+                raise CheckError("\n  ".join(["the results differ from PyTorch's:", *problems, *culprits]))
+
+    def _is_within_noise(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], actual: list[Array], expected: list[Array]
+    ) -> bool:
+        inputs = [to_array(operand) for operand in self._interface.operands(args, kwargs)]
+        lineage = self._lineage
+        try:
+            return self._planned().is_within_noise(lineage.source, inputs, actual, expected, lineage.backends)
+        except DeputeError:
+            return False
 
     def _culprits(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[str]:
         inputs = [to_array(operand) for operand in self._interface.operands(args, kwargs)]

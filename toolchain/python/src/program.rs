@@ -140,6 +140,28 @@ impl Program {
             .collect())
     }
 
+    /// Whether quantization or lossy options explain how this lowering of `source` differs from PyTorch.
+    fn is_within_noise(
+        &self,
+        source: PyRef<'_, Self>,
+        inputs: Vec<Bound<'_, PyAny>>,
+        actual: Vec<Bound<'_, PyAny>>,
+        expected: Vec<Bound<'_, PyAny>>,
+        backends: Vec<Bound<'_, PyAny>>,
+    ) -> PyResult<bool> {
+        let py = source.py();
+        let source = source.program.clone();
+        let backends = backends_with(py, &backends)?;
+        let copy = |array: &Bound<'_, PyAny>| depute::Tensor::copy_of(Lent::new(array)?.tensor()).map_err(exception);
+        let actual = actual.iter().map(copy).collect::<PyResult<Vec<_>>>()?;
+        let expected = expected.iter().map(copy).collect::<PyResult<Vec<_>>>()?;
+        let lent = inputs.iter().map(Lent::new).collect::<PyResult<Vec<_>>>()?;
+        detached(py, || {
+            let inputs: Vec<_> = lent.iter().map(Lent::tensor).collect();
+            depute::verify::is_within_noise(&source, &self.reports, &backends, &inputs, &actual, &expected)
+        })
+    }
+
     fn unknown_ops(&self) -> BTreeSet<&str> {
         let mut names = BTreeSet::new();
         self.program.graph().walk(&mut |node| names.extend(node.op().filter(|op| op.is_opaque()).map(|op| op.name())));

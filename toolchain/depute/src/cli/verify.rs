@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use depute_ir::{Storage, Tensor};
 use depute_lower::Mode;
 use depute_runtime::artifact;
+use serde_json::json;
 
 use super::progress::Progress;
 use super::routing::Routing;
@@ -21,6 +22,9 @@ pub(super) struct Verify {
     /// The inputs, by placeholder name [default: generated ones]
     #[arg(short, long, value_name = "IN")]
     input: Option<PathBuf>,
+    /// Print the verdicts and each layer's signal-to-noise ratio as JSON
+    #[arg(long)]
+    json: bool,
 }
 
 impl Verify {
@@ -45,6 +49,9 @@ impl Verify {
         };
         if !program.graph().delegates().is_empty() {
             backends.runtime().load(&program)?.session()?.run(&inputs)?;
+            if self.json {
+                return super::print_json(out, &json!({"delegates": []}));
+            }
             return Ok(writeln!(
                 out,
                 "the artifact is intact and runs; verify its .pt2 to compare its delegates with the reference"
@@ -54,6 +61,11 @@ impl Verify {
         let verdicts = verify::delegates(&planned, &reports, backends, &inputs)?;
         drop(progress);
 
+        if self.json {
+            super::print_json(out, &json!({"delegates": verdicts}))?;
+        } else {
+            verdicts.iter().try_for_each(|verdict| print_layers(verdict, out))?;
+        }
         let wrong = verdicts.iter().filter_map(|verdict| {
             Some(format!("{} ({}): {}", verdict.delegate, verdict.backend, verdict.mismatch.as_ref()?))
         });
@@ -61,6 +73,9 @@ impl Verify {
         let unreached = verdicts.iter().filter(|verdict| verdict.calls == 0).count();
         if !wrong.is_empty() {
             return Err(Error::Check(listing("delegates differ from the reference kernels", wrong)));
+        }
+        if self.json {
+            return Ok(());
         }
         writeln!(
             out,
@@ -72,4 +87,18 @@ impl Verify {
         }
         Ok(())
     }
+}
+
+fn print_layers(verdict: &verify::Verdict, out: &mut dyn Write) -> std::io::Result<()> {
+    if verdict.layers.is_empty() {
+        return Ok(());
+    }
+    let ratio = |db: f64| if db == f64::INFINITY { "exact".to_owned() } else { format!("{db:.1} dB") };
+    let promise = verdict.promised_db.map(|db| format!(", of at least {}", ratio(db))).unwrap_or_default();
+    writeln!(out, "{} ({}), signal-to-noise ratio of each layer alone{promise}:", verdict.delegate, verdict.backend)?;
+    for layer in &verdict.layers {
+        let place = layer.module.as_deref().filter(|path| !path.is_empty()).unwrap_or(&layer.name);
+        writeln!(out, "{:>10}  {place} ({})", ratio(layer.snr_db), layer.op)?;
+    }
+    writeln!(out, "{:>10}  all together", ratio(verdict.snr_db))
 }

@@ -31,6 +31,11 @@ impl Precision {
     }
 }
 
+/// The gap between 1 and the next float, and zero for integers.
+pub(super) fn epsilon(dtype: DType) -> f64 {
+    Precision::of(dtype).map_or(0.0, |precision| precision.epsilon)
+}
+
 /// The first way in which `actual` is not `expected` to within its dtype's tolerance, which is 2e-4 for f32.
 ///
 /// That is relative to the element plus the tensor's scale. The scale is its median size or, if that is less, a

@@ -2,27 +2,31 @@
 
 mod compare;
 mod inputs;
+mod noise;
 mod region;
+mod rounding;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use depute_ir::{Delegate, Program, Sizes, Tensor, TensorMut, TensorRef};
+use depute_ir::{Delegate, NodeView, Program, Sizes, Tensor, TensorMut, TensorRef};
 use depute_lower::Report;
 use depute_runtime::{BackendError, Context, Executable, Loader, Prepared};
+use serde::Serialize;
 
 use crate::{Backends, Result};
 pub use compare::difference;
 #[doc(hidden)]
 pub use compare::differences;
 pub use inputs::generated_inputs;
-use region::RegionCheck;
+use noise::{Liberties, snr_db};
+use region::{Findings, RegionCheck};
 
 /// A delegate in a loop is compared on its first few calls only.
 const MOST_CALLS: usize = 3;
 
 /// How one delegate compared.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Verdict {
     /// The delegate's name.
@@ -33,12 +37,53 @@ pub struct Verdict {
     pub calls: usize,
     /// What was wrong, and at which op and source line.
     pub mismatch: Option<String>,
+    /// The signal-to-noise ratio of its worst result, in dB. It is infinite if all are exact.
+    pub snr_db: f64,
+    /// The ratio that its backend [promises](depute_lower::Backend::least_snr_db) for each layer.
+    pub promised_db: Option<f64>,
+    /// Its quantized ops and, if there is a promise, its products.
+    pub layers: Vec<Layer>,
+}
+
+/// How one op of a delegate compared, when it was given the reference's values.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Layer {
+    /// The node's name.
+    pub name: String,
+    /// Its op.
+    pub op: String,
+    /// The path of its module.
+    pub module: Option<String>,
+    /// The signal-to-noise ratio of its result in the worst call, in dB. It is infinite if that is exact.
+    pub snr_db: f64,
+}
+
+impl Layer {
+    fn new(node: NodeView<'_>, snr_db: f64) -> Layer {
+        let op = node.op().map_or("", |op| op.name()).to_owned();
+        let module = node.origin.as_ref().and_then(|origin| origin.module()).map(str::to_owned);
+        Layer { name: node.name.to_string(), op, module, snr_db }
+    }
+}
+
+impl Verdict {
+    fn add(&mut self, mut findings: Findings) {
+        for (layer, earlier) in findings.layers.iter_mut().zip(&self.layers) {
+            layer.snr_db = layer.snr_db.min(earlier.snr_db);
+        }
+        self.calls += 1;
+        self.mismatch = findings.mismatch;
+        self.snr_db = self.snr_db.min(findings.snr_db);
+        self.layers = findings.layers;
+    }
 }
 
 /// Runs `planned`, which a [dry run](depute_lower::Mode::DRY_RUN) with these `reports` gave, on the reference kernels.
 ///
 /// Each region is also compiled, and run on the same values. So an error is found where it is made, and does not
-/// spread. Results are compared as [`difference`] does, with an allowance for terms that cancel.
+/// spread. Results are compared as [`difference`] does, with an allowance for terms that cancel, for quantized values
+/// that may round either way, and for the loss that a backend has promised to keep within.
 pub fn delegates(
     planned: &Program,
     reports: &[Report],
@@ -49,10 +94,17 @@ pub fn delegates(
     let mut checks = Vec::new();
     for report in reports {
         for region in &report.regions {
-            let verdict =
-                Verdict { delegate: region.name.clone(), backend: report.backend.clone(), calls: 0, mismatch: None };
             let check =
                 RegionCheck::new(&region.program, backends.get(&report.backend)?, &report.options, backends.runtime())?;
+            let verdict = Verdict {
+                delegate: region.name.clone(),
+                backend: report.backend.clone(),
+                calls: 0,
+                mismatch: None,
+                snr_db: f64::INFINITY,
+                promised_db: check.promised_db,
+                layers: Vec::new(),
+            };
             checks.push(Checked(Arc::new((check, Mutex::new(verdict)))));
         }
     }
@@ -69,6 +121,35 @@ pub fn delegates(
     }
     runtime.load(planned)?.session()?.run(inputs)?;
     Ok(checks.iter().map(|checked| checked.verdict().clone()).collect())
+}
+
+/// Whether results that differ from another implementation's are explained by values that may round either way, or
+/// by the loss that the backends of `reports` have promised. `source` is the program before it was lowered.
+#[doc(hidden)]
+pub fn is_within_noise(
+    source: &Program,
+    reports: &[Report],
+    backends: &Backends,
+    inputs: &[TensorRef<'_>],
+    actual: &[Tensor],
+    expected: &[Tensor],
+) -> Result<bool> {
+    let promises =
+        reports.iter().filter_map(|report| backends.get(&report.backend).ok()?.least_snr_db(&report.options));
+    let liberties = Liberties::of(source.graph(), promises.reduce(f64::min));
+    if !liberties.reach(source.graph()).contains(&true) || actual.len() != source.graph().outputs().len() {
+        return Ok(false);
+    }
+    let run = |program: &Program| Ok(backends.runtime().load(program)?.session()?.run(inputs)?.to_tensors()?);
+    let least_db = liberties.least_db(source, &run(source)?, run)?;
+    for ((actual, expected), least) in actual.iter().zip(expected).zip(least_db) {
+        let is_alike = actual.tensor_type() == expected.tensor_type();
+        let is_quiet = is_alike && least.is_some_and(|least| snr_db(actual, expected, 0.0) >= least);
+        if !is_quiet && difference(actual.as_ref()?, expected.as_ref()?).is_some() {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 #[derive(Clone)]
@@ -116,8 +197,7 @@ impl Prepared for SizedCheck {
         let inputs = inputs.iter().map(|input| Tensor::copy_of(*input)).collect::<Result<Vec<_>, _>>()?;
         let expected = check.reference(&self.1, &inputs)?;
         if verdict.calls < MOST_CALLS && verdict.mismatch.is_none() {
-            verdict.calls += 1;
-            verdict.mismatch = check.mismatch(&self.1, &inputs, &expected)?;
+            verdict.add(check.compare(&self.1, &inputs, &expected)?);
         }
         for (output, tensor) in outputs.iter_mut().zip(&expected) {
             output.bytes.copy_from_slice(tensor.as_ref()?.bytes);

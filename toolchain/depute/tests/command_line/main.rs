@@ -167,3 +167,15 @@ fn explain_verify_and_profile() {
     folder.put("out", &damaged);
     assert!(folder.depute("verify out").1.contains("the weights do not match their checksum"));
 }
+
+#[test]
+fn verify_gives_the_ratio_of_each_quantized_layer() {
+    let folder = Folder(tempfile::tempdir().unwrap());
+    folder.put("model.pt2", depute_tests::quantized_case("tiny-linear").files["model.pt2"].bytes().unwrap());
+    let text = folder.ok("verify model.pt2");
+    assert!(text.contains("  layers.0.0 (aten.linear.default)\n") && text.ends_with("with no mismatch\n"), "{text}");
+    let report: Value = serde_json::from_str(&folder.ok("verify model.pt2 --json")).unwrap();
+    let layers = report["delegates"][0]["layers"].as_array().unwrap();
+    assert_eq!(layers.iter().map(|layer| &layer["op"]).collect::<Vec<_>>(), [&json!("aten.linear.default"); 2]);
+    assert!(layers.iter().all(|layer| layer["snr_db"].as_f64().is_none_or(|db| db > 45.0)), "{report}");
+}
