@@ -11,7 +11,7 @@ use super::{CudaPlanner, SymbolicTensor};
 
 /// The position that an element of `index` stands for in a dim of `size`. If it is out of range, the kernel does
 /// `skip`.
-fn position(
+pub fn position(
     kernel: &mut KernelText,
     index: &SymbolicTensor,
     at: &[String],

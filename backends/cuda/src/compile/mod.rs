@@ -14,6 +14,7 @@ mod products;
 mod rows;
 mod scalar;
 mod value;
+mod weights;
 
 use depute_fusion::{AttentionOp, FusedOp, KernelSet, LoopOp, NormOp, optimize, overwrites};
 use depute_ir::ops::{Args, Indexing, Kind};
@@ -25,6 +26,7 @@ pub use backend::CudaBackend;
 use planner::CudaPlanner;
 use products::{GemmOp, ImplicitGemmOp};
 use value::SymbolicTensor;
+use weights::DequantizeOp;
 
 struct CudaKernelSet;
 
@@ -44,7 +46,8 @@ impl KernelSet for CudaKernelSet {
 }
 
 fn region(region: &Program, allows_tf32: bool) -> crate::Result<Compiled> {
-    let graph = optimize(region.graph(), &CudaKernelSet)?;
+    let with_small_weights = weights::select(region.graph())?;
+    let graph = optimize(with_small_weights.as_ref().unwrap_or(region.graph()), &CudaKernelSet)?;
     let overwrites = overwrites(&graph);
     let mut planner = CudaPlanner::new(&graph, &overwrites, allows_tf32);
     region.graph().nodes().for_each(|node| planner.check_later(node));
@@ -77,6 +80,7 @@ fn lowering(args: &Args<'_>) -> Option<Lowering> {
         _ if args.op().is(AttentionOp::NAME) => attention::attention,
         _ if args.op().is(GemmOp::NAME) => products::matmul,
         _ if args.op().is(ImplicitGemmOp::NAME) => products::convolution,
+        _ if args.op().is(DequantizeOp::NAME) => weights::dequantize,
         "aten.cat" => pointwise::cat,
         "aten.arange" => pointwise::arange,
         "aten._assert_async" | "aten._assert_scalar" => pointwise::assertion,
