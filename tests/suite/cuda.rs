@@ -7,7 +7,7 @@ use depute::cuda::{CudaBackend, CudaLoader};
 use depute::ir::{Builder, DType, Delegate, Draft, Storage, Strided};
 use depute::runtime::{Loader, Session, artifact};
 use depute::{Backends, Program, Tensor, verify};
-use depute_tests::{Case, case, cases, lower, reloaded, run};
+use depute_tests::{Case, case, cases, lower, quantized, quantized_case, reloaded, run};
 use once_cell::sync::Lazy;
 
 use crate::standin::{StandIn, standin};
@@ -33,6 +33,8 @@ fn batches(programs: impl Iterator<Item = Program>) -> Vec<String> {
 
 static OF_CASES: Lazy<Vec<String>> =
     Lazy::new(|| batches(cases().iter().flat_map(|case| ROUTES.map(|targets| lower(&case.program(), targets)))));
+static OF_QUANTIZED: Lazy<Vec<String>> =
+    Lazy::new(|| batches(quantized().iter().flat_map(|case| ROUTES.map(|targets| lower(&case.program(), targets)))));
 static OF_CORNERS: Lazy<Vec<String>> = Lazy::new(|| batches(corners().map(|case| lower(&case.program(), &["cuda"]))));
 static OF_KIT: Lazy<Vec<String>> =
     Lazy::new(|| batches(depute_conformance::samples().iter().map(|sample| lower(sample, &["cuda"]))));
@@ -106,6 +108,56 @@ fn every_case_gives_pytorchs_answers() {
 }
 
 #[test]
+fn every_quantized_case_gives_pytorchs_answers() {
+    let Some(standin) = standin() else { return };
+    preload(standin, &OF_QUANTIZED);
+    for case in quantized() {
+        for targets in ROUTES {
+            let lowered = reloaded(&lower(&case.program(), targets));
+            assert!(lowered.graph().nodes().all(|node| node.op().is_none()), "{}", case.name);
+            case.check_on(standin.backends().runtime(), 1, &lowered);
+        }
+    }
+}
+
+/// The plan of a case that is one delegate.
+fn plan_of(name: &str) -> Program {
+    let lowered = lower(&quantized_case(name).program(), &["cuda"]);
+    artifact::embedded::read(&lowered.graph().delegates()[0].compiled).unwrap()
+}
+
+#[test]
+fn quantized_weights_stay_small_on_the_device() {
+    for (name, bits) in [("tiny-linear", 8), ("tiny-int8-weights", 8), ("tiny-int4-weights", 4), ("tiny-8da4w-core", 4)]
+    {
+        let program = quantized_case(name).program();
+        let weights = program.graph().nodes().filter_map(|node| node.node().as_constant());
+        let largest = weights.filter(|weight| weight.dtype() == DType::I8).map(|weight| weight.layout().numel()).max();
+        let plan = plan_of(name);
+        let uploaded = plan.graph().nodes().filter(|node| &*node.name != "source");
+        let bytes = uploaded.filter_map(|node| Some(node.as_constant()?.storage().size()));
+        assert_eq!(bytes.max(), largest.map(|count| count * bits / 8), "{name}");
+    }
+}
+
+#[test]
+fn an_embedding_dequantizes_only_the_rows_that_it_picks() {
+    let text = "%table = constant \"table\" [1, -2, 3, 100] : i8[4, 1]  %row = input : i64[1]
+        %floats = quantized_decomposed.dequantize_per_tensor.default(%table, 0.5, 0, -128, 127, i8)
+        %y = aten.embedding.default(%floats, %row)  return (%y)";
+    let (program, _) = lowered(text, &["cuda"]);
+    let plan = artifact::embedded::read(&program.graph().delegates()[0].compiled).unwrap();
+    let mut floats = plan.graph().nodes().filter_map(|node| node.tensor()).filter(|tensor| tensor.dtype == DType::F32);
+    assert!(floats.all(|tensor| tensor.numel() == 1), "{plan}");
+
+    let Some(standin) = standin() else { return };
+    let mut session = session(&standin.backends(), &program);
+    let mut pick = |row: i64| run(&mut session, &[Tensor::from_values(DType::I64, &[1], &[row]).unwrap()]);
+    assert_eq!(pick(3).unwrap()[0].to_vec::<f64>().unwrap(), [50.0]);
+    assert!(pick(4).is_err());
+}
+
+#[test]
 fn the_corners_of_arithmetic_give_pytorchs_answers() {
     let Some(standin) = standin() else { return };
     preload(standin, &OF_CORNERS);
@@ -134,7 +186,7 @@ fn compile_with_nvrtc(standin: &StandIn, sources: &[String], capability: u32) {
 fn every_kernel() -> Vec<String> {
     let zoo = std::env::var_os("DEPUTE_ZOO").into_iter().flat_map(|folder| std::fs::read_dir(folder).unwrap());
     let zoo = batches(zoo.map(|case| lower(&depute::load(case.unwrap().path().join("model.pt2")).unwrap(), &["cuda"])));
-    [&OF_CASES[..], &OF_CORNERS, &OF_KIT, &zoo].concat()
+    [&OF_CASES[..], &OF_QUANTIZED, &OF_CORNERS, &OF_KIT, &zoo].concat()
 }
 
 #[test]

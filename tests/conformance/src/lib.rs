@@ -1,12 +1,13 @@
 //! What a plugin author calls from tests.
 //!
-//! - [`check`] draws samples from the op table and from awkward boundary shapes, and checks that whatever a backend
-//!   claims of them compiles, and gives the reference kernels' results.
+//! - [`check`] draws samples from the op table, quantized ops and awkward boundary shapes, and checks that whatever a
+//!   backend claims of them compiles, and gives the reference kernels' results.
 //! - [`assert_partition!`] compares a partition with its insta snapshot.
 //! - [`Simulator`] is an accelerator with memory of its own, for testing partitioners and tools with no hardware.
 
 mod boundaries;
 mod device;
+mod quantized;
 mod samples;
 mod simulator;
 
@@ -16,6 +17,7 @@ use std::fmt;
 use depute::explain::Explanation;
 use depute::lower::{Mode, to_backends};
 use depute::partitioners::CapabilityPartitioner;
+use depute::quantization::QuantizedOp;
 use depute::{Backends, Partitioner, Program, Tensor, verify};
 pub use device::Transfers;
 #[doc(hidden)]
@@ -33,6 +35,8 @@ pub struct Outcome {
     pub claimed: usize,
     /// The ops that it was checked on.
     pub ops: BTreeSet<String>,
+    /// The kinds of quantized op that it was checked on, such as `dynamic linear`.
+    pub quantized: BTreeSet<&'static str>,
     /// Each failure, with its sample in the text form.
     pub failures: Vec<String>,
 }
@@ -47,34 +51,52 @@ impl Outcome {
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Outcome { samples, claimed, ops, failures } = self;
+        let Outcome { samples, claimed, ops, quantized, failures } = self;
         writeln!(f, "claimed {} ops in {claimed} of {samples} samples; {} failed", ops.len(), failures.len())?;
+        if !quantized.is_empty() {
+            writeln!(f, "quantized: {}", Vec::from_iter(quantized.iter().copied()).join(", "))?;
+        }
         failures.iter().take(10).try_for_each(|failure| writeln!(f, "\n{failure}"))
     }
 }
 
 /// The programs that [`check`] uses. They are the same on every run.
 pub fn samples() -> Vec<Program> {
-    [boundaries::all(), samples::all()].concat()
+    named_samples().map(|(_, program)| program).collect()
+}
+
+/// A quantized one comes with the name of its kind.
+fn named_samples() -> impl Iterator<Item = (Option<&'static str>, Program)> {
+    let floats = boundaries::all().into_iter().chain(samples::all()).map(|program| (None, program));
+    floats.chain(quantized::all().into_iter().map(|(kind, program)| (Some(kind), program)))
 }
 
 /// Checks the backend `name` of `backends`.
 pub fn check(backends: &Backends, name: &str) -> Outcome {
     let mut outcome = Outcome::default();
-    for program in samples() {
+    for (kind, program) in named_samples() {
         outcome.samples += 1;
-        if let Err(problem) = check_one(&program, backends, name, &mut outcome) {
+        if let Err(problem) = check_one(&program, kind, backends, name, &mut outcome) {
             outcome.failures.push(format!("{problem}, in\n{program}"));
         }
     }
     outcome
 }
 
-fn check_one(program: &Program, backends: &Backends, name: &str, outcome: &mut Outcome) -> Result<(), depute::Error> {
+fn check_one(
+    program: &Program,
+    quantized_kind: Option<&'static str>,
+    backends: &Backends,
+    name: &str,
+    outcome: &mut Outcome,
+) -> Result<(), depute::Error> {
     let (planned, reports) = to_backends(program, &[&CapabilityPartitioner::new(backends.get(name)?)], Mode::DRY_RUN)?;
     let delegates = planned.graph().delegates();
     outcome.claimed += usize::from(!delegates.is_empty());
     outcome.ops.extend(delegates.iter().flat_map(|delegate| &delegate.ops).map(|op| op.target.to_string()));
+    let mut regions = reports.iter().flat_map(|report| &report.regions);
+    let has_op = regions.any(|region| !QuantizedOp::all(region.program.graph()).is_empty());
+    outcome.quantized.extend(quantized_kind.filter(|_| has_op));
     let inputs = verify::generated_inputs(program)?;
     let verdicts = verify::delegates(
         &planned,
@@ -112,3 +134,7 @@ macro_rules! assert_partition {
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/plugins.md")]
 struct Tutorial;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/quantized-backends.md")]
+struct QuantizedTutorial;

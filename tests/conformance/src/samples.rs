@@ -16,14 +16,9 @@ pub fn all() -> Vec<Program> {
     for (op, (dtype, count)) in
         Op::all().iter().filter(|op| op.control().is_none()).flat_map(|op| DTYPES.map(|dtype| (op, dtype)))
     {
-        // Seeded by name, so that a new op changes no other's samples.
-        let mut state = op
-            .name()
-            .bytes()
-            .chain(dtype.name().bytes())
-            .fold(1u64, |hash, byte| hash.wrapping_mul(131).wrapping_add(byte.into()));
-        let draws = (0..DRAWS)
-            .filter_map(|_| Draw { state: &mut state, builder: Builder::new(), dtype, shape: &[] }.program(op));
+        let mut dice = Dice::seeded_by(&[op.name(), dtype.name()]);
+        let draws =
+            (0..DRAWS).filter_map(|_| Draw { dice: &mut dice, builder: Builder::new(), dtype, shape: &[] }.program(op));
         samples.extend(draws.filter(runs).take(count));
     }
     samples
@@ -38,8 +33,24 @@ fn runs(program: &Program) -> bool {
     attempt().is_some()
 }
 
+/// Makes the same choices on every run.
+pub struct Dice(u64);
+
+impl Dice {
+    /// Seeded by name, so that a new sample changes no other.
+    pub fn seeded_by(names: &[&str]) -> Dice {
+        let bytes = names.iter().flat_map(|name| name.bytes());
+        Dice(bytes.fold(1, |hash, byte| hash.wrapping_mul(131).wrapping_add(byte.into())))
+    }
+
+    pub fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
+        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        choices[(self.0 >> 33) as usize % choices.len()].clone()
+    }
+}
+
 struct Draw<'a> {
-    state: &'a mut u64,
+    dice: &'a mut Dice,
     builder: Builder,
     dtype: DType,
     /// The first tensor's shape, to which the other arguments are made to relate.
@@ -48,8 +59,7 @@ struct Draw<'a> {
 
 impl Draw<'_> {
     fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
-        *self.state = self.state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        choices[(*self.state >> 33) as usize % choices.len()].clone()
+        self.dice.pick(choices)
     }
 
     fn program(mut self, op: &Op) -> Option<Program> {
