@@ -9,14 +9,19 @@ use crate::{EpilogueLoop, Field, FusedOp, LoopOp};
 /// The last two parameters of each of `products` must be `epilogue` and `extras`. They get the loop's body, whose first
 /// input is the product's own result, and its other operands.
 pub fn attach_epilogues(graph: &Graph, products: &[&Op]) -> Result<Graph> {
+    attach_converting_epilogues(graph, products, &[])
+}
+
+/// As [`attach_epilogues`]. Those of `converting` take a loop whose result has another dtype too.
+pub(crate) fn attach_converting_epilogues(graph: &Graph, products: &[&Op], converting: &[&Op]) -> Result<Graph> {
     let use_counts = graph.use_counts();
     rewrite(graph, |rewriter, node| {
         let Some(fused_loop) = LoopOp::of(node)? else { return rewriter.keep(node).map(drop) };
         let can_take_the_loop = |operand: &NodeView<'_>| {
-            let is_product = products.iter().any(|op| operand.is(op.name()));
-            let types = operand.tensor().zip(node.tensor());
-            let has_its_type = types.is_some_and(|(from, to)| from.shape == to.shape && from.dtype == to.dtype);
-            is_product && has_its_type && use_counts[operand.id().index()] == 1
+            let is_among = |ops: &[&Op]| ops.iter().any(|op| operand.is(op.name()));
+            let Some((from, to)) = operand.tensor().zip(node.tensor()) else { return false };
+            let can_store_it = is_among(converting) || is_among(products) && from.dtype == to.dtype;
+            can_store_it && from.shape == to.shape && use_counts[operand.id().index()] == 1
         };
         let candidates = node.inputs().enumerate().filter(|(_, operand)| can_take_the_loop(operand));
         let Some((position, product)) = candidates.max_by_key(|(_, operand)| operand.id()) else {

@@ -16,7 +16,8 @@ pub struct Expression {
 pub enum Instruction {
     /// A step of an op's formula.
     Step(Step),
-    /// An earlier value after a round trip through a narrower dtype, as it would have in PyTorch's memory.
+    /// An earlier value after a round trip through a narrower dtype, as it would have in PyTorch's memory. The dtype is
+    /// bool, a 16-bit float or an 8-bit integer.
     Narrow(DType, usize),
 }
 
@@ -30,7 +31,8 @@ impl Expression {
         let Some(Ok(Some(formula))) = node.args().map(|args| args.formula()) else { return false };
         let only_converts =
             formula.steps.len() == 1 && (formula.compute != DType::F64 || formula.result != DType::Bool);
-        fits_f32(formula.result) && (fits_f32(formula.compute) || only_converts)
+        let quantizes = only_converts && formula.result.is_8_bit() && formula.compute.arithmetic() == DType::F32;
+        quantizes || fits_f32(formula.result) && (fits_f32(formula.compute) || only_converts)
     }
 
     /// The expression of a loop's body.

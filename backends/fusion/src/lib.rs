@@ -21,6 +21,8 @@ mod loops;
 #[cfg(feature = "compile")]
 mod pipeline;
 #[cfg(feature = "compile")]
+mod quantized;
+#[cfg(feature = "compile")]
 mod recognize;
 #[cfg(feature = "compile")]
 mod simplify;

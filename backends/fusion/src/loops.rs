@@ -4,13 +4,16 @@ use depute_ir::{Graph, NodeId, NodeView, Result, Rewriter, rewrite};
 
 use crate::{Expression, FusedOp, LoopOp, MOST_OPERANDS};
 
-const MOST_CALLS: usize = 16;
+/// Enough for a residual sum with the conversions that a quantized model has around it.
+const MOST_CALLS: usize = 32;
 
 #[derive(Clone, Default)]
 struct LoopGroup {
     /// The last call comes first.
     calls: Vec<NodeId>,
     operands: Vec<NodeId>,
+    /// The values that lead to the earliest quantize inside the group, once there is one.
+    quantized_sources: Option<Vec<NodeId>>,
 }
 
 /// Who reads a value, as far as the graph has been seen from its end.
@@ -71,8 +74,18 @@ impl LoopGroup {
         }
         let shape_of = |node: NodeView<'_>| node.tensor().map(|tensor| tensor.shape.clone());
         let same_shape = self.calls.first().is_none_or(|last| shape_of(node.sibling(*last)) == shape_of(node));
-        let fits = same_shape && operands.len() <= MOST_OPERANDS && self.calls.len() < MOST_CALLS;
+        // Only one product can take the loop as its epilogue. Another had better store bytes than floats for it.
+        let quantizes_inside = !self.calls.is_empty() && node.tensor().is_some_and(|tensor| tensor.dtype.is_8_bit());
+        let leads_to_quantize = self.quantized_sources.as_ref().map(|sources| sources.contains(&node.id()));
+        let starts_second_branch = quantizes_inside && leads_to_quantize == Some(false);
+        let has_room = operands.len() <= MOST_OPERANDS && self.calls.len() < MOST_CALLS;
+        let fits = same_shape && has_room && !starts_second_branch;
         if fits {
+            if quantizes_inside {
+                self.quantized_sources = Some(node.operands().to_vec());
+            } else if leads_to_quantize == Some(true) {
+                self.quantized_sources.get_or_insert_default().extend(node.operands());
+            }
             self.calls.push(node.id());
             self.operands = operands;
         }

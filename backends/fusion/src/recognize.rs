@@ -16,7 +16,7 @@ const RECOGNIZED: [&str; 6] = [
     "aten.std",
 ];
 
-fn wants_whole(args: &Args<'_>) -> bool {
+pub(crate) fn wants_whole(args: &Args<'_>) -> bool {
     RECOGNIZED.iter().any(|op| args.op().is(op)) || is_16_bit_addmm(args)
 }
 
@@ -41,10 +41,7 @@ pub fn to_primitives(graph: &Graph) -> Result<Graph> {
 /// Decomposes and simplifies a region, and puts [`ATTENTION`] and [`NORMALIZE`] in place of the nodes that they can
 /// stand for and that `accepts`. They keep their operands' dtypes. A few composite ops may be left to decompose.
 pub fn with_fused_ops(region: &Graph, accepts: fn(NodeView<'_>) -> bool) -> Result<Graph> {
-    // Everything that is folded or packed needs values, so this fails early and plainly for a model without them.
-    for constant in region.nodes().filter_map(|node| node.node().as_constant()) {
-        constant.storage().bytes()?;
-    }
+    require_values(region)?;
     let simplified = crate::simplify(&passes::decompose(region, wants_whole)?)?;
     let recognized = rewrite(&simplified, |rewriter, old| {
         let kept = rewriter.keep(old)?;
@@ -61,6 +58,12 @@ pub fn with_fused_ops(region: &Graph, accepts: fn(NodeView<'_>) -> bool) -> Resu
         Ok::<_, depute_ir::Error>(())
     })?;
     Ok(passes::remove_dead_nodes(recognized))
+}
+
+/// Everything that is folded or packed needs values, so this fails early and plainly for a model without them.
+pub(crate) fn require_values(region: &Graph) -> Result<()> {
+    let mut constants = region.nodes().filter_map(|node| node.node().as_constant());
+    constants.try_for_each(|constant| constant.storage().bytes().map(drop))
 }
 
 /// The arguments of the call whose first or only result is `node`. Taking that over leaves the call for its others.

@@ -15,7 +15,8 @@ const MOST_FOLDED_UPDATES: usize = 32;
 
 /// Computes what depends on constants alone, merges views of views, and keeps one of several equal calls.
 ///
-/// A view of a constant becomes a strided constant, with no copy. Composite ops are left as they are.
+/// A view of a constant becomes a strided constant, with no copy. Composite ops are left as they are, and a quantized
+/// weight never becomes floats.
 pub fn simplify(graph: &Graph) -> Result<Graph> {
     let mut earlier = HashMap::<String, NodeId>::new();
     let mut folded = HashMap::<NodeId, Vec<Tensor>>::new();
@@ -72,6 +73,9 @@ fn shorten(rewriter: &mut Rewriter, id: NodeId) -> Result<NodeId> {
 
 /// Equal for calls that give the same value.
 fn key_of(node: NodeView<'_>) -> Option<String> {
+    if let NodeKind::GetItem { tuple, index } = node.kind {
+        return Some(format!("%{}[{index}]", tuple.index()));
+    }
     let call = node
         .as_call()
         .filter(|call| call.defines.is_empty() && !matches!(call.op.kind(), Kind::Opaque | Kind::Control))?;
@@ -104,6 +108,15 @@ fn fold(rewriter: &mut Rewriter, id: NodeId, tuples: &mut HashMap<NodeId, Vec<Te
     }
 }
 
+/// Whether the call makes a wider tensor of all of a matrix of bytes, which would undo what quantizing it saved.
+fn widens_quantized_weight(node: NodeView<'_>, operands: &[&Tensor]) -> bool {
+    let Some(result) = node.tensor().filter(|result| result.dtype.size() > 1) else { return false };
+    operands.iter().any(|operand| {
+        let is_matrix = operand.shape().iter().filter(|size| **size > 1).count() > 1;
+        operand.dtype().is_8_bit() && is_matrix && result.numel().typical() >= operand.layout().numel() as u64
+    })
+}
+
 /// `None` also if the call fails, so that it does so when it is run, with its source line.
 fn evaluate(node: NodeView<'_>) -> Option<Vec<Tensor>> {
     let operands: Vec<&Tensor> = node.inputs().map(|input| input.node().as_constant()).collect::<Option<_>>()?;
@@ -114,6 +127,9 @@ fn evaluate(node: NodeView<'_>) -> Option<Vec<Tensor>> {
         && let Some(layout) = call.args().view_of(&viewed.layout().symbolic()).ok()?
     {
         return Some(vec![viewed.with_layout(layout.eval(&Sizes::new()).ok()?).ok()?]);
+    }
+    if widens_quantized_weight(node, &operands) {
+        return None;
     }
     let shapes = call.shapes();
     let dtypes = node.val.tensors().iter().map(|tensor| tensor.dtype);
@@ -157,6 +173,19 @@ mod tests {
         let twice = |second: &str| format!("%a = aten.add.Tensor(%x, 1)  %b = {second}  return (%a, %b)");
         assert_eq!(simplified(&twice("aten.add.Tensor(%x, 1)")).len(), 1);
         assert_eq!(simplified(&twice("aten.add.Tensor(%x, 2)")).len(), 2);
+    }
+
+    #[test]
+    fn a_matrix_of_bytes_is_not_widened_but_its_sums_are_folded() {
+        let folded = |op: &str, rest: Vec<Arg>| {
+            let mut builder = depute_ir::Builder::new();
+            let bytes = builder.constant("w", Tensor::from_values(depute_ir::DType::I8, &[2, 2], &[1i64; 4]).unwrap());
+            let result = builder.call(op, [args![bytes], rest].concat()).unwrap();
+            ops(&simplify(&builder.finish(vec![result])).unwrap()).is_empty()
+        };
+        assert!(!folded("aten._to_copy", args![depute_ir::DType::F32]));
+        assert!(!folded("aten.mul.Tensor", args![0.5]));
+        assert!(folded("aten.sum.dim_IntList", args![[0]]));
     }
 
     #[test]

@@ -1,7 +1,9 @@
 //! The passes that run ahead of time.
 
 mod affine;
+mod compact;
 mod products;
+mod quantized;
 mod recognize;
 mod storage;
 mod transposed;
@@ -11,8 +13,11 @@ use depute_ir::{Builder, Compiled, DType, Graph, NodeId, NodeView, Op, Options, 
 use depute_lower::{Backend, Declined, DeviceProfile, PluginError, Work};
 use depute_runtime::artifact;
 
-use crate::fused::{BLOB_VERSION, ConvolutionOp, DepthwiseOp, MatmulOp, is_tuned_dtype};
-use crate::options::Arithmetic;
+use crate::fused::{
+    BLOB_VERSION, CompactConvolutionOp, CompactMatmulOp, ConvolutionOp, DepthwiseOp, IntegerDepthwiseOp, MatmulOp,
+    WeightFormat, is_tuned_dtype,
+};
+use crate::options::{Arithmetic, CpuOptions};
 use crate::{NAME, plan};
 use storage::WeightUses;
 
@@ -37,13 +42,22 @@ impl Backend for CpuBackend {
     }
 
     fn compile(&self, region: &Program, options: &Options) -> Result<Compiled, PluginError> {
-        let kernels = CpuKernelSet { region: region.graph(), arithmetic: Arithmetic::of(options)? };
+        let kernels = CpuKernelSet { region: region.graph(), options: CpuOptions::of(options)? };
         let program = Program::new(optimize(region.graph(), &kernels)?)?;
         log::debug!("compiled for the CPU:\n{program}");
         let mut compiled = artifact::embedded::write(&program)?;
         compiled.version = BLOB_VERSION;
         compiled.overwrites = overwrites(program.graph());
         Ok(compiled)
+    }
+
+    /// Rounding normally distributed weights gives about 50 dB in bf16, 40 in int8 and 21 in int4. Outliers cost some.
+    fn least_snr_db(&self, options: &Options) -> Option<f64> {
+        Some(match CpuOptions::of(options).ok()?.lossy_weights? {
+            WeightFormat::Bf16 => 35.0,
+            WeightFormat::Int8 => 20.0,
+            WeightFormat::Int4 => 10.0,
+        })
     }
 
     fn profile(&self) -> Option<DeviceProfile> {
@@ -60,7 +74,7 @@ impl Backend for CpuBackend {
 struct CpuKernelSet<'a> {
     /// The region as it came, which says who else reads its weights.
     region: &'a Graph,
-    arithmetic: Arithmetic,
+    options: CpuOptions,
 }
 
 impl KernelSet for CpuKernelSet<'_> {
@@ -68,16 +82,25 @@ impl KernelSet for CpuKernelSet<'_> {
         is_tuned(node)
     }
 
+    fn select_quantized(&self, graph: Graph) -> Result<Graph> {
+        // PyTorch multiplies the dequantized values, which rounds otherwise than integers do.
+        if self.options.arithmetic == Arithmetic::Exact { Ok(graph) } else { quantized::select(&graph) }
+    }
+
     fn recognize(&self, graph: Graph) -> Result<Graph> {
-        recognize::kernels(&graph, self.arithmetic)
+        recognize::kernels(&graph, self.options.arithmetic)
     }
 
     fn select_products(&self, graph: &Graph) -> Result<Graph> {
-        products::select(graph, WeightUses::of(self.region, graph), self.arithmetic)
+        products::select(graph, WeightUses::of(self.region, graph), self.options)
     }
 
     fn ops_with_epilogue() -> Vec<&'static Op> {
         vec![MatmulOp::op(), ConvolutionOp::op(), DepthwiseOp::op()]
+    }
+
+    fn ops_with_converting_epilogue() -> Vec<&'static Op> {
+        vec![CompactMatmulOp::op(), CompactConvolutionOp::op(), IntegerDepthwiseOp::op()]
     }
 }
 

@@ -7,20 +7,29 @@ use depute_ir::{
 };
 
 use super::affine::{Affine, Channels, only_readers, per_channel};
-use super::storage::{Freedom, WeightUses, constant_argument, right_matrix};
+use super::compact::CompactWeights;
+use super::storage::{Freedom, WeightUses, constant_argument, looked_up_table, right_matrix};
 use super::{call_fused, is_finite_constant, is_tuned};
-use crate::fused::{ConvolutionOp, DepthwiseOp, LookupOp, MatmulOp, PackOp};
-use crate::options::Arithmetic;
-use crate::panels;
+use crate::fused::{
+    CompactConvolutionOp, CompactLookupOp, CompactMatmulOp, CompactWeight, ConvolutionOp, DepthwiseOp, LookupOp,
+    MatmulOp, PackOp, WeightFormat,
+};
+use crate::options::{Arithmetic, CpuOptions};
+use crate::{panels, plan};
+
+/// A table with fewer rows, such as one of positions, is little to store and much to lose, so it keeps eight bits.
+const FEWEST_INT4_ROWS: usize = 4096;
 
 struct ProductSelector {
     readers: Vec<Option<NodeId>>,
     weights: WeightUses,
-    arithmetic: Arithmetic,
+    options: CpuOptions,
+    compact: CompactWeights,
 }
 
-pub fn select(graph: &Graph, weights: WeightUses, arithmetic: Arithmetic) -> Result<Graph> {
-    let selection = ProductSelector { readers: only_readers(graph), weights, arithmetic };
+pub fn select(graph: &Graph, weights: WeightUses, options: CpuOptions) -> Result<Graph> {
+    let mut selection =
+        ProductSelector { readers: only_readers(graph), weights, options, compact: CompactWeights::default() };
     let selected = rewrite(graph, |rewriter, node| match (node.args(), node.tensor()) {
         _ if rewriter.has(node.id()) => Ok(()),
         (Some(args), Some(result)) if is_tuned(node) && result.numel() != 0 => match args.op().name() {
@@ -36,7 +45,7 @@ pub fn select(graph: &Graph, weights: WeightUses, arithmetic: Arithmetic) -> Res
 }
 
 /// A matrix whose rows are output channels, as the one group that [`panels::packed`] takes.
-fn as_one_group(rows: &Tensor) -> Result<Tensor> {
+pub fn as_one_group(rows: &Tensor) -> Result<Tensor> {
     rows.with_layout(rows.layout().broadcast_to(&[&[1], rows.shape()].concat()))
 }
 
@@ -57,7 +66,7 @@ impl ProductSelector {
         let can_scale = weight.is_some_and(|weight| {
             weight.dtype() == DType::F32 && self.weights.freedom(weight) == Freedom::PackAndScale
         });
-        Channels { count, are_last, can_scale, arithmetic: self.arithmetic }
+        Channels { count, are_last, can_scale, arithmetic: self.options.arithmetic }
     }
 
     /// The panels of `columns`, which is a view of a weight as [`panels::packed`] takes it.
@@ -70,44 +79,70 @@ impl ProductSelector {
         Ok(PackOp { columns: shared }.emit(builder, packed.tensor_type().into()))
     }
 
+    /// The compact form of a weight that the options round, or that is bf16 already and may be stored in any form.
+    fn compact(&mut self, builder: &mut Builder, columns: &Tensor, affine: &Affine) -> Result<Option<CompactWeight>> {
+        let is_bf16 = columns.dtype() == DType::BF16
+            && self.options.arithmetic == Arithmetic::Fast
+            && self.weights.freedom(columns) != Freedom::None;
+        match self.options.lossy_weights.or(is_bf16.then_some(WeightFormat::Bf16)) {
+            Some(format) if columns.layout().numel() > 0 => {
+                self.compact.of_floats(builder, columns, affine.scale.as_deref(), format)
+            }
+            _ => Ok(None),
+        }
+    }
+
     /// Takes the scale and the shift out of `affine`, into the weight and the bias.
     fn matmul_op(
-        &self,
+        &mut self,
         rewriter: &mut Rewriter,
         node: NodeView<'_>,
         args: &Args<'_>,
         affine: &mut Affine,
-    ) -> Result<MatmulOp> {
-        let matrix = right_matrix(node);
-        let weight = match matrix {
-            Some(matrix) => {
-                let columns = as_one_group(&matrix.with_layout(matrix.layout().permuted(&[1, 0]))?)?;
-                self.panels(rewriter.builder(), columns, affine.scale.take())?
-            }
+    ) -> Result<FusedCall> {
+        let as_columns = |matrix: &Tensor| as_one_group(&matrix.with_layout(matrix.layout().permuted(&[1, 0]))?);
+        let columns = right_matrix(node).map(as_columns).transpose()?;
+        let input = rewriter.get(args.operand(if args.has("mat1") { "mat1" } else { "self" })?)?;
+        let bias = vector(rewriter.builder(), affine.shift.take())?;
+        let epilogue = EpilogueLoop::default();
+        if let Some(columns) = &columns
+            && let Some(weight) = self.compact(rewriter.builder(), columns, affine)?
+        {
+            let input = compact_input(rewriter.builder(), input, &weight)?;
+            return Ok(CompactMatmulOp { input, scheme: None, weight, bias, epilogue }.to_call());
+        }
+        let packed = columns.is_some();
+        let weight = match columns {
+            Some(columns) => self.panels(rewriter.builder(), columns, affine.scale.take())?,
             None => f32_operand(rewriter, args, "mat2")?,
         };
-        let input = f32_operand(rewriter, args, if args.has("mat1") { "mat1" } else { "self" })?;
-        let bias = vector(rewriter.builder(), affine.shift.take())?;
-        Ok(MatmulOp { input, weight, packed: matrix.is_some(), bias, epilogue: EpilogueLoop::default() })
+        let input = rewriter.builder().cast(input, DType::F32)?;
+        Ok(MatmulOp { input, weight, packed, bias, epilogue }.to_call())
     }
 
-    fn matmul(&self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>) -> Result<()> {
+    fn matmul(&mut self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>) -> Result<()> {
         let mut affine = Affine::default();
         if let Some(count) = args.tensor("mat2")?.shape.last().and_then(Dim::as_const) {
             affine.absorb(node, &self.readers, &self.channels(right_matrix(node), count as usize, true));
         }
         let matmul = self.matmul_op(rewriter, node, args, &mut affine)?;
-        finish(rewriter, node, &affine, matmul.to_call())
+        finish(rewriter, node, &affine, matmul)
     }
 
     /// One of 16-bit floats, which is rounded only once its addend is in.
-    fn addmm(&self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>, result: &TensorType) -> Result<()> {
+    fn addmm(
+        &mut self,
+        rewriter: &mut Rewriter,
+        node: NodeView<'_>,
+        args: &Args<'_>,
+        result: &TensorType,
+    ) -> Result<()> {
         let channels = result.shape[1].as_const().map(|count| self.channels(None, count as usize, true));
         let bias = channels.and_then(|channels| per_channel(node, args.get("self"), result, &channels));
         let addend = if bias.is_some() { None } else { Some(f32_operand(rewriter, args, "self")?) };
         let matmul = self.matmul_op(rewriter, node, args, &mut Affine { shift: bias, ..Affine::default() })?;
         let builder = rewriter.builder();
-        let mut sum = call_fused(builder, matmul.to_call(), &result.with_dtype(DType::F32))?;
+        let mut sum = call_fused(builder, matmul, &result.with_dtype(DType::F32))?;
         if let Some(addend) = addend {
             sum = builder.call("aten.add.Tensor", args![sum, addend])?;
         }
@@ -116,7 +151,7 @@ impl ProductSelector {
         Ok(())
     }
 
-    fn convolution(&self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>) -> Result<()> {
+    fn convolution(&mut self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>) -> Result<()> {
         let Convolution { mut windows, groups, .. } = Convolution::of(args)?;
         let filter = args.tensor("weight")?;
         let constant = constant_argument(node, "weight");
@@ -135,8 +170,8 @@ impl ProductSelector {
             image = inner;
             windows[axis].padding += before;
         }
-        let input = rewriter.get(image.id())?;
-        let input = rewriter.builder().cast(input, DType::F32)?;
+        let image = rewriter.get(image.id())?;
+        let input = rewriter.builder().cast(image, DType::F32)?;
         // That kernel skips the taps in the padding, where a weight that is not finite should give NaN.
         let is_depthwise = shape[..2] == [groups, 1]
             && groups > 1
@@ -147,6 +182,16 @@ impl ProductSelector {
         if let Some(constant) = constant.filter(|_| is_depthwise) {
             let weight = rewriter.builder().constant("taps", taps_first(constant, affine.scale.take())?);
             return finish(rewriter, node, &affine, DepthwiseOp { input, weight, bias, windows, epilogue }.to_call());
+        }
+        // Winograd's transforms save more arithmetic than bf16 does.
+        let keeps_f32 =
+            self.options.lossy_weights == Some(WeightFormat::Bf16) && plan::saved_by_winograd(node).is_some();
+        if let Some(filter) = constant.filter(|_| !keeps_f32)
+            && let Some(weight) = self.compact(rewriter.builder(), &filter_columns(filter, groups)?, &affine)?
+        {
+            let input = compact_input(rewriter.builder(), image, &weight)?;
+            let convolution = CompactConvolutionOp { input, scheme: None, weight, bias, windows, epilogue };
+            return finish(rewriter, node, &affine, convolution.to_call());
         }
         let weight = match constant {
             Some(filter) => self.panels(rewriter.builder(), filter_columns(filter, groups)?, affine.scale.take())?,
@@ -159,16 +204,49 @@ impl ProductSelector {
         finish(rewriter, node, &affine, convolution.to_call())
     }
 
-    fn lookup(&self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>, result: &TensorType) -> Result<()> {
+    fn lookup(
+        &mut self,
+        rewriter: &mut Rewriter,
+        node: NodeView<'_>,
+        args: &Args<'_>,
+        result: &TensorType,
+    ) -> Result<()> {
+        let index = rewriter.get(args.operand("index")?)?;
+        if let Some((weight, count)) = self.compact_table(rewriter.builder(), node)? {
+            let rows = call_fused(rewriter.builder(), CompactLookupOp { weight, index, count }.to_call(), result)?;
+            rewriter.replace(node.id(), rows);
+            return Ok(());
+        }
         let table = self.weights.tied_table(node).filter(|table| self.weights.freedom(table) != Freedom::None);
         let Some(table) = table else { return rewriter.keep(node).map(drop) };
-        let index = rewriter.get(args.operand("index")?)?;
         let builder = rewriter.builder();
         let weight = builder.constant("packed", panels::packed(as_one_group(table)?, None)?);
         let rows = LookupOp { weight, index, count: table.shape()[0].into() }.emit(builder, result.clone().into());
         rewriter.replace(node.id(), rows);
         Ok(())
     }
+
+    /// The compact form of a lookup's table, and its number of rows. A table that is tied to a head has the head's.
+    fn compact_table(&mut self, builder: &mut Builder, lookup: NodeView<'_>) -> Result<Option<(CompactWeight, Dim)>> {
+        let Some(table) = looked_up_table(lookup).filter(|table| table.layout().numel() > 0) else { return Ok(None) };
+        let columns = as_one_group(table)?;
+        let count = table.shape()[0];
+        let weight = match self.options.lossy_weights {
+            _ if self.weights.tied_table(lookup).is_some() => self.compact(builder, &columns, &Affine::default())?,
+            None | Some(WeightFormat::Bf16) => None,
+            Some(_) if count < FEWEST_INT4_ROWS => {
+                self.compact.of_floats(builder, &columns, None, WeightFormat::Int8)?
+            }
+            Some(format) => self.compact.of_floats(builder, &columns, None, format)?,
+        };
+        Ok(weight.map(|weight| (weight, count.into())))
+    }
+}
+
+/// The input of a compact product in f32, unless both are bf16.
+fn compact_input(builder: &mut Builder, input: NodeId, weight: &CompactWeight) -> Result<NodeId> {
+    let is_bf16 = builder.node(input).tensor().is_some_and(|tensor| tensor.dtype == DType::BF16);
+    if is_bf16 && weight.format == WeightFormat::Bf16 { Ok(input) } else { builder.cast(input, DType::F32) }
 }
 
 /// A filter's shape as `[group, output, channel, taps...]`.
@@ -177,7 +255,7 @@ fn grouped(filter: &[usize], groups: usize) -> Vec<usize> {
 }
 
 /// A constant filter as `[group, output, taps..., channel]`. Taps before channels is a channels-last image's order.
-fn filter_columns(filter: &Tensor, groups: usize) -> Result<Tensor> {
+pub fn filter_columns(filter: &Tensor, groups: usize) -> Result<Tensor> {
     let layout = filter.layout();
     let shape = grouped(&layout.shape, groups);
     let strides = [&[layout.strides[0] * shape[1]], &layout.strides[..]].concat();

@@ -59,14 +59,21 @@ fn as_depthwise(builder: &mut Builder, call: NodeId) -> Result<NodeId> {
 fn find(node: NodeView<'_>) -> Option<FusedCall> {
     let args = first_result_of(node)?;
     Some(match args.op().name() {
-        "aten.max_pool2d_with_indices.default" => pool(&args, PoolMode::Max)?.to_call(),
-        "aten.avg_pool2d.default" => pool(&args, PoolMode::Mean)?.to_call(),
-        "aten._adaptive_avg_pool2d.default" => even_pool(&args, node.tensor()?)?.to_call(),
         AttentionOp::NAME => AttentionOp::decode(&args).ok()?.to_call(),
         NormOp::NAME => NormOp::decode(&args).ok()?.to_call(),
         _ if node.is("aten.var") || node.is("aten.std") => variance(node, &args)?.to_call(),
-        _ => return None,
+        _ => pool_of(node)?.to_call(),
     })
+}
+
+pub fn pool_of(node: NodeView<'_>) -> Option<PoolOp> {
+    let args = first_result_of(node)?;
+    match args.op().name() {
+        "aten.max_pool2d_with_indices.default" => pool(&args, PoolMode::Max),
+        "aten.avg_pool2d.default" => pool(&args, PoolMode::Mean),
+        "aten._adaptive_avg_pool2d.default" => even_pool(&args, node.tensor()?),
+        _ => None,
+    }
 }
 
 /// That of a constant is left to be folded.

@@ -36,6 +36,12 @@ pub fn right_matrix(node: NodeView<'_>) -> Option<&Tensor> {
     constant_argument(node, "mat2").filter(|_| (node.is("aten.mm") || node.is("aten.addmm")) && super::is_tuned(node))
 }
 
+/// The constant matrix that a node takes rows from.
+pub fn looked_up_table(node: NodeView<'_>) -> Option<&Tensor> {
+    let takes_rows = node.is("aten.index_select") && node.args()?.axis("dim", 2).ok() == Some(0);
+    constant_argument(node, "self").filter(|table| takes_rows && table.shape().len() == 2)
+}
+
 impl WeightUses {
     /// `graph` is what has become of `region`.
     pub fn of(region: &Graph, graph: &Graph) -> WeightUses {
@@ -71,8 +77,7 @@ impl WeightUses {
 
     /// The table of a lookup of rows, if a product reads it as well.
     pub fn tied_table<'a>(&self, node: NodeView<'a>) -> Option<&'a Tensor> {
-        let takes_rows = node.is("aten.index_select") && node.args()?.axis("dim", 2).ok() == Some(0);
-        constant_argument(node, "self").filter(|table| takes_rows && self.tables.contains(&table.identity()))
+        looked_up_table(node).filter(|table| self.tables.contains(&table.identity()))
     }
 
     pub fn freedom(&self, weight: &Tensor) -> Freedom {

@@ -1,6 +1,7 @@
 use depute_ir::{DType, Strided};
 
 use super::Buffers;
+use super::walk::Grid;
 
 /// The bytes of one buffer, for the length of a run.
 #[derive(Clone, Copy)]
@@ -58,6 +59,15 @@ impl PlannedTensor {
         part
     }
 
+    /// Whether both fill the same stretch of one buffer, each in any order.
+    pub fn has_same_elements(&self, other: &PlannedTensor) -> bool {
+        let stretch = |value: &PlannedTensor| {
+            let is_dense = value.permuted(&value.order()).layout.is_contiguous();
+            is_dense.then_some((value.buffer, value.dtype, value.layout.offset, value.layout.numel()))
+        };
+        stretch(self).is_some_and(|own| Some(own) == stretch(other))
+    }
+
     /// Whether neighbours along `axis` are neighbours in memory.
     pub fn is_dense_along(&self, axis: usize) -> bool {
         self.shape()[axis] == 1 || self.strides()[axis] == 1
@@ -78,10 +88,26 @@ impl PlannedTensor {
     }
 }
 
-impl Buffers<'_> {
+impl<'a> Buffers<'a> {
     /// The address of a value's first element.
     pub fn first<T>(self, value: &PlannedTensor) -> *mut T {
         self.0[value.buffer].0.wrapping_add(value.layout.offset * value.dtype.size()).cast()
+    }
+
+    /// `count` elements that lie back to back, from `start` elements after a value's first.
+    /// # Safety
+    /// They belong to the value, `T` is its dtype, and nothing writes to them meanwhile.
+    #[inline]
+    pub unsafe fn slice<T>(self, value: &PlannedTensor, start: usize, count: usize) -> &'a [T] {
+        // SAFETY: the caller answers for all of it.
+        unsafe { std::slice::from_raw_parts(self.first::<T>(value).add(start), count) }
+    }
+
+    /// The rows and columns of a matrix.
+    #[inline]
+    pub fn grid(self, matrix: &PlannedTensor) -> Grid {
+        let strides = matrix.strides();
+        Grid { first: self.first(matrix), dtype: matrix.dtype, row_stride: strides[0], column_stride: strides[1] }
     }
 
     /// Like [`first`](Self::first), and null for no value.

@@ -4,6 +4,7 @@
 //! The planner checks that every value lies inside its buffer, and gives a kernel's result memory that none of its
 //! operands uses. Those two facts are what the `unsafe` blocks here rely on.
 
+mod compact;
 mod conv;
 mod elementwise;
 mod gemm;
@@ -13,6 +14,12 @@ mod reduce;
 mod reference;
 mod walk;
 
+pub use compact::depthwise::{DepthwiseFilter, IntegerDepthwise};
+pub use compact::dynamic::{Chooser, DynamicQuantize, EXTREMES_STRIDE, ExtremesLog};
+pub use compact::lookup::CompactLookup;
+pub use compact::pool::BytePool;
+pub use compact::product::{CompactPanels, CompactProduct, RowScheme};
+pub use compact::requantize::Requantizer;
 pub use conv::window::{WindowReduction, Windowed};
 pub use conv::winograd;
 pub use elementwise::code::LoopCode;
@@ -23,7 +30,7 @@ pub use gemm::pack::pack_panel;
 pub use gemm::product::{Left, Matmul, RightMatrix};
 pub use memory::{BufferStart, PlannedTensor};
 pub use movement::copy::Copy;
-pub use movement::gather::{Gather, Lookup};
+pub use movement::gather::{Gather, Indices, Lookup};
 pub use reduce::fold::{Fold, Reduce};
 pub use reduce::normalize::Normalize;
 pub use reduce::variance::Variance;
@@ -46,6 +53,11 @@ pub trait CpuKernel: Send {
     /// # Safety
     /// `machine` must hold the buffers that the kernel's values were checked against, and its scratch.
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()>;
+
+    /// Asks it to note the extremes of all that it writes to `result`, and says whether it will.
+    fn log_extremes(&mut self, _result: &PlannedTensor, _log: &ExtremesLog) -> bool {
+        false
+    }
 
     /// Puts back what the latest run overwrote in an input.
     /// # Safety
@@ -74,6 +86,8 @@ pub struct Task<'a> {
     pub instructions: InstructionSet,
     /// On a 64-byte boundary, and this task's alone.
     pub scratch: *mut f32,
+    /// No other task that is running has the same.
+    pub thread: usize,
 }
 
 impl Machine<'_> {
@@ -83,8 +97,9 @@ impl Machine<'_> {
         let instructions = self.instructions;
         let scratch = &self.scratch;
         let stride = self.scratch_stride;
-        self.workers.for_each(count, &|index, worker| {
-            job(Task { memory, instructions, scratch: scratch.start::<f32>().wrapping_add(worker * stride) }, index);
+        self.workers.for_each(count, &|index, thread| {
+            let scratch = scratch.start::<f32>().wrapping_add(thread * stride);
+            job(Task { memory, instructions, scratch, thread }, index);
         });
     }
 

@@ -2,51 +2,31 @@
 
 use depute_fusion::{EpilogueLoop, Windows};
 use depute_ir::ops::Window;
-use depute_ir::{DType, NodeId, Result, Strided, Tensor};
+use depute_ir::{DType, Result, Strided, Tensor};
 
 use super::planner::CpuPlanner;
 use super::products::{ProductOutput, RightOperands, mismatch, multiply};
 use super::require;
+use super::window_rows::WindowRows;
 use crate::fused::{ConvolutionOp, DepthwiseOp, PANEL, PoolMode, PoolOp};
 use crate::kernels::winograd::{self, Winograd};
-use crate::kernels::{Epilogue, Left, PlannedTensor, WindowReduction, Windowed};
+use crate::kernels::{BytePool, Epilogue, PlannedTensor, WindowReduction, Windowed};
 use crate::options::Arithmetic;
 
-fn channels_last(rank: usize) -> Vec<usize> {
+pub fn channels_last(rank: usize) -> Vec<usize> {
     [0].into_iter().chain(2..rank).chain([1]).collect()
 }
 
 pub fn convolution(planner: &mut CpuPlanner<'_>, op: &ConvolutionOp, shape: &[usize]) -> Result<PlannedTensor> {
     let input = planner.f32_value(op.input)?;
     let Windows(windows) = &op.windows;
-    let count = windows.len();
-    require(input.rank() == shape.len() && count > 0 && count + 2 == shape.len(), "a convolution's rank")?;
     let groups = planner.value(op.weight)?.shape().first().copied().unwrap_or(0);
-    if input.shape()[0] != shape[0] || input.shape()[1].checked_rem(groups) != Some(0) {
-        return Err(mismatch(&input, shape));
-    }
+    let rows = WindowRows::new(&input, windows, groups, shape)?;
     if let Some(output) = by_winograd(planner, op, &input, shape)? {
         return Ok(output);
     }
-    let image = padded(planner, input.permuted(&channels_last(shape.len())), windows, &shape[2..])?;
-    let strides = image.strides();
-    let channels = image.shape()[count + 1] / groups;
-    let spatial = |size: &dyn Fn(usize) -> usize, step: fn(&Window) -> usize| Strided {
-        shape: (0..count).map(size).collect(),
-        strides: (0..count).map(|axis| strides[axis + 1] * step(&windows[axis])).collect(),
-        offset: 0,
-    };
-    let pixels = spatial(&|axis| shape[axis + 2], |w| w.stride);
-    let mut taps = spatial(&|axis| windows[axis].kernel, |w| w.dilation);
-    let mut length = channels;
-    // Taps that lie back to back make one longer segment.
-    while taps.strides.pop_if(|stride| *stride == length || taps.shape.last() == Some(&1)).is_some() {
-        length *= taps.shape.pop().unwrap_or(1);
-    }
-    let rows =
-        (0..shape[0]).flat_map(|sample| pixels.positions().map(move |pixel| sample * strides[0] + pixel)).collect();
-    let batches = (0..groups).map(|group| group * channels).collect();
-    let left = Left { batches, rows, segments: taps.positions().collect(), length, value: image.clone() };
+    let zero = planner.constant(&Tensor::from_values(DType::F32, &[], &[0.0])?);
+    let left = rows.into_left(planner, 1, zero)?;
     let right = RightOperands { weight: op.weight, packed: op.packed, bias: op.bias };
     let output = ProductOutput::new(planner, &op.epilogue, shape, &channels_last(shape.len()))?;
     multiply(planner, left, right, output, true)
@@ -122,48 +102,25 @@ fn by_winograd(
     planner.push(kernel, values.iter().chain(&bias).chain(&output.extras)).map(|()| Some(output.whole))
 }
 
-/// A channels-last image with dense channels, and with zeros as far around it as `counts` windows reach.
-fn padded(
-    planner: &mut CpuPlanner<'_>,
-    image: PlannedTensor,
-    windows: &[Window],
-    counts: &[usize],
-) -> Result<PlannedTensor> {
-    let mut shape = image.shape().to_vec();
-    for ((window, count), size) in windows.iter().zip(counts).zip(&mut shape[1..]) {
-        *size = (*size + window.padding).max((count - 1).saturating_mul(window.stride).saturating_add(window.span()));
-    }
-    if shape == image.shape() {
-        return planner.with_dense_rows(image);
-    }
-    let whole = planner.allocate(DType::F32, &shape)?;
-    let zero = planner.constant(&Tensor::from_values(DType::F32, &[], &[0.0])?);
-    let mut inside = whole.clone();
-    for (window, axis) in windows.iter().zip(1..) {
-        let end = window.padding + image.shape()[axis];
-        for margin in [inside.narrowed(axis, 0, window.padding), inside.narrowed(axis, end, shape[axis] - end)] {
-            planner.copy(zero.broadcast_to(margin.shape()), margin)?;
-        }
-        inside = inside.narrowed(axis, window.padding, image.shape()[axis]);
-    }
-    planner.copy(image, inside).map(|()| whole)
-}
-
 /// The input of a depthwise convolution or a pool, as a batch of two-dimensional images.
-struct Images {
+pub struct Images {
     /// `[batch, height, width, channel]`, with dense channels.
-    value: PlannedTensor,
-    windows: [Window; 2],
+    pub value: PlannedTensor,
+    pub windows: [Window; 2],
     /// The result's height and width.
-    result_size: [usize; 2],
+    pub result_size: [usize; 2],
     /// The result's dims as they lie in memory, channels last.
-    order: Vec<usize>,
+    pub order: Vec<usize>,
 }
 
 impl Images {
     /// `shape` is the result's: `[batch, channel, height, width]`, which may lack either the batch or the height.
-    fn new(planner: &mut CpuPlanner<'_>, input: NodeId, Windows(windows): &Windows, shape: &[usize]) -> Result<Images> {
-        let input = planner.f32_value(input)?;
+    pub fn new(
+        planner: &mut CpuPlanner<'_>,
+        input: PlannedTensor,
+        Windows(windows): &Windows,
+        shape: &[usize],
+    ) -> Result<Images> {
         let count = windows.len();
         let leading = shape.len().wrapping_sub(count);
         require(input.rank() == shape.len() && matches!((leading, count), (1 | 2, 2) | (2, 1)), "a window's rank")?;
@@ -206,7 +163,7 @@ impl Images {
 }
 
 pub fn depthwise(planner: &mut CpuPlanner<'_>, op: &DepthwiseOp, shape: &[usize]) -> Result<PlannedTensor> {
-    let images = Images::new(planner, op.input, &op.windows, shape)?;
+    let images = Images::new(planner, planner.f32_value(op.input)?, &op.windows, shape)?;
     let channels = images.value.shape()[3];
     let taps = images.windows[0].kernel * images.windows[1].kernel;
     let weight = planner.vector(op.weight, taps * channels)?;
@@ -215,7 +172,10 @@ pub fn depthwise(planner: &mut CpuPlanner<'_>, op: &DepthwiseOp, shape: &[usize]
 }
 
 pub fn pool(planner: &mut CpuPlanner<'_>, op: &PoolOp, shape: &[usize]) -> Result<PlannedTensor> {
-    let images = Images::new(planner, op.input, &op.windows, shape)?;
+    if planner.value(op.input)?.dtype == DType::U8 {
+        return byte_pool(planner, op, shape);
+    }
+    let images = Images::new(planner, planner.f32_value(op.input)?, &op.windows, shape)?;
     let combine = match op.mode {
         PoolMode::Max => WindowReduction::Max,
         PoolMode::Mean => WindowReduction::Mean {
@@ -224,4 +184,14 @@ pub fn pool(planner: &mut CpuPlanner<'_>, op: &PoolOp, shape: &[usize]) -> Resul
         },
     };
     images.slide(planner, combine, &EpilogueLoop::default(), shape)
+}
+
+fn byte_pool(planner: &mut CpuPlanner<'_>, op: &PoolOp, shape: &[usize]) -> Result<PlannedTensor> {
+    let Images { value, windows, result_size, order } =
+        Images::new(planner, planner.value(op.input)?, &op.windows, shape)?;
+    let dtype = if op.mode == PoolMode::Max { DType::U8 } else { DType::F32 };
+    let output = planner.allocate_in(dtype, shape, &order)?;
+    let kernel = BytePool { mode: op.mode, input: value.clone(), windows, result_size, output: output.clone() };
+    planner.push(kernel, [&value, &output])?;
+    Ok(output)
 }

@@ -4,6 +4,7 @@
 //! and no work. A kernel says which layouts it can read, and a copy is made only where the one at hand is not among
 //! them.
 
+mod compact;
 mod convolution;
 mod general;
 mod packing;
@@ -12,6 +13,7 @@ mod products;
 mod red_zones;
 mod rows;
 mod schedule;
+mod window_rows;
 
 use std::sync::Arc;
 
@@ -24,8 +26,11 @@ use depute_runtime::{BackendError, artifact};
 use hashbrown::{HashMap, HashSet};
 
 use crate::InstructionSet;
-use crate::fused::{ConvolutionOp, DepthwiseOp, LookupOp, MatmulOp, PackOp, PoolOp, VarianceOp, is_tuned_dtype};
-use crate::options::Arithmetic;
+use crate::fused::{
+    CompactConvolutionOp, CompactLookupOp, CompactMatmulOp, ConvolutionOp, DepthwiseOp, DynamicQuantizeOp,
+    IntegerDepthwiseOp, LookupOp, MatmulOp, PackOp, PoolOp, VarianceOp, is_tuned_dtype,
+};
+use crate::options::{Arithmetic, CpuOptions};
 #[cfg(feature = "compile")]
 pub use convolution::saved_by_winograd;
 use planner::CpuPlanner;
@@ -78,7 +83,7 @@ impl CpuProgram {
             }
         }
         let transformed = constants.keys().map(|id| (*id, OnceBox::new())).collect();
-        let arithmetic = Arithmetic::of(&delegate.options)?;
+        let arithmetic = CpuOptions::of(&delegate.options)?.arithmetic;
         let last_readers = last_readers(graph);
         Ok(CpuProgram {
             program,
@@ -139,6 +144,9 @@ fn call(planner: &mut CpuPlanner<'_>, node: NodeView<'_>) -> Result<Vec<crate::k
     if !args.op().is_opaque() {
         return general::call(planner, node);
     }
+    if let Some(op) = DynamicQuantizeOp::of(node)? {
+        return compact::dynamic_quantize(planner, &op);
+    }
     let result = node.tensor().ok_or_else(|| malformed("a fused op gives no tensor"))?;
     let shape = planner.sizes.shape(&result.shape)?;
     if shape.contains(&0) {
@@ -154,6 +162,14 @@ fn call(planner: &mut CpuPlanner<'_>, node: NodeView<'_>) -> Result<Vec<crate::k
         NormOp::NAME => rows::normalize(planner, &NormOp::decode(&args)?, &shape),
         VarianceOp::NAME => rows::variance(planner, &VarianceOp::decode(&args)?, &shape),
         LookupOp::NAME => rows::lookup(planner, &LookupOp::decode(&args)?, &shape),
+        CompactMatmulOp::NAME => compact::matmul(planner, &CompactMatmulOp::decode(&args)?, result.dtype, &shape),
+        CompactConvolutionOp::NAME => {
+            compact::convolution(planner, &CompactConvolutionOp::decode(&args)?, result.dtype, &shape)
+        }
+        IntegerDepthwiseOp::NAME => {
+            compact::depthwise(planner, &IntegerDepthwiseOp::decode(&args)?, result.dtype, &shape)
+        }
+        CompactLookupOp::NAME => compact::lookup(planner, &CompactLookupOp::decode(&args)?, &shape),
         _ => Err(Error::Unsupported("this op is from a later release of the CPU backend".into())),
     };
     Ok(vec![value?])

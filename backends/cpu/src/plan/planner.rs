@@ -6,7 +6,7 @@ use depute_runtime::{Lifetime, Slots};
 use super::red_zones::RED_ZONE;
 use super::schedule::{CpuSchedule, Home, PlannedBuffer, PlannedKernel};
 use super::{CpuProgram, malformed, require};
-use crate::kernels::{self, CpuKernel, PlannedTensor};
+use crate::kernels::{self, CpuKernel, ExtremesLog, PlannedTensor};
 
 /// Scratch is handed out in whole cache lines.
 pub const LINE: usize = 64;
@@ -215,6 +215,17 @@ impl<'a> CpuPlanner<'a> {
         }
         self.kernels.push(PlannedKernel { node: self.current, kernel: Box::new(kernel), buffers });
         Ok(())
+    }
+
+    /// Asks the latest kernel to note the extremes of `value`, and says whether it makes that value and will.
+    pub fn have_extremes_logged(&mut self, value: &PlannedTensor, log: &ExtremesLog) -> bool {
+        let Some(latest) = self.kernels.last_mut() else { return false };
+        if !latest.kernel.log_extremes(value, log) {
+            return false;
+        }
+        latest.buffers.push(log.0.buffer);
+        self.lifetimes[log.0.buffer].first = self.kernels.len() - 1;
+        true
     }
 
     /// Has each output made in the runtime's memory, or else copied there, and lays the rest out in scratch.

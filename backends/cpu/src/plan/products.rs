@@ -7,7 +7,7 @@ use super::general::code;
 use super::planner::CpuPlanner;
 use super::require;
 use crate::fused::{MatmulOp, PANEL, is_tuned_dtype};
-use crate::kernels::{Epilogue, Left, LoopCode, Matmul, PlannedTensor, RightMatrix};
+use crate::kernels::{Epilogue, Left, LoopCode, Matmul, PlannedTensor, Requantizer, RightMatrix};
 
 /// A product's result, as the rest of the graph sees it and as the matrix that the kernel fills.
 pub struct ProductOutput {
@@ -26,7 +26,18 @@ impl ProductOutput {
         shape: &[usize],
         order: &[usize],
     ) -> Result<Self> {
-        let whole = planner.allocate_in(DType::F32, shape, order)?;
+        ProductOutput::of_dtype(planner, epilogue, DType::F32, shape, order)
+    }
+
+    /// For a kernel that ends in a [`Requantizer`].
+    pub fn of_dtype(
+        planner: &mut CpuPlanner<'_>,
+        epilogue: &EpilogueLoop,
+        dtype: DType,
+        shape: &[usize],
+        order: &[usize],
+    ) -> Result<Self> {
+        let whole = planner.allocate_in(dtype, shape, order)?;
         let columns = order.last().map_or(1, |axis| shape[*axis]);
         let matrix = whole.with_layout(Strided::contiguous(&[whole.layout.numel() / columns, columns]));
         let mut extras = Vec::new();
@@ -42,6 +53,11 @@ impl ProductOutput {
 
     pub fn epilogue(&mut self, make: fn(LoopCode, Vec<PlannedTensor>) -> Epilogue) -> Epilogue {
         self.epilogue.take().map(|code| make(code, self.extras.clone())).unwrap_or_default()
+    }
+
+    pub fn requantizer(&mut self) -> Result<Requantizer> {
+        require(self.epilogue.is_some() || self.matrix.dtype == DType::F32, "the dtype of a product's result")?;
+        Ok(Requantizer::new(self.epilogue.take(), self.extras.clone(), self.matrix.clone()))
     }
 }
 

@@ -117,7 +117,8 @@ pub fn normalize(planner: &mut CpuPlanner<'_>, op: &NormOp, shape: &[usize]) -> 
     let bias = planner.optional_vector(op.bias, length)?;
     let touched: Vec<PlannedTensor> = [&input, &output].into_iter().chain(&weight).chain(&bias).cloned().collect();
     let epsilon = op.eps as f32;
-    let kernel = Normalize { mode: op.mode, input, rows, length, weight, bias, epsilon, output: output.clone() };
+    let kernel =
+        Normalize { mode: op.mode, input, rows, length, weight, bias, epsilon, output: output.clone(), log: None };
     planner.push(kernel, &touched)?;
     Ok(output)
 }

@@ -6,8 +6,8 @@ use std::f32::consts::{FRAC_2_PI, LN_2, LOG2_E};
 
 use super::Vector;
 
-/// Adding and subtracting it rounds to a whole number.
-const ROUNDER: f32 = 12_582_912.0;
+/// Adding it rounds a small number to a whole one, which is then in the low bits.
+pub const ROUNDER: f32 = 12_582_912.0;
 /// The leading bits of ln 2, whose product with an exponent is exact.
 const LN_2_HIGH: f32 = 0.693_359_4;
 const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;

@@ -3,12 +3,19 @@
 //! The vector types are private to this module, and are instantiated only behind an [`InstructionSet`], which exists
 //! only if the processor has that set. That is what makes their arithmetic safe to call.
 
+mod dot;
 pub mod math;
+mod micro_kernel;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
+#[cfg(target_arch = "x86_64")]
+mod x86_dots;
 
 use std::ops::{Add, Div, Mul, Sub};
+
+pub use dot::{ByteDot, DotRoutine};
+pub use micro_kernel::{Factors, FloatKernel, MicroKernel, ProductRoutine, StoredWeight};
 
 /// The bits of `1 / sqrt(2)`, from which [`Vector::split_exponent`] counts.
 const LOWEST_MANTISSA: i32 = std::f32::consts::FRAC_1_SQRT_2.to_bits() as i32;
@@ -49,6 +56,21 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     /// # Safety
     /// `LANES` values must be writable.
     unsafe fn store_f16(self, to: *mut u16);
+    /// The first or the second of each pair.
+    /// # Safety
+    /// `LANES` pairs must be readable.
+    unsafe fn load_bf16_of_pair(from: *const u32, position: usize) -> Self;
+    /// The signed integer in the `width` bits of each word from bit `first` up.
+    /// # Safety
+    /// `LANES` words must be readable.
+    unsafe fn load_bit_field(from: *const i32, first: usize, width: usize) -> Self;
+    /// # Safety
+    /// `LANES` values must be readable.
+    unsafe fn load_u8(from: *const u8) -> Self;
+    /// Stores the lowest byte of each lane's bits, where [`math::ROUNDER`] leaves a small integer.
+    /// # Safety
+    /// `LANES` bytes must be writable.
+    unsafe fn store_low_bytes(self, to: *mut u8);
 
     /// `self * factor + addend`.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
@@ -59,6 +81,8 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     fn sqrt(self) -> Self;
     fn abs(self) -> Self;
     fn floor(self) -> Self;
+    /// Halves go to the even neighbour.
+    fn round(self) -> Self;
     /// Two to the power of a whole number in `-127..=128`; zero and infinity at the ends.
     fn pow2(self) -> Self;
     /// For a positive normal number, `(m, n)` such that it is `m * 2^n`, with `m` within a factor of `sqrt(2)` of one.
@@ -98,6 +122,38 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
         // SAFETY: neither writes more than `count` values.
         unsafe { if count >= Self::LANES { self.store(to) } else { self.store_first(to, count) } }
     }
+
+    /// Loads `count` bytes, or `LANES` if that is fewer.
+    /// # Safety
+    /// That many must be readable.
+    #[inline(always)]
+    unsafe fn load_u8_up_to(from: *const u8, count: usize) -> Self {
+        let mut bytes = [0; 16];
+        // SAFETY: neither reads more than `count` bytes, and no vector has more than 16 lanes.
+        unsafe {
+            if count >= Self::LANES {
+                return Self::load_u8(from);
+            }
+            from.copy_to_nonoverlapping(bytes.as_mut_ptr(), count);
+            Self::load_u8(bytes.as_ptr())
+        }
+    }
+
+    /// Stores `count` low bytes, or `LANES` if that is fewer.
+    /// # Safety
+    /// That many must be writable.
+    #[inline(always)]
+    unsafe fn store_low_bytes_up_to(self, to: *mut u8, count: usize) {
+        let mut bytes = [0; 16];
+        // SAFETY: neither writes more than `count` bytes, and no vector has more than 16 lanes.
+        unsafe {
+            if count >= Self::LANES {
+                return self.store_low_bytes(to);
+            }
+            self.store_low_bytes(bytes.as_mut_ptr());
+            to.copy_from_nonoverlapping(bytes.as_ptr(), count);
+        }
+    }
 }
 
 /// A piece of work that is written once for all vector types. `run` must be `#[inline(always)]`.
@@ -114,9 +170,14 @@ pub struct InstructionSet(Set);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Set {
     #[cfg(target_arch = "x86_64")]
-    Avx512,
+    Avx512 {
+        has_vnni: bool,
+        has_bf16: bool,
+    },
     #[cfg(target_arch = "x86_64")]
-    Avx2,
+    Avx2 {
+        has_vnni: bool,
+    },
     Portable,
     #[cfg(feature = "wide-portable")]
     WidePortable,
@@ -128,8 +189,12 @@ impl InstructionSet {
         let mut sets = Vec::new();
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c") {
-            sets.extend(is_x86_feature_detected!("avx512f").then_some(Set::Avx512));
-            sets.push(Set::Avx2);
+            if is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl") {
+                let has_vnni = is_x86_feature_detected!("avx512vnni");
+                sets.push(Set::Avx512 { has_vnni, has_bf16: is_x86_feature_detected!("avx512bf16") });
+            }
+            sets.extend(is_x86_feature_detected!("avxvnni").then_some(Set::Avx2 { has_vnni: true }));
+            sets.push(Set::Avx2 { has_vnni: false });
         }
         sets.push(Set::Portable);
         #[cfg(feature = "wide-portable")]
@@ -154,9 +219,9 @@ impl InstructionSet {
     fn traits(self) -> (&'static str, usize) {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Set::Avx512 => ("avx512", x86::Avx512::TILE_PANELS),
+            Set::Avx512 { .. } => ("avx512", x86::Avx512::TILE_PANELS),
             #[cfg(target_arch = "x86_64")]
-            Set::Avx2 => ("avx2", x86::Avx2::TILE_PANELS),
+            Set::Avx2 { has_vnni } => (if has_vnni { "avx-vnni" } else { "avx2" }, x86::Avx2::TILE_PANELS),
             Set::Portable => ("portable", portable::PortableVector::<4>::TILE_PANELS),
             #[cfg(feature = "wide-portable")]
             Set::WidePortable => ("wide-portable", portable::PortableVector::<16>::TILE_PANELS),
@@ -171,14 +236,56 @@ impl InstructionSet {
         unsafe {
             match self.0 {
                 #[cfg(target_arch = "x86_64")]
-                Set::Avx512 => x86::with_avx512(routine),
+                Set::Avx512 { .. } => x86::with_avx512(routine),
                 #[cfg(target_arch = "x86_64")]
-                Set::Avx2 => x86::with_avx2(routine),
+                Set::Avx2 { .. } => x86::with_avx2(routine),
                 Set::Portable => portable::with_lanes::<4>(routine),
                 #[cfg(feature = "wide-portable")]
                 Set::WidePortable => portable::with_lanes::<16>(routine),
             }
         }
+    }
+
+    /// # Safety
+    /// As for [`DotRoutine::run`].
+    #[inline]
+    pub(crate) unsafe fn run_dots(self, routine: &impl DotRoutine) {
+        // SAFETY: `self` shows that the processor has the set, and the caller answers for the routine.
+        unsafe {
+            match self.0 {
+                #[cfg(target_arch = "x86_64")]
+                Set::Avx512 { has_vnni: true, .. } => x86_dots::with_avx512_vnni(routine),
+                #[cfg(target_arch = "x86_64")]
+                Set::Avx2 { has_vnni: true } => x86_dots::with_avx_vnni(routine),
+                #[cfg(target_arch = "x86_64")]
+                Set::Avx512 { .. } | Set::Avx2 { .. } => x86_dots::with_avx2(routine),
+                Set::Portable => portable::with_dots::<4>(routine),
+                #[cfg(feature = "wide-portable")]
+                Set::WidePortable => portable::with_dots::<16>(routine),
+            }
+        }
+    }
+
+    /// Whether it multiplies bf16 faster than f32.
+    pub(crate) fn has_bf16_products(self) -> bool {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512 { has_bf16, .. } => has_bf16,
+            _ => false,
+        }
+    }
+
+    /// # Safety
+    /// As for [`ProductRoutine::run`].
+    unsafe fn run_bf16_products(self, routine: &impl ProductRoutine) {
+        assert!(self.has_bf16_products(), "{} has no bf16 products", self.name());
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: the processor has the set, and the caller answers for the routine.
+        unsafe {
+            x86_dots::with_avx512_bf16(routine)
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = routine;
     }
 }
 

@@ -3,7 +3,7 @@
 //! Inlining is left to the optimizer, which unrolls each method's loop once. Forced, it has thousands of loops to
 //! unroll.
 
-use super::{LOWEST_MANTISSA, Routine, Vector};
+use super::{ByteDot, DotRoutine, LOWEST_MANTISSA, Routine, Vector};
 
 #[derive(Clone, Copy)]
 pub struct PortableVector<const N: usize>([f32; N]);
@@ -14,6 +14,14 @@ pub struct PortableVector<const N: usize>([f32; N]);
 pub unsafe fn with_lanes<const N: usize>(routine: &impl Routine) {
     // SAFETY: the caller answers for the routine.
     unsafe { routine.run::<PortableVector<N>>() }
+}
+
+/// # Safety
+/// As for [`DotRoutine::run`].
+#[inline(never)]
+pub unsafe fn with_dots<const N: usize>(routine: &impl DotRoutine) {
+    // SAFETY: the caller answers for the routine.
+    unsafe { routine.run::<PortableDot<N>>() }
 }
 
 /// A vector whose every lane is the expression. A plain loop is what the compiler vectorizes best.
@@ -109,6 +117,30 @@ impl<const N: usize> Vector for PortableVector<N> {
     }
 
     #[inline]
+    unsafe fn load_bf16_of_pair(from: *const u32, position: usize) -> Self {
+        // SAFETY: the caller says that `N` pairs are there.
+        unsafe { each!(lane => f32::from_bits(*from.add(lane) >> (16 * position) << 16)) }
+    }
+
+    #[inline]
+    unsafe fn load_bit_field(from: *const i32, first: usize, width: usize) -> Self {
+        // SAFETY: the caller says that `N` words are there.
+        unsafe { each!(lane => (*from.add(lane) << (32 - first - width) >> (32 - width)) as f32) }
+    }
+
+    #[inline]
+    unsafe fn load_u8(from: *const u8) -> Self {
+        // SAFETY: the caller says that `N` values are there.
+        unsafe { each!(lane => f32::from(*from.add(lane))) }
+    }
+
+    #[inline]
+    unsafe fn store_low_bytes(self, to: *mut u8) {
+        // SAFETY: the caller says that `N` values fit.
+        unsafe { to.cast::<[u8; N]>().write(self.0.map(|value| value.to_bits() as u8)) }
+    }
+
+    #[inline]
     fn mul_add(self, factor: Self, addend: Self) -> Self {
         // Without the instruction, a fused multiply-add is a slow library call.
         if cfg!(any(target_arch = "aarch64", target_feature = "fma")) {
@@ -144,6 +176,11 @@ impl<const N: usize> Vector for PortableVector<N> {
     }
 
     #[inline]
+    fn round(self) -> Self {
+        each!(lane => self.0[lane].round_ties_even())
+    }
+
+    #[inline]
     fn pow2(self) -> Self {
         // Adding 2^23 moves a whole number into the low bits, from where it is shifted into the exponent.
         each!(lane => f32::from_bits((self.0[lane] + (8_388_608.0 + 127.0)).to_bits() << 23))
@@ -167,5 +204,54 @@ impl<const N: usize> Vector for PortableVector<N> {
     #[inline]
     fn greatest(self) -> f32 {
         self.0.into_iter().fold(f32::NEG_INFINITY, f32::max)
+    }
+}
+
+struct PortableDot<const N: usize>;
+
+impl<const N: usize> ByteDot for PortableDot<N> {
+    type Floats = PortableVector<N>;
+    type Words = [i32; N];
+    type Bytes = [[i16; 4]; N];
+    const TILE_ROWS: usize = if N == 16 { 6 } else { 4 };
+
+    #[inline]
+    fn splat(word: i32) -> [i32; N] {
+        [word; N]
+    }
+
+    #[inline]
+    unsafe fn load(from: *const i32) -> [i32; N] {
+        // SAFETY: the caller says that `N` words are there.
+        unsafe { from.cast::<[i32; N]>().read() }
+    }
+
+    #[inline]
+    fn to_floats(sums: [i32; N]) -> PortableVector<N> {
+        each!(lane => sums[lane] as f32)
+    }
+
+    #[inline]
+    fn nibbles(words: [i32; N], upper: bool) -> [i32; N] {
+        words.map(|word| (if upper { word } else { word << 4 }) & 0xf0f0_f0f0_u32 as i32)
+    }
+
+    #[inline]
+    fn unsigned(words: [i32; N]) -> Self::Bytes {
+        words.map(|word| word.to_le_bytes().map(i16::from))
+    }
+
+    #[inline]
+    fn signed(words: [i32; N]) -> Self::Bytes {
+        words.map(|word| word.to_le_bytes().map(|byte| i16::from(byte as i8)))
+    }
+
+    #[inline]
+    fn dot(mut sums: [i32; N], unsigned: Self::Bytes, signed: Self::Bytes) -> [i32; N] {
+        for lane in 0..N {
+            let products = (0..4).map(|byte| i32::from(unsigned[lane][byte]) * i32::from(signed[lane][byte]));
+            sums[lane] = sums[lane].wrapping_add(products.sum());
+        }
+        sums
     }
 }

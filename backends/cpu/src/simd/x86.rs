@@ -5,10 +5,10 @@ use std::arch::x86_64::*;
 use super::{LOWEST_MANTISSA, Routine, Vector};
 
 #[derive(Clone, Copy)]
-pub struct Avx2(__m256);
+pub struct Avx2(pub(super) __m256);
 
 #[derive(Clone, Copy)]
-pub struct Avx512(__m512);
+pub struct Avx512(pub(super) __m512);
 
 /// # Safety
 /// The processor must have these features, and the routine's pointers must be valid.
@@ -22,7 +22,7 @@ pub unsafe fn with_avx2(routine: &impl Routine) {
 /// # Safety
 /// The processor must have these features, and the routine's pointers must be valid.
 #[inline(never)]
-#[target_feature(enable = "avx512f,avx2,fma,f16c")]
+#[target_feature(enable = "avx512f,avx512bw,avx512vl,avx2,fma,f16c")]
 pub unsafe fn with_avx512(routine: &impl Routine) {
     // SAFETY: the caller answers for both.
     unsafe { routine.run::<Avx512>() }
@@ -42,6 +42,7 @@ macro_rules! intrinsics {
         }
     )*};
 }
+pub(super) use intrinsics;
 
 macro_rules! arithmetic {
     ($type:ident: $($operator:ident $method:ident $intrinsic:ident),*) => {$(
@@ -56,6 +57,10 @@ arithmetic!(Avx512: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512
 
 /// Adding it moves a whole number, plus the exponent's bias, into the low bits.
 const BIASED: f32 = 8_388_608.0 + 127.0;
+
+intrinsics! {
+    fn shift_count(bits: usize) -> __m128i { _mm_cvtsi32_si128(bits as i32) }
+}
 
 impl Avx2 {
     intrinsics! {
@@ -100,6 +105,24 @@ impl Vector for Avx2 {
         unsafe fn store_f16(self, to: *mut u16) {
             _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0))
         }
+        unsafe fn load_bf16_of_pair(from: *const u32, position: usize) -> Self {
+            let pairs = _mm256_loadu_si256(from.cast());
+            let second = _mm256_and_si256(pairs, _mm256_set1_epi32(-1 << 16));
+            Avx2(_mm256_castsi256_ps(if position == 0 { _mm256_slli_epi32::<16>(pairs) } else { second }))
+        }
+        unsafe fn load_bit_field(from: *const i32, first: usize, width: usize) -> Self {
+            let at_top = _mm256_sll_epi32(_mm256_loadu_si256(from.cast()), shift_count(32 - first - width));
+            Avx2(_mm256_cvtepi32_ps(_mm256_sra_epi32(at_top, shift_count(32 - width))))
+        }
+        unsafe fn load_u8(from: *const u8) -> Self {
+            Avx2(_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()))))
+        }
+        unsafe fn store_low_bytes(self, to: *mut u8) {
+            let in_halves = _mm256_shuffle_epi8(_mm256_castps_si256(self.0), _mm256_set1_epi32(0x0c08_0400));
+            let together = _mm256_permutevar8x32_epi32(in_halves, _mm256_setr_epi32(0, 4, 0, 0, 0, 0, 0, 0));
+            _mm_storel_epi64(to.cast(), _mm256_castsi256_si128(together))
+        }
+        fn round(self) -> Self { Avx2(_mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0)) }
         fn split_exponent(self) -> (Self, Self) {
             let bits = _mm256_castps_si256(self.0);
             let exponent = _mm256_srai_epi32::<23>(_mm256_sub_epi32(bits, _mm256_set1_epi32(LOWEST_MANTISSA)));
@@ -177,6 +200,36 @@ impl Vector for Avx512 {
         }
         unsafe fn store_f16(self, to: *mut u16) {
             _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0))
+        }
+        unsafe fn load_bf16_of_pair(from: *const u32, position: usize) -> Self {
+            let pairs = _mm512_loadu_si512(from.cast());
+            let second = _mm512_and_si512(pairs, _mm512_set1_epi32(-1 << 16));
+            Avx512(_mm512_castsi512_ps(if position == 0 { _mm512_slli_epi32::<16>(pairs) } else { second }))
+        }
+        unsafe fn load_bit_field(from: *const i32, first: usize, width: usize) -> Self {
+            let at_top = _mm512_sll_epi32(_mm512_loadu_si512(from.cast()), shift_count(32 - first - width));
+            Avx512(_mm512_cvtepi32_ps(_mm512_sra_epi32(at_top, shift_count(32 - width))))
+        }
+        unsafe fn load_u8(from: *const u8) -> Self {
+            Avx512(_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()))))
+        }
+        unsafe fn load_u8_up_to(from: *const u8, count: usize) -> Self {
+            if count >= Self::LANES {
+                return Self::load_u8(from);
+            }
+            Avx512(_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8((1u16 << count) - 1, from.cast()))))
+        }
+        unsafe fn store_low_bytes(self, to: *mut u8) {
+            _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(_mm512_castps_si512(self.0)))
+        }
+        unsafe fn store_low_bytes_up_to(self, to: *mut u8, count: usize) {
+            if count >= Self::LANES {
+                return self.store_low_bytes(to);
+            }
+            _mm_mask_storeu_epi8(to.cast(), (1u16 << count) - 1, _mm512_cvtepi32_epi8(_mm512_castps_si512(self.0)))
+        }
+        fn round(self) -> Self {
+            Avx512(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0))
         }
         fn split_exponent(self) -> (Self, Self) {
             let bits = _mm512_castps_si512(self.0);

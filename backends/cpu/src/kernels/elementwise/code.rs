@@ -6,8 +6,9 @@ use depute_ir::formula::{Binary, Step, Unary};
 use depute_ir::{DType, Error, Result, Sizes};
 
 use super::activation::{Activate, Activation};
-use super::convert::{narrow, rounded, widen};
-use super::idioms;
+use super::convert::{narrow, rounded, widen, wrapped};
+use super::quantize::{Dequantize, Quantize};
+use super::{idioms, quantize};
 use crate::kernels::movement::copy::Move;
 use crate::kernels::walk::{BLOCK, Grid};
 use crate::options::Arithmetic;
@@ -29,6 +30,8 @@ pub(in crate::kernels) enum Operation {
     Select(usize, usize, usize),
     Narrow(DType, usize),
     Activate(Activation, usize),
+    Quantize(Quantize, usize),
+    Dequantize(Dequantize, usize),
 }
 
 impl Operation {
@@ -36,6 +39,7 @@ impl Operation {
         match self {
             Operation::Load(_) | Operation::Number(_) => {}
             Operation::Unary(_, x) | Operation::Narrow(_, x) | Operation::Activate(_, x) => visit(x),
+            Operation::Quantize(_, x) | Operation::Dequantize(_, x) => visit(x),
             Operation::Binary(_, a, b) => [a, b].into_iter().for_each(visit),
             Operation::Select(condition, a, b) => [condition, a, b].into_iter().for_each(visit),
         }
@@ -83,8 +87,15 @@ impl LoopCode {
         };
         let mut operations =
             expression.instructions[..=expression.result].iter().map(operation).collect::<Result<Vec<_>>>()?;
+        quantize::recognize(&mut operations);
         idioms::recognize(&mut operations, arithmetic);
+        quantize::merge(&mut operations);
         Ok(LoopCode { operations: without_unused(operations) })
+    }
+
+    /// Gives its one operand, which a loop then stores in another float dtype.
+    pub fn conversion() -> LoopCode {
+        LoopCode { operations: vec![Operation::Load(0)] }
     }
 
     /// The floats that a run needs: a register for each operation, and the table of sources.
@@ -151,8 +162,23 @@ impl Routine for Evaluate<'_> {
                         match dtype {
                             DType::Bool => each_vector!(target[..count], [x] => rounded(x, DType::Bool)),
                             DType::F16 => each_vector!(target[..count], [x] => rounded(x, DType::F16)),
-                            _ => each_vector!(target[..count], [x] => rounded(x, DType::BF16)),
+                            DType::BF16 => each_vector!(target[..count], [x] => rounded(x, DType::BF16)),
+                            _ => (0..count).for_each(|at| *target.add(at) = wrapped(*x.first.add(at & x.mask), *dtype)),
                         }
+                    }
+                    Operation::Quantize(quantize, x) => {
+                        let quantize = *quantize;
+                        let x = *sources.add(*x);
+                        let ends_in_bytes = index + 1 == code.operations.len() && output.dtype.is_8_bit();
+                        if ends_in_bytes && x.mask != 0 && output.is_run(rows, columns) {
+                            return quantize.store_run::<V>(x.first, output.first, count);
+                        }
+                        each_vector!(target[..count], [x] => quantize.apply(x));
+                    }
+                    Operation::Dequantize(dequantize, x) => {
+                        let dequantize = *dequantize;
+                        let x = *sources.add(*x);
+                        each_vector!(target[..count], [x] => dequantize.apply(x));
                     }
                     Operation::Activate(activation, x) => {
                         // It was found in terms of a value that is no number, and so has a whole block.
@@ -249,6 +275,7 @@ unsafe fn unary<V: Vector>(function: Unary, x: Register, target: *mut f32, count
             Unary::Neg => each_vector!(target[..count], [x] => x * V::splat(-1.0)),
             Unary::Abs => each_vector!(target[..count], [x] => x.abs()),
             Unary::Floor => each_vector!(target[..count], [x] => x.floor()),
+            Unary::Round => each_vector!(target[..count], [x] => x.round()),
             Unary::Ceil => each_vector!(target[..count], [x] => (x * V::splat(-1.0)).floor() * V::splat(-1.0)),
             Unary::Log => each_vector!(target[..count], [x] => math::log(x)),
             Unary::Log2 => each_vector!(target[..count], [x] => math::log2(x)),

@@ -3,7 +3,7 @@
 use depute_ir::{DType, TensorMut, TensorRef};
 
 use crate::kernels::walk::Grid;
-use crate::simd::Vector;
+use crate::simd::{Vector, math};
 
 /// The bytes from a row's first element to its last.
 fn extent(row: Grid, count: usize) -> usize {
@@ -38,6 +38,12 @@ pub unsafe fn widen<V: Vector>(row: Grid, to: *mut f32, count: usize) {
                 }
                 return;
             }
+            (DType::I8, 1) => {
+                for at in 0..count {
+                    *to.add(at) = f32::from(*row.first.add(at) as i8);
+                }
+                return;
+            }
             (DType::F16 | DType::BF16, 1) => {
                 while done + V::LANES <= count {
                     let from = halves.add(done);
@@ -66,6 +72,13 @@ pub unsafe fn narrow<V: Vector>(from: *const f32, row: Grid, count: usize) {
                 }
                 return;
             }
+            // The loop has made whole numbers of them, in the dtype's range.
+            (DType::U8 | DType::I8, stride) => {
+                for at in 0..count {
+                    *row.first.add(at * stride) = (*from.add(at) + math::ROUNDER).to_bits() as u8;
+                }
+                return;
+            }
             (DType::BF16, 1) => {
                 for at in 0..count {
                     *halves.add(at) = bf16_bits(*from.add(at));
@@ -85,6 +98,13 @@ pub unsafe fn narrow<V: Vector>(from: *const f32, row: Grid, count: usize) {
             TensorMut { dtype: row.dtype, shape: &[], bytes }.set(0, f64::from(*from.add(at)));
         }
     }
+}
+
+/// The value after a round trip through u8 or i8, which drops a fraction and wraps around.
+#[inline(always)]
+pub fn wrapped(value: f32, dtype: DType) -> f32 {
+    let whole = value as i64;
+    if dtype == DType::U8 { f32::from(whole as u8) } else { f32::from(whole as i8) }
 }
 
 /// The value after a round trip through `dtype`, which is bool, f16 or bf16.

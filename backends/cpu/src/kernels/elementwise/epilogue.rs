@@ -88,36 +88,43 @@ impl Epilogue {
             unsafe { task.instructions.run(&block) }
         }
         let Some((code, extras)) = &self.general else { return };
-        let mut whole = [Grid::UNUSED; MOST_GRIDS];
-        let mut grids = [Grid::UNUSED; MOST_GRIDS];
-        for (grid, value) in whole.iter_mut().zip([output].into_iter().chain(extras)) {
-            *grid = Grid {
-                first: task.memory.first(value),
-                dtype: value.dtype,
-                row_stride: value.strides()[0],
-                column_stride: value.strides()[1],
+        let corner = |matrix: &PlannedTensor| task.memory.grid(matrix).from(rows.start, columns.start);
+        let operands = [output].into_iter().chain(extras).map(corner);
+        // SAFETY: every operand has the result's shape, so the block lies in each.
+        unsafe { evaluate_block(task, code, operands, corner(output), rows.len(), columns.len()) }
+    }
+}
+
+/// Runs a loop over a block of any size.
+/// # Safety
+/// Every grid holds the block, which in the output is this task's alone, and the task has the code's scratch.
+pub unsafe fn evaluate_block(
+    task: Task<'_>,
+    code: &LoopCode,
+    operands: impl Iterator<Item = Grid>,
+    output: Grid,
+    rows: usize,
+    columns: usize,
+) {
+    let mut whole = [Grid::UNUSED; MOST_GRIDS];
+    let mut grids = [Grid::UNUSED; MOST_GRIDS];
+    let count = whole.iter_mut().zip(operands).map(|(grid, operand)| *grid = operand).count();
+    // Several rows go together if they are adjacent, or so short that gathering them costs less than starting anew.
+    let width = columns.clamp(1, BLOCK);
+    let height = if whole[0].is_run(2, width) || width < 64 { BLOCK / width } else { 1 };
+    for row in (0..rows).step_by(height) {
+        for column in (0..columns).step_by(width) {
+            (0..count).for_each(|index| grids[index] = whole[index].from(row, column));
+            let piece = Evaluate {
+                code,
+                operands: &grids,
+                output: output.from(row, column),
+                rows: height.min(rows - row),
+                columns: width.min(columns - column),
+                scratch: task.scratch,
             };
-        }
-        // Several rows go together if they are adjacent, or so short that gathering them costs less than starting anew.
-        let width = columns.len().clamp(1, BLOCK);
-        let height = if whole[0].is_run(2, width) || width < 64 { BLOCK / width } else { 1 };
-        for (row, column) in
-            rows.clone().step_by(height).flat_map(|row| columns.clone().step_by(width).map(move |column| (row, column)))
-        {
-            (0..=extras.len()).for_each(|index| grids[index] = whole[index].from(row, column));
-            let rows = height.min(rows.end - row);
-            let columns = width.min(columns.end - column);
-            // SAFETY: every operand has the result's shape, so the piece lies in each.
-            unsafe {
-                task.instructions.run(&Evaluate {
-                    code,
-                    operands: &grids,
-                    output: grids[0],
-                    rows,
-                    columns,
-                    scratch: task.scratch,
-                })
-            }
+            // SAFETY: the piece lies in the block.
+            unsafe { task.instructions.run(&piece) }
         }
     }
 }

@@ -6,3 +6,4 @@ pub mod convert;
 pub mod epilogue;
 pub mod idioms;
 pub mod pointwise;
+pub mod quantize;

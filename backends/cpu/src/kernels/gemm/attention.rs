@@ -10,7 +10,7 @@ use super::pack::Pack;
 use crate::fused::PANEL;
 use crate::kernels::reduce::normalize::exponentiate;
 use crate::kernels::walk::Grid;
-use crate::kernels::{CpuKernel, Machine, PlannedTensor, Task, share};
+use crate::kernels::{CpuKernel, ExtremesLog, Machine, PlannedTensor, Task, share};
 use crate::simd::{Routine, Vector};
 
 /// The most queries in a band. Narrow bands also skip more of a causal mask.
@@ -58,6 +58,7 @@ pub struct Attention {
     /// A task takes this many heads that share their keys and values, and one of `splits` parts of their queries.
     sharing: usize,
     splits: usize,
+    log: Option<ExtremesLog>,
 }
 
 impl Attention {
@@ -96,6 +97,7 @@ impl Attention {
             score_rows,
             sharing,
             splits,
+            log: None,
         }
     }
 
@@ -233,6 +235,7 @@ impl Attention {
             }
             .multiply(task.instructions, scores);
             task.instructions.run(&Rescale { output, totals: &totals[..rows.len()], columns });
+            self.log.iter().for_each(|log| log.note(task, output.first.cast(), output.row_stride, rows.len(), columns));
         }
     }
 }
@@ -243,11 +246,18 @@ impl CpuKernel for Attention {
     }
 
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
+        let tasks = self.query.starts.len() / self.sharing * self.splits;
         // SAFETY: the caller answers for the machine.
-        machine.for_each(self.query.starts.len() / self.sharing * self.splits, |task, index| unsafe {
-            self.run_task(task, index)
-        });
+        unsafe {
+            self.log.iter().for_each(|log| log.clear(machine.memory));
+            machine.for_each(tasks, |task, index| self.run_task(task, index));
+        }
         Ok(())
+    }
+
+    fn log_extremes(&mut self, result: &PlannedTensor, log: &ExtremesLog) -> bool {
+        let agrees = self.log.is_none() && self.output.value.has_same_elements(result);
+        agrees.then(|| self.log = Some(log.clone())).is_some()
     }
 }
 

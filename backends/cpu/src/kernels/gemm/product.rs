@@ -1,23 +1,14 @@
-//! The matrix product, which also does convolutions, cut into tasks for the threads.
+//! The matrix product, which also does convolutions, in f32.
 
 use std::ptr::null;
 
 use depute_ir::Result;
 
 use super::block::{Block, Right};
-use super::tile::TILE_ROWS;
+use super::tasks::{Extents, Part, Tasks};
 use crate::fused::PANEL;
 use crate::kernels::walk::Grid;
-use crate::kernels::{CpuKernel, Epilogue, Machine, PlannedTensor, Task, share};
-
-/// The most rows and columns in a task, so that its part of the left matrix and of the result stay in the second.
-const TASK_ROWS: usize = 200;
-const TASK_COLUMNS: usize = 256;
-/// Fewer multiplications than this are not worth handing to another thread.
-const TASK_WORK: usize = 1 << 17;
-
-/// With this many rows for itself, a thread is not held up by reading all the weights.
-const THREAD_ROWS: usize = 48;
+use crate::kernels::{CpuKernel, Epilogue, Machine, PlannedTensor, Task};
 
 /// Where the rows of the left matrix are. See [`GemmPass`](super::tile::GemmPass).
 pub struct Left {
@@ -40,15 +31,9 @@ pub struct Matmul {
     weights: RightMatrix,
     bias: Option<PlannedTensor>,
     epilogue: Epilogue,
-    /// A matrix with dense columns. Each batch fills a block of `columns` columns.
+    /// A matrix with dense columns.
     output: PlannedTensor,
-    columns: usize,
-    /// How many rows and columns further on each batch's block starts.
-    batch_step: (usize, usize),
-    row_tasks: usize,
-    column_tasks: usize,
-    /// Whether consecutive tasks, which one thread takes, share their rows rather than their columns.
-    by_rows: bool,
+    tasks: Tasks,
 }
 
 impl Matmul {
@@ -65,45 +50,14 @@ impl Matmul {
         let batches = left.batches.len();
         let rows = left.rows.len();
         let columns = if side_by_side { output.shape()[1] / batches } else { output.shape()[1] };
-        let mut row_tasks = rows.div_ceil(TASK_ROWS);
-        let mut column_tasks = columns.div_ceil(TASK_COLUMNS);
-        let work = (batches * rows.max(TILE_ROWS) * columns).saturating_mul(left.segments.len() * left.length);
-        let wanted = if threads == 1 { 1 } else { (work / TASK_WORK).min(4 * threads) };
-        // A thread that keeps to its own rows, layer after layer, finds them in its own cache.
-        let by_rows = rows > columns || threads > 1 && rows >= threads * THREAD_ROWS;
-        if by_rows && wanted > 1 && (batches == 1 || side_by_side) {
-            row_tasks = row_tasks.next_multiple_of(threads).min(rows.div_ceil(TILE_ROWS));
-        }
-        // Each cut makes the other matrix be read once more, so the longer side is cut.
-        while batches * row_tasks * column_tasks < wanted
-            || wanted > 1 && !(batches * row_tasks * column_tasks).is_multiple_of(threads)
-        {
-            let height = rows / row_tasks;
-            let width = columns / column_tasks;
-            match (height >= 4 * TILE_ROWS, width >= 2 * 4 * PANEL) {
-                (_, true) if 2 * width >= height => column_tasks += 1,
-                (true, _) => row_tasks += 1,
-                _ => break,
-            }
-        }
-        let batch_step = if side_by_side { (0, columns) } else { (rows, 0) };
-        Matmul { left, weights, bias, epilogue, output, columns, batch_step, row_tasks, column_tasks, by_rows }
+        let depth = left.segments.len() * left.length;
+        let tasks = Tasks::new(Extents { batches, rows, columns, depth, side_by_side }, threads);
+        Matmul { left, weights, bias, epilogue, output, tasks }
     }
 
     unsafe fn run_task(&self, task: Task<'_>, index: usize) {
-        let [batches, across, down] = [self.left.batches.len(), self.column_tasks, self.row_tasks];
-        let are_groups = self.batch_step.0 == 0;
-        let (batch, row_task, column_task) = match (self.by_rows, are_groups) {
-            (true, true) => (index / across % batches, index / across / batches, index % across),
-            (true, false) => (index / across / down, index / across % down, index % across),
-            (false, _) => (index / down / across, index % down, index / down % across),
-        };
-        let rows = share(self.left.rows.len(), self.row_tasks, row_task);
-        let unit = task.instructions.tile_panels() * PANEL;
-        let units = share(self.columns.div_ceil(unit), self.column_tasks, column_task);
-        let columns = units.start * unit..self.columns.min(units.end * unit);
-        let top = batch * self.batch_step.0 + rows.start;
-        let side = batch * self.batch_step.1;
+        let Part { batch, rows, columns, top, side } = self.tasks.part(index, task.instructions.tile_panels() * PANEL);
+        let top = top + rows.start;
         let corner = |value: &PlannedTensor| {
             (task.memory.first::<f32>(value).wrapping_add(top * value.strides()[0] + side), value.strides()[0])
         };
@@ -139,9 +93,7 @@ impl CpuKernel for Matmul {
 
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
         // SAFETY: the caller answers for the machine.
-        machine.for_each(self.left.batches.len() * self.row_tasks * self.column_tasks, |task, index| unsafe {
-            self.run_task(task, index)
-        });
+        machine.for_each(self.tasks.count(), |task, index| unsafe { self.run_task(task, index) });
         Ok(())
     }
 }

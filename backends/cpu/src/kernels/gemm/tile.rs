@@ -1,4 +1,4 @@
-//! The micro-kernel of every matrix product: a few rows times a few panels, accumulated in registers.
+//! The tile of a product in f32: a few rows times a few panels, accumulated in registers.
 //!
 //! The left matrix is read where it lies. A row is any number of equally long segments, which lets a convolution read
 //! its windows straight from the image.
@@ -8,8 +8,9 @@ use std::marker::PhantomData;
 use depute_ir::DType;
 use half::{bf16, f16};
 
+use super::step::{MOST_VECTORS, step};
 use crate::fused::PANEL;
-use crate::simd::{CacheLevel, Routine, Vector, math, prefetch};
+use crate::simd::{CacheLevel, FloatKernel, Routine, StoredWeight, Vector, math, prefetch};
 
 pub const TILE_ROWS: usize = 6;
 /// A single row is bound by reading the weights, which goes faster from several places at once.
@@ -17,8 +18,6 @@ pub const SINGLE_ROW_PANELS: usize = 4;
 
 /// Up to this depth, writing the result costs more than reading the weights, so it is written row by row.
 const SHALLOW: usize = 72;
-/// The panels of a wide tile outgrow the first-level cache, so their rows are fetched this many rows early.
-const ROWS_AHEAD: usize = 4;
 
 /// One pass over a block, tile by tile. The pointers hold what their comments say for all its rows and columns.
 #[derive(Clone, Copy)]
@@ -63,7 +62,7 @@ impl Routine for GemmPass<'_> {
         let by_rows = tiles == 1 || depth <= SHALLOW && depth * self.columns <= 1 << 14;
         let strip = if by_rows { self.columns.max(1) } else { V::TILE_PANELS * PANEL };
         // Each tile fetches its part of the next panels, so that they arrive while these are being used.
-        let step =
+        let ahead_step =
             if tiles == 1 { 0 } else { (4 * self.ahead.row_bytes).div_ceil((tiles / V::TILE_PANELS).max(1)).min(64) };
         for first in (0..self.columns).step_by(strip) {
             let end = self.columns.min(first + strip);
@@ -75,9 +74,9 @@ impl Routine for GemmPass<'_> {
             let mut top = 0;
             for index in 0..tiles {
                 let ahead = next.wrapping_add(
-                    index % V::TILE_PANELS * self.ahead.panel_bytes + index / V::TILE_PANELS * step * (depth / 4),
+                    index % V::TILE_PANELS * self.ahead.panel_bytes + index / V::TILE_PANELS * ahead_step * (depth / 4),
                 );
-                let tile = Tile { pass: self, top, column: first, end, ahead: (ahead, step) };
+                let tile = Tile { pass: self, top, column: first, end, ahead: (ahead, ahead_step) };
                 let height = least + usize::from(index < taller);
                 // SAFETY: the tile's rows and columns are the pass's own.
                 unsafe {
@@ -110,26 +109,6 @@ struct Tile<'a> {
     ahead: (*const u8, usize),
 }
 
-/// One stored weight.
-trait StoredWeight: Sized {
-    /// # Safety
-    /// A vector's worth must be readable.
-    unsafe fn load<V: Vector>(from: *const Self) -> V;
-}
-
-macro_rules! weights {
-    ($($stored:ty => $load:ident),*) => {$(
-        impl StoredWeight for $stored {
-            #[inline(always)]
-            unsafe fn load<V: Vector>(from: *const Self) -> V {
-                // SAFETY: the caller answers for the pointer.
-                unsafe { V::$load(from.cast()) }
-            }
-        }
-    )*};
-}
-weights!(f32 => load, f16 => load_f16, bf16 => load_bf16);
-
 /// A tile whose height and type of weight are known to the compiler.
 struct FixedTile<'a, W, const ROWS: usize>(Tile<'a>, PhantomData<W>);
 
@@ -142,9 +121,6 @@ impl<W: StoredWeight, const ROWS: usize> Routine for FixedTile<'_, W, ROWS> {
         unsafe { Tile { pass: &pass, ..self.0 }.across::<V, W, ROWS>() }
     }
 }
-
-/// The most vectors across a tile: four panels of the narrowest vectors.
-const MOST_VECTORS: usize = 16;
 
 impl<'a> Tile<'a> {
     fn with<W, const ROWS: usize>(self) -> FixedTile<'a, W, ROWS> {
@@ -196,24 +172,34 @@ impl<'a> Tile<'a> {
                 }
             }
             let mut right = pass.right.cast::<W>().add(self.column / PANEL * pass.panel_stride);
+            let panel_bytes = pass.panel_stride * W::COLUMN_BYTES;
             let (mut ahead, ahead_step) = self.ahead;
             for segment in pass.segments {
-                let mut left = [pass.left; ROWS];
+                let mut left = [pass.left.cast::<u8>(); ROWS];
                 for row in 0..ROWS {
-                    left[row] = pass.left.add(pass.rows.get_unchecked(self.top + row) + segment);
+                    left[row] = pass.left.add(pass.rows.get_unchecked(self.top + row) + segment).cast();
                 }
                 let mut at = 0;
                 while at + 4 <= pass.length {
                     prefetch(ahead, CacheLevel::Second);
-                    for step in 0..4 {
-                        self.step::<V, W, ROWS, WIDTH>(&mut accumulators, &left, at + step, right.add(step * PANEL));
+                    for next in 0..4 {
+                        let byte = 4 * (at + next);
+                        let row = right.add(next * PANEL).cast();
+                        step::<FloatKernel<V, W>, ROWS, WIDTH>(&mut accumulators, &left, byte, row, panel_bytes, 0);
                     }
                     at += 4;
                     right = right.add(4 * PANEL);
                     ahead = ahead.wrapping_add(ahead_step);
                 }
                 while at < pass.length {
-                    self.step::<V, W, ROWS, WIDTH>(&mut accumulators, &left, at, right);
+                    step::<FloatKernel<V, W>, ROWS, WIDTH>(
+                        &mut accumulators,
+                        &left,
+                        4 * at,
+                        right.cast(),
+                        panel_bytes,
+                        0,
+                    );
                     at += 1;
                     right = right.add(PANEL);
                 }
@@ -221,35 +207,6 @@ impl<'a> Tile<'a> {
             self.finish::<V, ROWS, WIDTH, WHOLE>(&mut accumulators);
         }
         self.column += WIDTH;
-    }
-
-    #[inline(always)]
-    #[allow(clippy::needless_range_loop, reason = "plain indices unroll reliably")]
-    unsafe fn step<V: Vector, W: StoredWeight, const ROWS: usize, const WIDTH: usize>(
-        &self,
-        accumulators: &mut [[V; MOST_VECTORS]; ROWS],
-        left: &[*const f32; ROWS],
-        at: usize,
-        right: *const W,
-    ) {
-        let mut weights = [V::splat(0.0); MOST_VECTORS];
-        // SAFETY: `at` is within a segment, and `right` is at the matching row of the first panel.
-        unsafe {
-            for vector in 0..WIDTH / V::LANES {
-                let column = vector * V::LANES;
-                let from = right.add(column / PANEL * self.pass.panel_stride + column % PANEL);
-                weights[vector] = W::load(from);
-                if V::TILE_PANELS > 1 && ROWS > 1 {
-                    prefetch(from.wrapping_add(ROWS_AHEAD * PANEL).cast(), CacheLevel::First);
-                }
-            }
-            for row in 0..ROWS {
-                let factor = V::splat(*left[row].add(at));
-                for vector in 0..WIDTH / V::LANES {
-                    accumulators[row][vector] = factor.mul_add(weights[vector], accumulators[row][vector]);
-                }
-            }
-        }
     }
 
     #[inline(always)]

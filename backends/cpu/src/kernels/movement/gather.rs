@@ -8,18 +8,18 @@ use crate::kernels::walk::Grid;
 use crate::kernels::{Buffers, CpuKernel, Machine, PlannedTensor};
 
 /// A contiguous vector of integers, each of which must be below `count`.
-struct Indices {
+pub struct Indices {
     value: PlannedTensor,
     count: usize,
-    checked: Vec<usize>,
+    pub(in crate::kernels) checked: Vec<usize>,
 }
 
 impl Indices {
-    fn new(value: PlannedTensor, count: usize) -> Indices {
+    pub fn new(value: PlannedTensor, count: usize) -> Indices {
         Indices { checked: vec![0; value.layout.numel()], value, count }
     }
 
-    unsafe fn check(&mut self, memory: Buffers<'_>) -> Result<()> {
+    pub(in crate::kernels) unsafe fn check(&mut self, memory: Buffers<'_>) -> Result<()> {
         // SAFETY: the value is contiguous, and nothing writes to it meanwhile.
         let bytes = unsafe {
             std::slice::from_raw_parts(memory.first(&self.value), self.checked.len() * self.value.dtype.size())

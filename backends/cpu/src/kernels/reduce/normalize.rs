@@ -4,7 +4,7 @@ use depute_fusion::NormMode;
 use depute_ir::Result;
 
 use super::fold::{Fold, STRETCH, fold_run};
-use crate::kernels::{CpuKernel, Machine, PlannedTensor};
+use crate::kernels::{CpuKernel, ExtremesLog, Machine, PlannedTensor};
 use crate::simd::{Routine, Vector, math};
 
 /// The input has a run of `length` values at each of `rows`, and the output has the same rows back to back.
@@ -18,19 +18,38 @@ pub struct Normalize {
     pub bias: Option<PlannedTensor>,
     pub epsilon: f32,
     pub output: PlannedTensor,
+    pub log: Option<ExtremesLog>,
 }
+
+/// The rows that are noted in a log together, while they are in the first-level cache.
+const LOGGED_ROWS: usize = 4;
 
 impl CpuKernel for Normalize {
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
+        // SAFETY: the caller answers for the machine.
+        self.log.iter().for_each(|log| unsafe { log.clear(machine.memory) });
         machine.for_ranges(self.rows.len(), 2 * self.length, |task, rows| {
             let weight = task.memory.first_or_null(self.weight.as_ref());
             let bias = task.memory.first_or_null(self.bias.as_ref());
             let input = task.memory.first(&self.input);
             let output = task.memory.first(&self.output);
-            // SAFETY: the pointers are the kernel's values, and the rows are this task's alone.
-            unsafe { task.instructions.run(&NormalizeRows { kernel: self, rows, input, weight, bias, output }) }
+            let together = if self.log.is_some() { LOGGED_ROWS } else { rows.len().max(1) };
+            for first in rows.clone().step_by(together) {
+                let rows = first..rows.end.min(first + together);
+                let count = rows.len() * self.length;
+                // SAFETY: the pointers are the kernel's values, and the rows are this task's alone.
+                unsafe {
+                    task.instructions.run(&NormalizeRows { kernel: self, rows, input, weight, bias, output });
+                    self.log.iter().for_each(|log| log.note(task, output.add(first * self.length), 0, 1, count));
+                }
+            }
         });
         Ok(())
+    }
+
+    fn log_extremes(&mut self, result: &PlannedTensor, log: &ExtremesLog) -> bool {
+        let agrees = self.log.is_none() && self.output.has_same_elements(result);
+        agrees.then(|| self.log = Some(log.clone())).is_some()
     }
 }
 

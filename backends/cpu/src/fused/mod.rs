@@ -3,11 +3,18 @@
 //! Artifacts store them with these names and parameters. A change to one, or to [`PANEL`], needs a new
 //! [`BLOB_VERSION`], and the loader must go on reading the old. Unless it says otherwise, each takes and gives f32.
 
+mod compact;
+
 use depute_fusion::{EpilogueLoop, ReducedDims, Windows, fused_op, mode};
 use depute_ir::{DType, Dim, NodeId};
 
-/// 0 is release 1's. 1 adds [`PackOp`].
-pub const BLOB_VERSION: u32 = 1;
+pub use compact::{
+    CompactConvolutionOp, CompactLookupOp, CompactMatmulOp, CompactWeight, DynamicQuantizeOp, InputScheme,
+    IntegerDepthwiseOp, WeightFormat,
+};
+
+/// 0 is release 1's. 1 adds [`PackOp`]. 2 adds compact weights, pools of bytes and loops that give bytes.
+pub const BLOB_VERSION: u32 = 2;
 
 /// The columns of a matrix are packed in panels this wide, whatever the instruction set.
 pub const PANEL: usize = 16;
@@ -63,7 +70,8 @@ mode! {
 }
 
 fused_op! {
-    /// The maximum or the mean of each window of an image.
+    /// The maximum or the mean of each window of an image. A batch of images may be u8, and its maxima are so too. The
+    /// padding then never counts, and there is no dilation.
     pub struct PoolOp = "cpu.pool.default" {
         pub input: NodeId,
         pub mode: PoolMode,

@@ -1,0 +1,35 @@
+//! Dot products of bytes, which each instruction set does in its own way.
+
+use super::Vector;
+
+/// Multiplies the four bytes of each 32-bit lane, unsigned by signed, and adds them to an i32. Nothing saturates.
+///
+/// As with [`Vector`], a set that needs target features makes every method `#[inline(always)]`.
+pub trait ByteDot {
+    /// Floats in as many lanes.
+    type Floats: Vector;
+    /// An i32 in each lane, or four bytes.
+    type Words: Copy;
+    /// Four bytes in each lane, in the form that [`dot`](Self::dot) takes.
+    type Bytes: Copy;
+    /// The most rows in a tile whose sums stay in registers.
+    const TILE_ROWS: usize;
+
+    fn splat(word: i32) -> Self::Words;
+    /// # Safety
+    /// A word for each lane must be readable.
+    unsafe fn load(from: *const i32) -> Self::Words;
+    fn to_floats(sums: Self::Words) -> Self::Floats;
+    /// One half of each byte, moved to its upper half. As a signed byte that is 16 times the int4.
+    fn nibbles(words: Self::Words, upper: bool) -> Self::Words;
+    fn unsigned(words: Self::Words) -> Self::Bytes;
+    fn signed(words: Self::Words) -> Self::Bytes;
+    fn dot(sums: Self::Words, unsigned: Self::Bytes, signed: Self::Bytes) -> Self::Words;
+}
+
+/// A piece of work that is written once for all [`ByteDot`]s. `run` must be `#[inline(always)]`.
+pub trait DotRoutine {
+    /// # Safety
+    /// The routine's pointers must be valid as its type documents.
+    unsafe fn run<D: ByteDot>(&self);
+}

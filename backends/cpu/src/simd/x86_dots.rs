@@ -1,0 +1,164 @@
+//! Dot products on x86: with VNNI in both widths, with AVX2 alone, and of bf16.
+
+use std::arch::x86_64::*;
+
+use super::x86::{Avx2, Avx512, intrinsics};
+use super::{ByteDot, DotRoutine, MicroKernel, ProductRoutine};
+
+/// # Safety
+/// The processor must have these features, and the routine's pointers must be valid.
+#[inline(never)]
+#[target_feature(enable = "avx512vnni,avx512f,avx512bw,avx512vl,avx2,fma,f16c")]
+pub unsafe fn with_avx512_vnni(routine: &impl DotRoutine) {
+    // SAFETY: the caller answers for both.
+    unsafe { routine.run::<Avx512Vnni>() }
+}
+
+/// # Safety
+/// The processor must have these features, and the routine's pointers must be valid.
+#[inline(never)]
+#[target_feature(enable = "avxvnni,avx2,fma,f16c")]
+pub unsafe fn with_avx_vnni(routine: &impl DotRoutine) {
+    // SAFETY: the caller answers for both.
+    unsafe { routine.run::<AvxVnni>() }
+}
+
+/// # Safety
+/// The processor must have these features, and the routine's pointers must be valid.
+#[inline(never)]
+#[target_feature(enable = "avx2,fma,f16c")]
+pub unsafe fn with_avx2(routine: &impl DotRoutine) {
+    // SAFETY: the caller answers for both.
+    unsafe { routine.run::<Avx2Widened>() }
+}
+
+/// # Safety
+/// The processor must have these features, and the routine's pointers must be valid.
+#[inline(never)]
+#[target_feature(enable = "avx512bf16,avx512f,avx512bw,avx512vl,avx2,fma,f16c")]
+pub unsafe fn with_avx512_bf16(routine: &impl ProductRoutine) {
+    // SAFETY: the caller answers for both.
+    unsafe { routine.run::<Avx512Bf16>() }
+}
+
+const UPPER_NIBBLES: i32 = 0xf0f0_f0f0_u32 as i32;
+
+struct Avx512Vnni;
+
+impl ByteDot for Avx512Vnni {
+    type Floats = Avx512;
+    type Words = __m512i;
+    type Bytes = __m512i;
+    const TILE_ROWS: usize = 6;
+
+    intrinsics! {
+        fn splat(word: i32) -> __m512i { _mm512_set1_epi32(word) }
+        unsafe fn load(from: *const i32) -> __m512i { _mm512_loadu_si512(from.cast()) }
+        fn to_floats(sums: __m512i) -> Avx512 { Avx512(_mm512_cvtepi32_ps(sums)) }
+        fn nibbles(words: __m512i, upper: bool) -> __m512i {
+            _mm512_and_si512(if upper { words } else { _mm512_slli_epi32::<4>(words) }, Self::splat(UPPER_NIBBLES))
+        }
+        fn dot(sums: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
+            _mm512_dpbusd_epi32(sums, unsigned, signed)
+        }
+    }
+
+    #[inline(always)]
+    fn unsigned(words: __m512i) -> __m512i {
+        words
+    }
+
+    #[inline(always)]
+    fn signed(words: __m512i) -> __m512i {
+        words
+    }
+}
+
+/// What both sets of 256 bits do alike.
+macro_rules! words_of_256_bits {
+    () => {
+        type Floats = Avx2;
+        type Words = __m256i;
+
+        intrinsics! {
+            fn splat(word: i32) -> __m256i { _mm256_set1_epi32(word) }
+            unsafe fn load(from: *const i32) -> __m256i { _mm256_loadu_si256(from.cast()) }
+            fn to_floats(sums: __m256i) -> Avx2 { Avx2(_mm256_cvtepi32_ps(sums)) }
+            fn nibbles(words: __m256i, upper: bool) -> __m256i {
+                _mm256_and_si256(if upper { words } else { _mm256_slli_epi32::<4>(words) }, Self::splat(UPPER_NIBBLES))
+            }
+        }
+    };
+}
+
+struct AvxVnni;
+
+impl ByteDot for AvxVnni {
+    words_of_256_bits!();
+    type Bytes = __m256i;
+    const TILE_ROWS: usize = 6;
+
+    intrinsics! {
+        fn dot(sums: __m256i, unsigned: __m256i, signed: __m256i) -> __m256i {
+            _mm256_dpbusd_avx_epi32(sums, unsigned, signed)
+        }
+    }
+
+    #[inline(always)]
+    fn unsigned(words: __m256i) -> __m256i {
+        words
+    }
+
+    #[inline(always)]
+    fn signed(words: __m256i) -> __m256i {
+        words
+    }
+}
+
+/// AVX2's own product of bytes saturates at 16 bits, so the even and the odd bytes are each widened first.
+struct Avx2Widened;
+
+impl ByteDot for Avx2Widened {
+    words_of_256_bits!();
+    type Bytes = [__m256i; 2];
+    const TILE_ROWS: usize = 4;
+
+    intrinsics! {
+        fn unsigned(words: __m256i) -> [__m256i; 2] {
+            [_mm256_and_si256(words, _mm256_set1_epi16(0xff)), _mm256_srli_epi16::<8>(words)]
+        }
+        fn signed(words: __m256i) -> [__m256i; 2] {
+            [_mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(words)), _mm256_srai_epi16::<8>(words)]
+        }
+        fn dot(sums: __m256i, unsigned: [__m256i; 2], signed: [__m256i; 2]) -> __m256i {
+            let with_even = _mm256_add_epi32(sums, _mm256_madd_epi16(unsigned[0], signed[0]));
+            _mm256_add_epi32(with_even, _mm256_madd_epi16(unsigned[1], signed[1]))
+        }
+    }
+}
+
+/// Pairs of bf16 on both sides, with f32 sums.
+struct Avx512Bf16;
+
+impl MicroKernel for Avx512Bf16 {
+    type Floats = Avx512;
+    type Left = __m512i;
+    type Right = __m512i;
+    type Sums = __m512;
+
+    intrinsics! {
+        fn zeros() -> __m512 { _mm512_setzero_ps() }
+        unsafe fn load_sums(from: *const i32) -> __m512 { _mm512_loadu_ps(from.cast()) }
+        unsafe fn left(from: *const u8) -> __m512i { _mm512_set1_epi32(from.cast::<i32>().read_unaligned()) }
+        unsafe fn right(from: *const u8, _phase: usize) -> __m512i { _mm512_loadu_si512(from.cast()) }
+        fn multiply_add(left: __m512i, right: __m512i, sums: __m512) -> __m512 {
+            let as_pairs = std::mem::transmute::<__m512i, __m512bh>;
+            _mm512_dpbf16_ps(sums, as_pairs(left), as_pairs(right))
+        }
+    }
+
+    #[inline(always)]
+    fn to_floats(sums: __m512) -> Avx512 {
+        Avx512(sums)
+    }
+}
