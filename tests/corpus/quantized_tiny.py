@@ -11,6 +11,7 @@ from quantizers import (
     INT8_DYNAMIC,
     INT8_DYNAMIC_ASYMMETRIC,
     INT8_DYNAMIC_ROWS,
+    INT8_GROUPS,
     INT8_ROWS,
     INT8_WEIGHTS,
     Model,
@@ -67,7 +68,7 @@ def chain(shape: Shape, *layers: nn.Module, batches: Batches = None) -> Model:
 
 
 def bf16(model: Model) -> Model:
-    calls = [(x.bfloat16(),) for (x,) in model.calls]
+    calls = [(x.bfloat16() if x.is_floating_point() else x,) for (x,) in model.calls]
     return Model(model.module.bfloat16(), calls, model.options)
 
 
@@ -323,6 +324,9 @@ TORCHAO: dict[str, Callable[[], Model]] = {
     "embedding-int4": lambda: torchao(embedding(), embedding=int4_weights()),
     "embedding-int4-core": lambda: core(torchao(embedding(), embedding=int4_weights(), pickled=True)),
     "embedding-int4-pickled": lambda: torchao(embedding(), embedding=int4_weights(), pickled=True),
+    "embedding-int8-core": lambda: core(torchao(embedding(), embedding=INT8_WEIGHTS, pickled=True)),
+    "embedding-int8-pickled": lambda: torchao(embedding(), embedding=INT8_WEIGHTS, pickled=True),
+    "embedding-int8-groups-bf16-pickled": lambda: torchao(bf16(embedding()), embedding=INT8_GROUPS, pickled=True),
     "tied": lambda: torchao(tied_head(), int4_dynamic(), int4_weights()),
     "tied-pickled": lambda: torchao(tied_head(), int4_dynamic(), int4_weights(), pickled=True),
     "tied-int8-pickled": lambda: torchao(tied_head(), INT8_DYNAMIC_ROWS, INT8_ROWS, pickled=True),
@@ -331,6 +335,7 @@ TORCHAO: dict[str, Callable[[], Model]] = {
     "int8-weights-pickled": lambda: torchao(linear(), INT8_WEIGHTS, pickled=True),
     "int8-weights-bf16": lambda: torchao(bf16(linear()), INT8_WEIGHTS),
     "int8-weights-bf16-pickled": lambda: torchao(bf16(linear()), INT8_WEIGHTS, pickled=True),
+    "int8-weights-groups-pickled": lambda: torchao(one_row(), INT8_GROUPS, pickled=True),
     "int8-weights-one-row": lambda: torchao(one_row(), INT8_WEIGHTS),
     "int8-weights-many-rows": lambda: torchao(many_rows(), INT8_WEIGHTS),
     "int8-dynamic": lambda: torchao(linear(), INT8_DYNAMIC),

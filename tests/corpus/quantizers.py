@@ -15,6 +15,7 @@ from torchao.quantization.qat import QATConfig
 from torchao.utils import unwrap_tensor_subclass
 
 INT8_WEIGHTS = ao.Int8WeightOnlyConfig(set_inductor_config=False)
+INT8_GROUPS = ao.Int8WeightOnlyConfig(granularity=ao.PerGroup(32), set_inductor_config=False)
 INT8_DYNAMIC = ao.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
 INT8_DYNAMIC_ASYMMETRIC = ao.Int8DynamicActivationInt8WeightConfig(
     act_mapping_type=ao.MappingType.ASYMMETRIC, set_inductor_config=False

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks `depute decompose` against PyTorch: `reload.py BINARY FOLDER...`. Needs torch and safetensors.
+"""Checks `depute decompose` against PyTorch: `reload.py BINARY FOLDER...`. Needs requirements.txt.
 
 PyTorch must load each decomposed case, find it functional with its weights unchanged, and get the recorded answers.
 """
@@ -10,17 +10,29 @@ import warnings
 from pathlib import Path
 
 import torch
-from check import Failure, call, compare, find_cases, read_tensors
+import torch.ao.quantization.fx._decomposed  # noqa: F401 (registers the ops, as does the next line)
+import torchao.quantization  # noqa: F401
+from check import Failure, call, compare, find_cases, least_decibels, read_tensors
 from safetensors.torch import load_file, save_file
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_unflatten
 
 
-def weights(program: ExportedProgram) -> dict[str | None, tuple[object, ...]]:
+def weights(program: ExportedProgram) -> dict[str, tuple[object, ...]]:
     specs = program.graph_signature.input_specs
     needs_grad = {name: tensor.requires_grad for name, tensor in program.state_dict.items()}
-    return {s.target: (s.kind, s.persistent, needs_grad.get(s.target or "")) for s in specs if s.target}
+    facts: dict[str, tuple[object, ...]] = {
+        s.target: (s.kind, s.persistent, needs_grad.get(s.target or "")) for s in specs if s.target
+    }
+    # A quantized weight is written as its inner tensors.
+    for name, tensor in program.state_dict.items():
+        if is_traceable_wrapper_subclass(tensor):
+            whole = facts.pop(name)
+            attributes, _ = tensor.__tensor_flatten__()
+            facts |= {f"{name}_{attribute}": whole for attribute in attributes}
+    return facts
 
 
 def check(binary: str, case: Path, scratch: Path) -> None:
@@ -38,7 +50,8 @@ def check(binary: str, case: Path, scratch: Path) -> None:
         args, keywords = tree_unflatten(leaves, program.call_spec.in_spec)
         outputs = [torch.as_tensor(value).contiguous().clone() for value in tree_leaves(module(*args, **keywords))]
         save_file({str(position): value for position, value in enumerate(outputs)}, scratch / "made.safetensors")
-        compare(read_tensors(case / f"expected-{index}.safetensors"), read_tensors(scratch / "made.safetensors"))
+        expected = read_tensors(case / f"expected-{index}.safetensors")
+        compare(expected, read_tensors(scratch / "made.safetensors"), least_decibels(case))
 
 
 def main(binary: str, folders: list[str], scratch: Path) -> int:

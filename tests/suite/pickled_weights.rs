@@ -194,13 +194,23 @@ fn an_op_on_the_whole_subclass_is_refused() {
 }
 
 #[test]
+fn an_embedding_whose_scales_do_not_fit_is_refused() {
+    let case = quantized_case("tiny-embedding-int8-pickled");
+    // The scales' shape, (50, 1), becomes (49, 1) and (0, 1).
+    for shape in [b"K1K\x01\x86", b"K\x00K\x01\x86"] {
+        let error = read(&with_pickle(case, &replaced(&pickle(case), b"K2K\x01\x86", shape))).unwrap_err();
+        assert!(error.to_string().contains("do not fit its shape"), "{error}");
+    }
+}
+
+#[test]
 fn a_weight_on_the_meta_device_has_parts_with_no_values() {
     let on_meta = |attribute: &[u8], dtype: &[u8], geometry: &[u8]| {
         let function = b"ctorch._utils\n_rebuild_meta_tensor_no_storage\n";
         [b"\x8c\x05", attribute, function, b"(ctorch\n", dtype, b"\n", geometry, b"\x89tR"].concat()
     };
     let pickle = [
-        &b"ctorch._tensor\n_rebuild_from_type_v2\n(ctorch._utils\n_rebuild_wrapper_subclass\n"[..],
+        &b"ctorch._tensor\n_rebuild_from_type_v2\n(ctorch._utils\n_rebuild_meta_tensor_no_storage\n"[..],
         b"ctorchao.quantization\nInt8Tensor\n)}(",
         &on_meta(b"qdata", b"int8", b"K5K%\x86K%K\x01\x86"),
         &on_meta(b"scale", b"float32", b"K5K\x01\x86K\x01K\x01\x86"),

@@ -16,7 +16,7 @@ pub(super) enum Global {
     RebuildWrapper,
     /// Makes a plain tensor as a view of a storage.
     RebuildTensor,
-    /// Makes a plain tensor on the `meta` device.
+    /// Makes a tensor, plain or outer, on the `meta` device.
     RebuildMetaTensor,
     /// One of torchao's tensor subclasses.
     Subclass,

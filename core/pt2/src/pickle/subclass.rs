@@ -50,9 +50,11 @@ pub(super) fn inner_tensors<'p>(pickle: &Pickle<'p>) -> Result<Vec<InnerTensor<'
 fn state<'a>(pickle: &'a Pickle<'_>) -> Option<&'a [[ValueId; 2]]> {
     let (Global::RebuildFromType, &[constructor, class, _, state]) = call(pickle, pickle.root)? else { return None };
     match (&pickle[constructor], &pickle[class], &pickle[state]) {
-        (Value::Global(Global::RebuildWrapper), Value::Global(Global::Subclass), Value::Dict(entries)) => {
-            Some(entries.as_chunks().0)
-        }
+        (
+            Value::Global(Global::RebuildWrapper | Global::RebuildMetaTensor),
+            Value::Global(Global::Subclass),
+            Value::Dict(entries),
+        ) => Some(entries.as_chunks().0),
         _ => None,
     }
 }

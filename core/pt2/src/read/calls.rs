@@ -54,7 +54,11 @@ impl Reader<'_> {
     fn tensor_op(&mut self, scope: &Scope<'_>, node: &Node, target: &str) -> Result<Vec<Binding>> {
         let mut args = Vec::with_capacity(node.inputs.len());
         for input in &node.inputs {
-            args.push((input.name.as_str(), self.arg(scope, &input.arg)?));
+            let arg = match scope.subclass(&input.arg) {
+                Some(table) if target == "aten.embedding.default" => self.dequantize_table(scope, node, table)?.into(),
+                _ => self.arg(scope, &input.arg)?,
+            };
+            args.push((input.name.as_str(), arg));
         }
         let mut operand_in_memory = None;
         if target.starts_with("aten.as_strided") {

@@ -73,6 +73,11 @@ impl<'g> Scope<'g> {
         }
     }
 
+    /// The subclass that an argument names, if it names one.
+    pub fn subclass(&self, argument: &Argument) -> Option<&Subclass> {
+        if let Binding::Subclass(subclass) = self.bindings.get(argument.name()?)? { Some(subclass) } else { None }
+    }
+
     /// What is recorded of a variable, if this graph names it.
     pub fn meta_of(&self, variable: NodeId) -> Option<&'g TensorMeta> {
         self.json.tensor_values.get(*self.names.get(&variable)?)

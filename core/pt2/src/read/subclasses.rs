@@ -2,9 +2,10 @@
 
 use std::rc::Rc;
 
-use depute_ir::{NodeId, Tensor, Weight, WeightKind};
+use depute_ir::{DType, Invocation, NodeId, Tensor, Weight, WeightKind};
 
 use super::scope::{Binding, Reader, Scope};
+use super::symbols::dtype;
 use crate::error::{damaged, unsupported};
 use crate::schema::{Argument, Node};
 use crate::{Error, Result};
@@ -27,7 +28,12 @@ pub(super) struct Subclass {
 }
 
 impl Subclass {
-    /// The refusal of any use but taking an inner tensor. What such a use means is in the subclass's Python code.
+    fn part(&self, attribute: &str) -> Result<NodeId> {
+        let part = self.parts.iter().find(|(known, _)| *known == attribute);
+        part.map(|(_, id)| *id).ok_or_else(|| damaged!("the weight `{}` has no `{attribute}`", self.name))
+    }
+
+    /// The refusal of an op that takes the subclass itself. What that means is in the subclass's Python code.
     pub fn used_whole(&self) -> Error {
         unsupported!(
             "the quantized weight `{}` is used as a whole; save the program after `run_decompositions()`",
@@ -54,15 +60,42 @@ impl Reader<'_> {
         else {
             return Err(damaged!("it must take a tensor and a name, and give a tensor"));
         };
-        let Binding::Subclass(subclass) = scope.get(&whole.name)? else {
+        let Some(subclass) = scope.subclass(arguments[0]) else {
             return Err(unsupported!("`{}` is a tensor subclass, which only a weight may be", whole.name));
         };
-        let part = subclass.parts.iter().find(|(known, _)| known == attribute);
-        let &(_, id) = part.ok_or_else(|| damaged!("the weight `{}` has no `{attribute}`", subclass.name))?;
+        let id = subclass.part(attribute)?;
         if let Some(recorded) = self.symbols.tensor_type(scope.meta(&result.name)?)? {
             let checked = self.graph.builder().refine(id, recorded.into());
             checked.map_err(|error| damaged!("the `{attribute}` of the weight `{}`: {error}", subclass.name))?;
         }
         Ok(Binding::Tensor(id))
     }
+
+    /// An export hands an `Int8Tensor` to `aten.embedding` whole. This adds what torchao then does first.
+    pub fn dequantize_table(&mut self, scope: &Scope<'_>, embedding: &Node, table: &Subclass) -> Result<NodeId> {
+        let values = table.part("qdata")?;
+        let scale = table.part("scale")?;
+        let shape_of = |id| self.graph.node(id).as_constant().map(|tensor| tensor.shape().to_vec()).unwrap_or_default();
+        let block = block_size(&shape_of(values), &shape_of(scale));
+        let block = block.ok_or_else(|| damaged!("the scales of the weight `{}` do not fit its shape", table.name))?;
+        let result = embedding.outputs.first().and_then(Argument::name).unwrap_or_default();
+        let args = vec![
+            ("input", values.into()),
+            ("block_size", block.into()),
+            ("scale", scale.into()),
+            ("zero_point", table.part("zero_point").ok().into()),
+            ("input_dtype", DType::I8.into()),
+            ("output_dtype", dtype(scope.meta(result)?.dtype)?.into()),
+        ];
+        Ok(self.graph.call(Invocation::new("torchao.dequantize_affine.default", args))?[0])
+    }
+}
+
+/// How many values along each dim share a scale.
+fn block_size(values: &[usize], scales: &[usize]) -> Option<Vec<usize>> {
+    if values.len() != scales.len() {
+        return None;
+    }
+    let along = |(size, count): (&usize, &usize)| size.checked_div(*count).filter(|block| block * count == *size);
+    values.iter().zip(scales).map(along).collect()
 }
