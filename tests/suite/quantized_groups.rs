@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use depute::explain::Explanation;
-use depute::ir::NodeView;
-use depute::lower::{DeviceProfile, Link, Mode, Report, Work};
-use depute::partitioners::{CostPartitioner, Pattern, PatternPartitioner, Priced};
+use depute::ir::{Compiled, Graph, NodeView, Options};
+use depute::lower::{Declined, DeviceProfile, Link, Mode, PluginError, Report, Work};
+use depute::partitioners::{CapabilityPartitioner, CostPartitioner, Pattern, PatternPartitioner, Priced};
 use depute::quantization::{QuantizedOp, is_choose, is_dequantize, is_quantize};
-use depute::{Backends, Plan, Program};
+use depute::{Backend, Backends, Plan, Program};
 use depute_conformance::Simulator;
 use depute_tests::{lower, quantized, quantized_case, reloaded};
 
@@ -270,4 +270,41 @@ fn placement_by_cost_never_cuts_through_an_op() {
         assert!(partitioner.predict(program.graph(), |node| node.is("aten.conv2d")).total().is_infinite());
     }
     assert_eq!(counts, [2, 0]);
+}
+
+/// It judges quantized ops as a whole, and supports either every node or none.
+struct Wholesale {
+    takes_quantized: bool,
+}
+
+impl Backend for Wholesale {
+    fn name(&self) -> &str {
+        "wholesale"
+    }
+
+    fn supports(&self, _: NodeView<'_>) -> Result<(), Declined> {
+        if self.takes_quantized { Err(Declined::because("no floats")) } else { Ok(()) }
+    }
+
+    fn supports_quantized(&self, _: &Graph, _: &QuantizedOp) -> Option<Result<(), Declined>> {
+        Some(if self.takes_quantized { Ok(()) } else { Err(Declined::because("no integers")) })
+    }
+
+    fn compile(&self, _: &Program, _: &Options) -> Result<Compiled, PluginError> {
+        Ok(Compiled::default())
+    }
+}
+
+#[test]
+fn a_backends_word_on_a_whole_op_outweighs_that_on_its_nodes() {
+    let report = |program: &Program, takes_quantized| {
+        let everything = CapabilityPartitioner::new(Arc::new(Wholesale { takes_quantized }));
+        depute::to_backend(program, &everything).unwrap().report
+    };
+    let program = quantized_case("tiny-8da4w-core").program();
+    assert_eq!(regions(&[report(&program, true)]), ["choose q dq dq linear"; 2]);
+    let declined = report(&program, false);
+    assert!(declined.left.iter().all(|node| node.reason.to_string().contains("no integers")));
+    assert_eq!(regions(&[declined]), ["sigmoid mul"]);
+    assert_eq!(regions(&[report(&three_dynamic_linears(), true)]), ["choose q dq dq linear dq dq linear dq dq linear"]);
 }
