@@ -4,6 +4,14 @@
 //! The planner checks that every value lies inside its buffer, and gives a kernel's result memory that none of its
 //! operands uses. Those two facts are what the `unsafe` blocks here rely on.
 
+/// Repeats the body for each listed number, which the compiler cannot be relied on to do for a long loop.
+macro_rules! unrolled {
+    ($index:ident in [$($number:literal)*] $body:block) => {$({
+        let $index: usize = $number;
+        $body
+    })*};
+}
+
 mod compact;
 mod conv;
 mod elementwise;

@@ -15,8 +15,6 @@ pub trait MicroKernel {
     /// The bytes that a row of a panel has for each column.
     const COLUMN_BYTES: usize = 4;
     const PHASES: usize = 1;
-    /// The sums are this many times too large.
-    const GAIN: i32 = 1;
     /// The most rows in a tile whose sums stay in registers.
     const TILE_ROWS: usize = 6;
 
@@ -132,7 +130,6 @@ impl<D: ByteDot, const BITS: usize> MicroKernel for IntegerKernel<D, BITS> {
     type Right = D::Bytes;
     type Sums = D::Words;
     const PHASES: usize = 8 / BITS;
-    const GAIN: i32 = 1 << (8 - BITS);
     const TILE_ROWS: usize = D::TILE_ROWS;
 
     #[inline(always)]
@@ -180,6 +177,13 @@ pub enum Factors {
     F32ByBf16,
     /// Only for a set that [has such products](InstructionSet::has_bf16_products).
     Bf16ByBf16,
+}
+
+impl Factors {
+    /// The sums are this many times too large, since an int4 is multiplied as the upper half of a byte.
+    pub fn gain(self) -> i32 {
+        if self == Factors::U8ByInt4 { 16 } else { 1 }
+    }
 }
 
 struct WithIntegers<'a, R, const BITS: usize>(&'a R);

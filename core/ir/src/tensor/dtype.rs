@@ -25,6 +25,7 @@ impl DType {
     pub const ALL: &[DType] = &[Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64];
 
     /// Bytes per element.
+    #[inline]
     pub fn size(self) -> usize {
         match self {
             Bool | U8 | I8 => 1,

@@ -5,6 +5,7 @@
 
 pub mod depthwise;
 pub mod dynamic;
+mod groups;
 pub mod lookup;
 pub mod pool;
 pub mod product;

@@ -5,8 +5,9 @@ use std::ptr::null;
 
 use depute_ir::{DType, Result};
 
+use super::groups::CorrectTotals;
 use super::requantize::{FloatBlock, Requantizer};
-use super::tile::{ColumnScaling, GroupScaling, PANEL_ROW, STRIP, Scaling, StripProduct};
+use super::tile::{ColumnScaling, GroupScaling, PANEL_ROW, STRIP, Strip, StripProduct};
 use crate::fused::PANEL;
 use crate::kernels::gemm::tasks::{Extents, Part, Tasks};
 use crate::kernels::gemm::tile::TILE_ROWS;
@@ -113,16 +114,8 @@ impl CompactProduct {
                 let by_column = self.column_scaling(task.memory, &part, columns.clone(), first_panel);
                 for top in part.rows.clone().step_by(BLOCK_ROWS) {
                     let rows = top..part.rows.end.min(top + BLOCK_ROWS);
-                    let mut row_scales = [1.0; BLOCK_ROWS];
-                    let scaling = match self.groups {
-                        None => Scaling::ByColumn(&by_column),
-                        Some(count) => {
-                            let block = GroupedBlock { rows: rows.clone(), first_panel, panels, count };
-                            Scaling::ByGroup(self.start_groups(task, block, &by_column.biases, &mut row_scales))
-                        }
-                    };
                     let done = (top - part.rows.start) * tile_count / part.rows.len() * self.panel_rows();
-                    let strip = StripProduct {
+                    let strip = Strip {
                         left: task.memory.first::<u8>(&self.left.value).add(self.left.batches[part.batch]),
                         rows: &self.left.rows[rows.clone()],
                         segments: &self.left.segments,
@@ -130,12 +123,14 @@ impl CompactProduct {
                         right,
                         panel_bytes,
                         panels,
-                        scaling,
                         output: task.scratch,
                         ahead: right.wrapping_add(panels * panel_bytes + done * ahead_step),
                         ahead_step,
                     };
-                    task.instructions.multiply(self.factors, &strip);
+                    match self.groups {
+                        None => task.instructions.multiply(self.factors, &StripProduct(strip, &by_column)),
+                        Some(_) => self.multiply_groups(task, strip, rows.clone(), first_panel, &by_column.biases),
+                    }
                     let columns = part.side + columns.start..part.side + columns.end;
                     let block = FloatBlock { values: task.scratch, stride: panels * PANEL, rows, columns };
                     self.requantizer.finish(rest, &block);
@@ -162,7 +157,7 @@ impl CompactProduct {
             if self.groups.is_some() {
                 return scaling;
             }
-            let gain = if self.factors == Factors::U8ByInt4 { 16 } else { 1 };
+            let gain = self.factors.gain();
             let (row_scale, zero_point) = self.scheme.as_ref().map_or((1.0, 0), |scheme| scheme.of_row(memory, 0));
             if let Some(scales) = &self.weight.scales {
                 let scales: &[f32] = memory.slice(scales, first_panel * PANEL, count);
@@ -178,42 +173,47 @@ impl CompactProduct {
         scaling
     }
 
-    /// Fills the block in scratch with the biases, less the share of each row's zero point.
-    unsafe fn start_groups(
+    /// Multiplies a strip whose weights come in groups. It has the `rows` of the left matrix.
+    unsafe fn multiply_groups(
         &self,
         task: Task<'_>,
-        block: GroupedBlock,
-        biases: &[f32; STRIP],
-        row_scales: &mut [f32; BLOCK_ROWS],
-    ) -> GroupScaling {
-        let GroupedBlock { rows, first_panel, panels, count } = block;
+        strip: Strip<'_>,
+        rows: Range<usize>,
+        first_panel: usize,
+        biases: &[f32],
+    ) {
         let memory = task.memory;
-        let width = panels * PANEL;
-        let of_strip = |values: &PlannedTensor| memory.first::<f32>(values).wrapping_add(first_panel * count * PANEL);
+        let count = self.groups.unwrap_or(1);
+        let of_strip = |values: &Option<PlannedTensor>, rows: usize| {
+            let first = |values| memory.first::<f32>(values).wrapping_add(first_panel * rows * PANEL).cast_const();
+            values.as_ref().map_or(null(), first)
+        };
+        let scales = of_strip(&self.weight.scales, count);
         let left_sums = task.scratch.wrapping_add(BLOCK_ROWS * STRIP);
-        // SAFETY: the scratch holds the block and then the left sums, and the weight's sums fill whole panels.
+        let mut row_schemes = [(1.0, 0); BLOCK_ROWS];
+        // SAFETY: the scratch holds the block and then the left sums, and the weight's parts fill whole panels.
         unsafe {
-            for (index, row) in rows.enumerate() {
-                let start = std::slice::from_raw_parts_mut(task.scratch.add(index * width), width);
-                start.copy_from_slice(&biases[..width]);
-                if let Some((scheme, sums)) = self.scheme.as_ref().zip(self.weight.sums.as_ref()) {
-                    let (scale, zero_point) = scheme.of_row(memory, row);
-                    let offset = scale * f32::from(zero_point);
-                    let sums: &[f32] = memory.slice(sums, first_panel * PANEL, width);
-                    start.iter_mut().zip(sums).for_each(|(value, sum)| *value -= offset * sum);
-                    row_scales[index] = scale;
+            for (index, row) in rows.clone().enumerate() {
+                if let Some(scheme) = &self.scheme {
+                    row_schemes[index] = scheme.of_row(memory, row);
                 }
                 if self.weight.zero_points.is_some() {
                     self.sum_groups(memory, row, std::slice::from_raw_parts_mut(left_sums.add(index * count), count));
                 }
             }
-        }
-        GroupScaling {
-            count,
-            scales: self.weight.scales.as_ref().map_or(null(), |scales| of_strip(scales)),
-            zero_points: self.weight.zero_points.as_ref().map_or(null(), |zero_points| of_strip(zero_points)),
-            left_sums,
-            row_scales: row_scales.as_ptr(),
+            task.instructions.multiply(self.factors, &StripProduct(strip, GroupScaling { count, scales }));
+            task.instructions.run(&CorrectTotals {
+                totals: strip.output,
+                panels: strip.panels,
+                gain: self.factors.gain() as f32,
+                rows: &row_schemes[..rows.len()],
+                biases,
+                column_sums: of_strip(&self.weight.sums, 1),
+                groups: count,
+                scales,
+                zero_points: of_strip(&self.weight.zero_points, count),
+                left_sums,
+            });
         }
     }
 
@@ -241,14 +241,6 @@ fn sum_in_strands(values: &[f32]) -> f32 {
         strands.iter_mut().zip(four).for_each(|(strand, value)| *strand += value);
     }
     strands.iter().sum()
-}
-
-/// Some rows of a strip whose weights come in `count` groups.
-struct GroupedBlock {
-    rows: Range<usize>,
-    first_panel: usize,
-    panels: usize,
-    count: usize,
 }
 
 impl CompactPanels {

@@ -1,7 +1,6 @@
 //! Applies an epilogue to a block of floats in scratch, and stores the result in its own dtype.
 
 use std::ops::Range;
-use std::ptr::null;
 
 use depute_ir::DType;
 use depute_ir::formula::Binary;
@@ -239,10 +238,12 @@ impl Pass {
         let (low, high) = self.clamp.unwrap_or((f32::NEG_INFINITY, f32::INFINITY));
         let quantize = self.quantize.unwrap_or_default();
         let whole = self.columns - self.columns % V::LANES;
+        let residual_bytes = residual.row_stride * if RESIDUAL == FLOAT_RESIDUAL { size_of::<f32>() } else { 1 };
+        let output_bytes = self.to.row_stride * if BYTES { 1 } else { size_of::<f32>() };
         for row in 0..self.rows {
             let from = self.from.wrapping_add(row * self.stride);
-            let extra = if RESIDUAL == NO_RESIDUAL { null() } else { residual.from(row, 0).first.cast_const() };
-            let to = self.to.from(row, 0).first;
+            let extra = residual.first.wrapping_add(row * residual_bytes);
+            let to = self.to.first.wrapping_add(row * output_bytes);
             macro_rules! vector {
                 ($at:expr, $count:expr) => {{
                     let mut x = V::load(from.add($at));
@@ -264,6 +265,10 @@ impl Pass {
             // SAFETY: only the scratch, whose rows have room for whole vectors, is read past `columns`.
             unsafe {
                 let mut at = 0;
+                while at + 4 * V::LANES <= whole {
+                    unrolled!(next in [0 1 2 3] { vector!(at + next * V::LANES, V::LANES) });
+                    at += 4 * V::LANES;
+                }
                 while at < whole {
                     vector!(at, V::LANES);
                     at += V::LANES;

@@ -12,7 +12,7 @@ pub const PANEL_ROW: usize = 4 * PANEL;
 
 /// The pointers hold what their comments say for all the rows, and for `panels` whole panels.
 #[derive(Clone, Copy)]
-pub struct StripProduct<'a> {
+pub struct Strip<'a> {
     /// Row `r` starts at the byte `left + rows[r] + segment` for each of `segments`.
     pub left: *const u8,
     pub rows: &'a [usize],
@@ -22,7 +22,6 @@ pub struct StripProduct<'a> {
     pub right: *const u8,
     pub panel_bytes: usize,
     pub panels: usize,
-    pub scaling: Scaling<'a>,
     /// It has a row of `panels * PANEL` floats for each row.
     pub output: *mut f32,
     /// Each row of a panel that a tile reads also fetches a line from here on, this many bytes after the one before.
@@ -30,12 +29,8 @@ pub struct StripProduct<'a> {
     pub ahead_step: usize,
 }
 
-/// How sums become floats.
-#[derive(Clone, Copy)]
-pub enum Scaling<'a> {
-    ByColumn(&'a ColumnScaling),
-    ByGroup(GroupScaling),
-}
+/// A strip, and how its sums become floats.
+pub struct StripProduct<'a, S>(pub Strip<'a>, pub S);
 
 /// The output is `(start + sum) * scale + bias`.
 #[repr(align(64))]
@@ -46,107 +41,174 @@ pub struct ColumnScaling {
     pub biases: [f32; STRIP],
 }
 
-/// Each group of the one segment adds `(sum - zero_point * left_sum) * scale * row_scale` to what the output holds.
+/// The one segment is cut into groups, and the output is the total of each group's sum times its scale.
 #[derive(Clone, Copy)]
 pub struct GroupScaling {
     pub count: usize,
     /// `[panel, group, PANEL]`.
     pub scales: *const f32,
-    /// Likewise, or null for zeros.
-    pub zero_points: *const f32,
-    /// `[row, group]`. It is read only if there are zero points.
-    pub left_sums: *const f32,
-    /// One for each row.
-    pub row_scales: *const f32,
 }
 
-impl ProductRoutine for StripProduct<'_> {
-    #[inline(always)]
-    unsafe fn run<K: MicroKernel>(&self) {
-        // A copy of its own tells the compiler that no store to the output changes the strip.
-        let strip = *self;
-        let mut tile = Tile { strip: &strip, top: 0, panel: 0, ahead: strip.ahead };
-        while tile.top < strip.rows.len() {
-            // SAFETY: each call is given a height that the remaining rows reach.
-            tile.top += unsafe {
-                match strip.rows.len() - tile.top {
-                    6.. if K::TILE_ROWS >= 6 => tile.across::<K, 6>(),
-                    4.. => tile.across::<K, 4>(),
-                    2.. => tile.across::<K, 2>(),
-                    _ => tile.across::<K, 1>(),
-                }
-            };
-        }
-    }
-}
+/// The floats of a tile, a vector at a time.
+type TileValues<K, const ROWS: usize> = [[<K as MicroKernel>::Floats; MOST_VECTORS]; ROWS];
 
-struct Tile<'a> {
-    strip: &'a StripProduct<'a>,
-    top: usize,
-    panel: usize,
-    ahead: *const u8,
+/// The loops over rows and vectors have constant bounds, so they unroll and the sums stay in registers.
+pub trait Scaling: Copy {
+    /// # Safety
+    /// The tile's `ROWS` rows and `WIDTH` columns lie in its strip.
+    unsafe fn multiply<K: MicroKernel, const ROWS: usize, const WIDTH: usize>(
+        self,
+        tile: &mut Tile<'_>,
+    ) -> TileValues<K, ROWS>;
 }
 
 #[allow(clippy::needless_range_loop, reason = "plain indices unroll reliably")]
-impl Tile<'_> {
-    /// Does the next `ROWS` rows in all the panels, and gives their number.
+impl Scaling for &ColumnScaling {
     #[inline(always)]
-    unsafe fn across<K: MicroKernel, const ROWS: usize>(&mut self) -> usize {
-        let is_wide = K::Floats::TILE_PANELS == STRIP_PANELS;
-        self.panel = 0;
-        while self.panel < self.strip.panels {
-            // SAFETY: each call is given a width that the remaining panels fill.
-            self.panel += unsafe {
-                match self.strip.panels - self.panel {
-                    4.. if is_wide || ROWS == 1 && K::Floats::LANES > 4 => self.multiply::<K, ROWS, { 4 * PANEL }>(),
-                    2.. if is_wide || ROWS <= 2 && K::Floats::LANES > 4 => self.multiply::<K, ROWS, { 2 * PANEL }>(),
-                    _ => self.multiply::<K, ROWS, PANEL>(),
-                }
-            };
-        }
-        ROWS
-    }
-
-    /// Does the next `WIDTH` columns, and gives the number of their panels.
-    #[inline(always)]
-    unsafe fn multiply<K: MicroKernel, const ROWS: usize, const WIDTH: usize>(&mut self) -> usize {
-        let strip = self.strip;
+    unsafe fn multiply<K: MicroKernel, const ROWS: usize, const WIDTH: usize>(
+        self,
+        tile: &mut Tile<'_>,
+    ) -> TileValues<K, ROWS> {
         let lanes = K::Floats::LANES;
-        let column = self.panel * PANEL;
-        let stride = strip.panels * PANEL;
-        // SAFETY: the tile's rows and panels are the strip's own.
+        let column = tile.panel * PANEL;
+        let mut right = tile.first_weights();
+        let mut sums = [[K::zeros(); MOST_VECTORS]; ROWS];
+        let mut values = [[K::Floats::splat(0.0); MOST_VECTORS]; ROWS];
+        // SAFETY: the caller answers for the tile, and the scaling spans a whole strip.
         unsafe {
-            let mut right = strip.right.add(self.panel * strip.panel_bytes);
-            let output = strip.output.add(self.top * stride + column);
-            let mut sums = [[K::zeros(); MOST_VECTORS]; ROWS];
-            match strip.scaling {
-                Scaling::ByColumn(scaling) => {
-                    for vector in 0..WIDTH / lanes {
-                        let start = K::load_sums(scaling.starts.as_ptr().add(column + vector * lanes));
-                        (0..ROWS).for_each(|row| sums[row][vector] = start);
-                    }
-                    for segment in strip.segments {
-                        self.accumulate::<K, ROWS, WIDTH>(&mut sums, *segment, &mut right);
-                    }
-                    for vector in 0..WIDTH / lanes {
-                        let scale = K::Floats::load(scaling.scales.as_ptr().add(column + vector * lanes));
-                        let bias = K::Floats::load(scaling.biases.as_ptr().add(column + vector * lanes));
-                        for row in 0..ROWS {
-                            let value = K::to_floats(sums[row][vector]).mul_add(scale, bias);
-                            value.store(output.add(row * stride + vector * lanes));
-                        }
-                    }
+            for vector in 0..WIDTH / lanes {
+                let start = K::load_sums(self.starts.as_ptr().add(column + vector * lanes));
+                for row in 0..ROWS {
+                    sums[row][vector] = start;
                 }
-                Scaling::ByGroup(scaling) => {
-                    for group in 0..scaling.count {
-                        sums = [[K::zeros(); MOST_VECTORS]; ROWS];
-                        self.accumulate::<K, ROWS, WIDTH>(&mut sums, group * strip.depth * 4 * K::PHASES, &mut right);
-                        self.add_group::<K, ROWS, WIDTH>(&sums, scaling, group, output);
+            }
+            for segment in tile.strip.segments {
+                tile.accumulate::<K, ROWS, WIDTH>(&mut sums, *segment, &mut right);
+            }
+            for vector in 0..WIDTH / lanes {
+                let scale = K::Floats::load(self.scales.as_ptr().add(column + vector * lanes));
+                let bias = K::Floats::load(self.biases.as_ptr().add(column + vector * lanes));
+                for row in 0..ROWS {
+                    values[row][vector] = K::to_floats(sums[row][vector]).mul_add(scale, bias);
+                }
+            }
+        }
+        values
+    }
+}
+
+#[allow(clippy::needless_range_loop, reason = "plain indices unroll reliably")]
+impl Scaling for GroupScaling {
+    #[inline(always)]
+    unsafe fn multiply<K: MicroKernel, const ROWS: usize, const WIDTH: usize>(
+        self,
+        tile: &mut Tile<'_>,
+    ) -> TileValues<K, ROWS> {
+        let lanes = K::Floats::LANES;
+        let mut right = tile.first_weights();
+        let mut totals = [[K::Floats::splat(0.0); MOST_VECTORS]; ROWS];
+        // SAFETY: the caller answers for the tile, and there is a scale for each of its groups and columns.
+        unsafe {
+            for group in 0..self.count {
+                let mut sums = [[K::zeros(); MOST_VECTORS]; ROWS];
+                tile.accumulate::<K, ROWS, WIDTH>(&mut sums, group * tile.strip.depth * 4 * K::PHASES, &mut right);
+                for vector in 0..WIDTH / lanes {
+                    let panel = tile.panel + vector * lanes / PANEL;
+                    let from = self.scales.add((panel * self.count + group) * PANEL + vector * lanes % PANEL);
+                    prefetch(from.wrapping_add(STRIP * self.count).cast(), CacheLevel::Second);
+                    let scale = K::Floats::load(from);
+                    for row in 0..ROWS {
+                        totals[row][vector] = K::to_floats(sums[row][vector]).mul_add(scale, totals[row][vector]);
                     }
                 }
             }
         }
-        WIDTH / PANEL
+        totals
+    }
+}
+
+impl<S: Scaling> ProductRoutine for StripProduct<'_, S> {
+    #[inline(always)]
+    unsafe fn run<K: MicroKernel>(&self) {
+        // A copy of its own tells the compiler that no store to the output changes the strip.
+        let StripProduct(strip, scaling) = *self;
+        let mut tile = Tile { strip, top: 0, panel: 0 };
+        // SAFETY: each call is given a width that the remaining panels fill.
+        unsafe {
+            if K::Floats::TILE_PANELS == STRIP_PANELS {
+                return match strip.panels {
+                    4 => tile.down::<K, S, { 4 * PANEL }>(scaling, 4 * PANEL),
+                    3 => tile.down::<K, S, { 3 * PANEL }>(scaling, 3 * PANEL),
+                    2 => tile.down::<K, S, { 2 * PANEL }>(scaling, 2 * PANEL),
+                    _ => tile.down::<K, S, PANEL>(scaling, PANEL),
+                };
+            }
+            // A single row is bound by reading the weights, which goes faster from several places at once.
+            if K::Floats::LANES > 4 && strip.rows.len() == 1 && strip.panels == STRIP_PANELS {
+                return tile.fill::<K, S, 1, STRIP>(scaling, STRIP);
+            }
+            for panel in 0..strip.panels {
+                tile.panel = panel;
+                tile.top = 0;
+                tile.down::<K, S, PANEL>(scaling, strip.panels * PANEL);
+            }
+        }
+    }
+}
+
+/// The rows from `top` on and the panels from `panel` on.
+pub struct Tile<'a> {
+    strip: Strip<'a>,
+    top: usize,
+    panel: usize,
+}
+
+#[allow(clippy::needless_range_loop, reason = "plain indices unroll reliably")]
+impl Tile<'_> {
+    /// Does `WIDTH` columns of all the rows. `stride` is that of the output.
+    #[inline(always)]
+    unsafe fn down<K: MicroKernel, S: Scaling, const WIDTH: usize>(&mut self, scaling: S, stride: usize) {
+        let rows = self.strip.rows.len();
+        // SAFETY: each call is given a height that the remaining rows reach.
+        unsafe {
+            while K::TILE_ROWS >= 6 && rows - self.top >= 6 {
+                self.fill::<K, S, 6, WIDTH>(scaling, stride);
+            }
+            while rows - self.top >= 4 {
+                self.fill::<K, S, 4, WIDTH>(scaling, stride);
+            }
+            if rows - self.top >= 2 {
+                self.fill::<K, S, 2, WIDTH>(scaling, stride);
+            }
+            if rows > self.top {
+                self.fill::<K, S, 1, WIDTH>(scaling, stride);
+            }
+        }
+    }
+
+    /// Does the next `ROWS` rows.
+    #[inline(always)]
+    unsafe fn fill<K: MicroKernel, S: Scaling, const ROWS: usize, const WIDTH: usize>(
+        &mut self,
+        scaling: S,
+        stride: usize,
+    ) {
+        // SAFETY: the tile's rows and panels are the strip's own.
+        unsafe {
+            let values = scaling.multiply::<K, ROWS, WIDTH>(self);
+            let output = self.strip.output.add(self.top * stride + self.panel * PANEL);
+            for row in 0..ROWS {
+                for vector in 0..WIDTH / K::Floats::LANES {
+                    values[row][vector].store(output.add(row * stride + vector * K::Floats::LANES));
+                }
+            }
+        }
+        self.top += ROWS;
+    }
+
+    #[inline(always)]
+    fn first_weights(&self) -> *const u8 {
+        self.strip.right.wrapping_add(self.panel * self.strip.panel_bytes)
     }
 
     /// Adds the products of one segment or group, which starts `offset` bytes into each row.
@@ -157,7 +219,7 @@ impl Tile<'_> {
         offset: usize,
         right: &mut *const u8,
     ) {
-        let strip = self.strip;
+        let strip = &mut self.strip;
         let mut left = [strip.left; ROWS];
         // SAFETY: the segment lies in each row, and `right` is at the matching row of the first panel.
         unsafe {
@@ -165,45 +227,21 @@ impl Tile<'_> {
                 left[row] = strip.left.add(strip.rows.get_unchecked(self.top + row) + offset);
             }
             for depth in 0..strip.depth {
-                prefetch(self.ahead, CacheLevel::Second);
-                self.ahead = self.ahead.wrapping_add(strip.ahead_step);
-                for phase in 0..K::PHASES {
-                    let at = 4 * (depth * K::PHASES + phase);
-                    step::<K, ROWS, WIDTH>(sums, &left, at, *right, strip.panel_bytes, phase);
-                }
-                *right = right.add(PANEL_ROW);
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn add_group<K: MicroKernel, const ROWS: usize, const WIDTH: usize>(
-        &self,
-        sums: &[[K::Sums; MOST_VECTORS]; ROWS],
-        scaling: GroupScaling,
-        group: usize,
-        output: *mut f32,
-    ) {
-        let lanes = K::Floats::LANES;
-        let stride = self.strip.panels * PANEL;
-        let gain = K::GAIN as f32;
-        for vector in 0..WIDTH / lanes {
-            let column = vector * lanes;
-            let at = ((self.panel + column / PANEL) * scaling.count + group) * PANEL + column % PANEL;
-            // SAFETY: the scaling holds this group for the tile's rows and panels.
-            unsafe {
-                let scale = K::Floats::load(scaling.scales.add(at)) * K::Floats::splat(gain.recip());
-                for row in 0..ROWS {
-                    let mut sum = K::to_floats(sums[row][vector]);
-                    if !scaling.zero_points.is_null() {
-                        let left_sum = *scaling.left_sums.add((self.top + row) * scaling.count + group);
-                        let zero_point = K::Floats::load(scaling.zero_points.add(at));
-                        sum = zero_point.mul_add(K::Floats::splat(-gain * left_sum), sum);
+                if ROWS == 1 {
+                    for panel in 0..WIDTH / PANEL {
+                        prefetch(right.wrapping_add((panel + STRIP_PANELS) * strip.panel_bytes), CacheLevel::Second);
                     }
-                    let factor = scale * K::Floats::splat(*scaling.row_scales.add(self.top + row));
-                    let total = output.add(row * stride + column);
-                    sum.mul_add(factor, K::Floats::load(total)).store(total);
+                } else {
+                    prefetch(strip.ahead, CacheLevel::Second);
+                    strip.ahead = strip.ahead.wrapping_add(strip.ahead_step);
                 }
+                unrolled!(phase in [0 1 2 3 4 5 6 7] {
+                    if phase < K::PHASES {
+                        let at = 4 * (depth * K::PHASES + phase);
+                        step::<K, ROWS, WIDTH>(sums, &left, at, *right, strip.panel_bytes, phase);
+                    }
+                });
+                *right = right.add(PANEL_ROW);
             }
         }
     }

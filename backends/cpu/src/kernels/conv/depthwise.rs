@@ -63,14 +63,6 @@ impl<const TAPS: usize, const STRIDE: usize> Routine for FixedRow<'_, TAPS, STRI
     }
 }
 
-/// Repeats the body for each listed number, which the compiler cannot be relied on to do for so long a loop.
-macro_rules! unrolled {
-    ($index:ident in [$($number:literal)*] $body:block) => {$({
-        let $index: usize = $number;
-        $body
-    })*};
-}
-
 impl DepthwiseRow<'_> {
     #[inline(always)]
     unsafe fn row<V: Vector, const TAPS: usize, const STRIDE: usize>(self) {
