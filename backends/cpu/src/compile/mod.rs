@@ -5,6 +5,7 @@ mod compact;
 mod products;
 mod quantized;
 mod recognize;
+mod rotary;
 mod storage;
 mod transposed;
 

@@ -1,4 +1,4 @@
-//! Finds pools, variances and special convolutions, and brings fused ops to f32.
+//! Finds pools, variances, rotary embeddings and special convolutions, and brings fused ops to f32.
 
 use depute_fusion::{AttentionOp, FusedCall, FusedOp, NormOp, ReducedDims, Windows, first_result_of};
 use depute_ir::ops::{Args, Window};
@@ -6,7 +6,7 @@ use depute_ir::{
     Arg, Builder, DType, Dim, Graph, NodeId, NodeView, Op, Result, Tensor, TensorType, args, passes, rewrite,
 };
 
-use super::{call_fused, is_tuned, transposed};
+use super::{call_fused, is_tuned, rotary, transposed};
 use crate::fused::{PoolMode, PoolOp, VarianceOp};
 use crate::options::Arithmetic;
 
@@ -59,6 +59,7 @@ fn as_depthwise(builder: &mut Builder, call: NodeId) -> Result<NodeId> {
 fn find(node: NodeView<'_>) -> Option<FusedCall> {
     let args = first_result_of(node)?;
     Some(match args.op().name() {
+        "aten.add.Tensor" => rotary::find(node)?.to_call(),
         AttentionOp::NAME => AttentionOp::decode(&args).ok()?.to_call(),
         NormOp::NAME => NormOp::decode(&args).ok()?.to_call(),
         _ if node.is("aten.var") || node.is("aten.std") => variance(node, &args)?.to_call(),

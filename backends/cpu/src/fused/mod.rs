@@ -13,7 +13,8 @@ pub use compact::{
     IntegerDepthwiseOp, WeightFormat,
 };
 
-/// 0 is release 1's. 1 adds [`PackOp`]. 2 adds compact weights, pools of bytes and loops that give bytes.
+/// 0 is release 1's. 1 adds [`PackOp`]. 2 adds compact weights, pools of bytes, loops that give bytes and
+/// [`RotaryOp`].
 pub const BLOB_VERSION: u32 = 2;
 
 /// The columns of a matrix are packed in panels this wide, whatever the instruction set.
@@ -89,6 +90,16 @@ fused_op! {
         pub dim: ReducedDims,
         pub correction: f64,
         pub takes_root: bool,
+    }
+}
+
+fused_op! {
+    /// `input * cos + cat(-input[half:], input[:half]) * sin` along the last dim.
+    pub struct RotaryOp = "cpu.rotary.default" {
+        pub input: NodeId,
+        /// Both are broadcast to the input's shape.
+        pub cos: NodeId,
+        pub sin: NodeId,
     }
 }
 

@@ -89,9 +89,16 @@ impl PlannedTensor {
 }
 
 impl<'a> Buffers<'a> {
+    pub fn new(starts: &'a [BufferStart]) -> Self {
+        Buffers { starts, moved: [None; 2] }
+    }
+
     /// The address of a value's first element.
+    #[inline]
     pub fn first<T>(self, value: &PlannedTensor) -> *mut T {
-        self.0[value.buffer].0.wrapping_add(value.layout.offset * value.dtype.size()).cast()
+        let moved = self.moved.iter().flatten().find(|(buffer, _)| *buffer == value.buffer);
+        let start = moved.map_or(self.starts[value.buffer], |(_, start)| *start);
+        start.0.wrapping_add(value.layout.offset * value.dtype.size()).cast()
     }
 
     /// `count` elements that lie back to back, from `start` elements after a value's first.
@@ -100,7 +107,7 @@ impl<'a> Buffers<'a> {
     #[inline]
     pub unsafe fn slice<T>(self, value: &PlannedTensor, start: usize, count: usize) -> &'a [T] {
         // SAFETY: the caller answers for all of it.
-        unsafe { std::slice::from_raw_parts(self.first::<T>(value).add(start), count) }
+        unsafe { std::slice::from_raw_parts(self.first::<T>(value).wrapping_add(start), count) }
     }
 
     /// The rows and columns of a matrix.

@@ -16,6 +16,7 @@ mod compact;
 mod conv;
 mod elementwise;
 mod gemm;
+mod joined;
 mod memory;
 mod movement;
 mod reduce;
@@ -33,9 +34,13 @@ pub use conv::winograd;
 pub use elementwise::code::LoopCode;
 pub use elementwise::epilogue::Epilogue;
 pub use elementwise::pointwise::Pointwise;
+pub use elementwise::rotary::Rotary;
 pub use gemm::attention::Attention;
 pub use gemm::pack::pack_panel;
 pub use gemm::product::{Left, Matmul, RightMatrix};
+pub use joined::siblings::{MOST_SIBLINGS, Siblings};
+pub use joined::streamed::Streamed;
+pub use joined::{Product, Sliding};
 pub use memory::{BufferStart, PlannedTensor};
 pub use movement::copy::Copy;
 pub use movement::gather::{Gather, Indices, Lookup};
@@ -62,6 +67,16 @@ pub trait CpuKernel: Send {
     /// `machine` must hold the buffers that the kernel's values were checked against, and its scratch.
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()>;
 
+    /// Itself, if it is a product that can be joined with its neighbours.
+    fn as_product(&self) -> Option<&dyn Product> {
+        None
+    }
+
+    /// Likewise for a sliding window.
+    fn as_sliding(&self) -> Option<&dyn Sliding> {
+        None
+    }
+
     /// Asks it to note the extremes of all that it writes to `result`, and says whether it will.
     fn log_extremes(&mut self, _result: &PlannedTensor, _log: &ExtremesLog) -> bool {
         false
@@ -75,7 +90,12 @@ pub trait CpuKernel: Send {
 
 /// The buffers of one run.
 #[derive(Clone, std::marker::Copy)]
-pub struct Buffers<'a>(pub &'a [BufferStart]);
+pub struct Buffers<'a> {
+    starts: &'a [BufferStart],
+    /// Those that a [`Streamed`] kernel has moved into a task's scratch, where only some of their lines are. Such a
+    /// start may lie outside all memory, so kernels that can be joined reach their lines with `wrapping_add`.
+    moved: [Option<(usize, BufferStart)>; 2],
+}
 
 /// What a kernel runs on.
 pub struct Machine<'a> {

@@ -7,6 +7,7 @@
 mod compact;
 mod convolution;
 mod general;
+mod join;
 mod packing;
 mod planner;
 mod products;
@@ -28,7 +29,7 @@ use hashbrown::{HashMap, HashSet};
 use crate::InstructionSet;
 use crate::fused::{
     CompactConvolutionOp, CompactLookupOp, CompactMatmulOp, ConvolutionOp, DepthwiseOp, DynamicQuantizeOp,
-    IntegerDepthwiseOp, LookupOp, MatmulOp, PackOp, PoolOp, VarianceOp, is_tuned_dtype,
+    IntegerDepthwiseOp, LookupOp, MatmulOp, PackOp, PoolOp, RotaryOp, VarianceOp, is_tuned_dtype,
 };
 use crate::options::{Arithmetic, CpuOptions};
 #[cfg(feature = "compile")]
@@ -161,6 +162,7 @@ fn call(planner: &mut CpuPlanner<'_>, node: NodeView<'_>) -> Result<Vec<crate::k
         AttentionOp::NAME => rows::attention(planner, &AttentionOp::decode(&args)?, &shape),
         NormOp::NAME => rows::normalize(planner, &NormOp::decode(&args)?, &shape),
         VarianceOp::NAME => rows::variance(planner, &VarianceOp::decode(&args)?, &shape),
+        RotaryOp::NAME => rows::rotary(planner, &RotaryOp::decode(&args)?, &shape),
         LookupOp::NAME => rows::lookup(planner, &LookupOp::decode(&args)?, &shape),
         CompactMatmulOp::NAME => compact::matmul(planner, &CompactMatmulOp::decode(&args)?, result.dtype, &shape),
         CompactConvolutionOp::NAME => {

@@ -3,6 +3,7 @@ use std::sync::Arc;
 use depute_ir::{DType, Error, NodeId, NodeView, Result, Sizes, Strided, Tensor};
 use depute_runtime::{Lifetime, Slots};
 
+use super::join::join;
 use super::red_zones::RED_ZONE;
 use super::schedule::{CpuSchedule, Home, PlannedBuffer, PlannedKernel};
 use super::{CpuProgram, malformed, require};
@@ -21,7 +22,6 @@ pub struct CpuPlanner<'a> {
     pub current: NodeId,
     /// One in scratch has no offset until the end.
     buffers: Vec<PlannedBuffer>,
-    lifetimes: Vec<Lifetime>,
     /// For each buffer, the nodes whose values have been in it.
     holders: Vec<Vec<NodeId>>,
     kernels: Vec<PlannedKernel>,
@@ -36,7 +36,6 @@ impl<'a> CpuPlanner<'a> {
             values: Vec::new(),
             current: NodeId::new(0),
             buffers: Vec::new(),
-            lifetimes: Vec::new(),
             holders: Vec::new(),
             kernels: Vec::new(),
         }
@@ -120,7 +119,6 @@ impl<'a> CpuPlanner<'a> {
     fn buffer(&mut self, home: Home, dtype: DType, bytes: usize) -> usize {
         self.buffers.push(PlannedBuffer { home, bytes, alignment: dtype.size() });
         self.holders.push(Vec::new());
-        self.lifetimes.push(Lifetime { bytes, first: usize::MAX, last: 0 });
         self.buffers.len() - 1
     }
 
@@ -202,18 +200,12 @@ impl<'a> CpuPlanner<'a> {
         kernel: impl CpuKernel + 'static,
         touched: impl IntoIterator<Item = &'v PlannedTensor>,
     ) -> Result<()> {
-        let mut buffers = Vec::new();
-        for value in touched {
-            let lifetime = &mut self.lifetimes[value.buffer];
-            require(
-                value.layout.end().saturating_mul(value.dtype.size()) <= lifetime.bytes,
-                "a tensor reaches outside its buffer",
-            )?;
-            lifetime.first = lifetime.first.min(self.kernels.len());
-            lifetime.last = self.kernels.len();
-            buffers.push(value.buffer);
+        let touched: Vec<PlannedTensor> = touched.into_iter().cloned().collect();
+        for value in &touched {
+            let bytes = value.layout.end().saturating_mul(value.dtype.size());
+            require(bytes <= self.buffers[value.buffer].bytes, "a tensor reaches outside its buffer")?;
         }
-        self.kernels.push(PlannedKernel { node: self.current, kernel: Box::new(kernel), buffers });
+        self.kernels.push(PlannedKernel { node: self.current, kernel: Box::new(kernel), touched });
         Ok(())
     }
 
@@ -223,8 +215,7 @@ impl<'a> CpuPlanner<'a> {
         if !latest.kernel.log_extremes(value, log) {
             return false;
         }
-        latest.buffers.push(log.0.buffer);
-        self.lifetimes[log.0.buffer].first = self.kernels.len() - 1;
+        latest.touched.push(log.0.clone());
         true
     }
 
@@ -235,7 +226,7 @@ impl<'a> CpuPlanner<'a> {
             let declared = source.program.graph().node(*id);
             let bytes = value.layout.numel() * value.dtype.size();
             let is_whole =
-                value.layout.is_contiguous() && value.layout.offset == 0 && self.lifetimes[value.buffer].bytes == bytes;
+                value.layout.is_contiguous() && value.layout.offset == 0 && self.buffers[value.buffer].bytes == bytes;
             match self.buffers[value.buffer].home {
                 Home::Output(own) if own == position && is_whole => {}
                 Home::Scratch(_) if is_whole => self.buffers[value.buffer].home = Home::Output(position),
@@ -246,18 +237,22 @@ impl<'a> CpuPlanner<'a> {
                 }
             }
         }
+        self.kernels = join(self.kernels, &self.buffers, self.threads);
         let value_bytes = self.lay_out_scratch();
         CpuSchedule::new(source, self.buffers, self.kernels, value_bytes, self.threads)
     }
 
     /// Gives each temporary its offset, and returns the bytes that they take together.
     fn lay_out_scratch(&mut self) -> usize {
-        let is_used_temporary = |buffer: &usize| {
-            matches!(self.buffers[*buffer].home, Home::Scratch(_)) && self.lifetimes[*buffer].first != usize::MAX
-        };
-        let temporaries: Vec<usize> = (0..self.buffers.len()).filter(is_used_temporary).collect();
-        let with_red_zones = |lifetime: Lifetime| Lifetime { bytes: lifetime.bytes + 2 * RED_ZONE, ..lifetime };
-        let lifetimes: Vec<_> = temporaries.iter().map(|buffer| with_red_zones(self.lifetimes[*buffer])).collect();
+        let mut of_buffer: Vec<Option<Lifetime>> = vec![None; self.buffers.len()];
+        for (position, kernel) in self.kernels.iter().enumerate() {
+            for value in kernel.touched.iter().filter(|value| self.is_temporary(value)) {
+                let bytes = self.buffers[value.buffer].bytes + 2 * RED_ZONE;
+                of_buffer[value.buffer].get_or_insert(Lifetime { bytes, first: position, last: 0 }).last = position;
+            }
+        }
+        let temporaries: Vec<usize> = (0..self.buffers.len()).filter(|buffer| of_buffer[*buffer].is_some()).collect();
+        let lifetimes: Vec<Lifetime> = of_buffer.into_iter().flatten().collect();
         let slots = Slots::plan(&lifetimes);
         let mut starts = Vec::new();
         let mut end = 0;

@@ -1,12 +1,12 @@
-//! Plans the fused ops that work on whole rows: attention, norms, variances and lookups.
+//! Plans the fused ops that work on whole rows: attention, norms, variances, rotary embeddings and lookups.
 
 use depute_fusion::{AttentionOp, NormOp};
 use depute_ir::{DType, Error, Result, Strided};
 
 use super::planner::CpuPlanner;
 use super::{malformed, require};
-use crate::fused::{LookupOp, PANEL, VarianceOp};
-use crate::kernels::{Attention, Lookup, Normalize, PlannedTensor, Variance};
+use crate::fused::{LookupOp, PANEL, RotaryOp, VarianceOp};
+use crate::kernels::{Attention, Lookup, Normalize, PlannedTensor, Rotary, Variance};
 use crate::options::Arithmetic;
 
 pub fn attention(planner: &mut CpuPlanner<'_>, op: &AttentionOp, shape: &[usize]) -> Result<PlannedTensor> {
@@ -120,6 +120,24 @@ pub fn normalize(planner: &mut CpuPlanner<'_>, op: &NormOp, shape: &[usize]) -> 
     let kernel =
         Normalize { mode: op.mode, input, rows, length, weight, bias, epsilon, output: output.clone(), log: None };
     planner.push(kernel, &touched)?;
+    Ok(output)
+}
+
+pub fn rotary(planner: &mut CpuPlanner<'_>, op: &RotaryOp, shape: &[usize]) -> Result<PlannedTensor> {
+    require(shape.last().is_some_and(|length| length % 2 == 0), "a rotary embedding's rows")?;
+    let mut operand = |id| {
+        let dense = planner.with_dense_rows(planner.f32_value(id)?)?;
+        require(dense.shape().last() == shape.last(), "a rotary embedding's rows")?;
+        planner.broadcast(dense, shape)
+    };
+    let operands = [operand(op.input)?, operand(op.cos)?, operand(op.sin)?];
+    // Heads that lie side by side stay so.
+    let mut order = operands[0].order();
+    order.sort_by_key(|axis| axis + 1 == shape.len());
+    let output = planner.allocate_in(DType::F32, shape, &order)?;
+    let [input, cos, sin] = operands;
+    let values = [input, cos, sin, output.clone()];
+    planner.push(Rotary::new(values.clone()), &values)?;
     Ok(output)
 }
 

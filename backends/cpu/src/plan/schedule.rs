@@ -9,7 +9,7 @@ use depute_runtime::{BackendError, Context, Prepared};
 use super::CpuProgram;
 use super::planner::LINE;
 use super::red_zones::{RED_ZONE, RedZones};
-use crate::kernels::{BufferStart, Buffers, CpuKernel, Machine};
+use crate::kernels::{BufferStart, Buffers, CpuKernel, Machine, PlannedTensor};
 
 /// Where a buffer is.
 pub enum Home {
@@ -40,8 +40,8 @@ impl PlannedBuffer {
 pub struct PlannedKernel {
     pub node: NodeId,
     pub kernel: Box<dyn CpuKernel>,
-    /// Those that it reads or writes.
-    pub buffers: Vec<usize>,
+    /// The values that it reads or writes.
+    pub touched: Vec<PlannedTensor>,
 }
 
 pub struct CpuSchedule {
@@ -112,8 +112,10 @@ impl CpuSchedule {
 
     fn red_zones(&self, kernel: usize, scratch: *mut u8) -> RedZones<impl Iterator<Item = usize> + Clone> {
         let planned = &self.kernels[kernel];
-        let beside_temporaries = planned.buffers.iter().filter_map(|buffer| {
-            let PlannedBuffer { home: Home::Scratch(offset), bytes, .. } = self.buffers[*buffer] else { return None };
+        let beside_temporaries = planned.touched.iter().filter_map(|value| {
+            let PlannedBuffer { home: Home::Scratch(offset), bytes, .. } = self.buffers[value.buffer] else {
+                return None;
+            };
             Some([offset - RED_ZONE, offset + bytes])
         });
         let first_end = self.value_bytes + planned.kernel.scratch() * size_of::<f32>();
@@ -140,7 +142,7 @@ impl Prepared for CpuSchedule {
         self.bind_outputs(outputs)?;
         let scratch = self.bind_inputs_and_scratch(inputs, context.scratch)?;
         let machine = Machine {
-            memory: Buffers(&self.spans),
+            memory: Buffers::new(&self.spans),
             instructions: self.source.instructions,
             workers: context.workers,
             scratch: BufferStart(scratch.wrapping_add(self.value_bytes)),
@@ -174,7 +176,7 @@ impl Prepared for CpuSchedule {
         let begun = std::mem::take(&mut self.begun);
         for planned in self.kernels[..begun].iter_mut().rev() {
             // SAFETY: the outputs have just been bound and checked.
-            unsafe { planned.kernel.undo(Buffers(&self.spans)) };
+            unsafe { planned.kernel.undo(Buffers::new(&self.spans)) };
         }
     }
 }

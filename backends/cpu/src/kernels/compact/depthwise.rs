@@ -11,7 +11,7 @@ use depute_ir::ops::Window;
 use super::product::RowScheme;
 use super::requantize::{FloatBlock, Requantizer};
 use crate::fused::PANEL;
-use crate::kernels::{CpuKernel, Machine, PlannedTensor, Task};
+use crate::kernels::{CpuKernel, Machine, PlannedTensor, Sliding, Task};
 use crate::simd::{ByteDot, DotRoutine, Vector};
 
 /// About this many outputs are made at a time, so that they and their planes stay in the first-level cache.
@@ -87,40 +87,6 @@ impl IntegerDepthwise {
         [3 * self.padded_channels(), planes * self.plane_words(), self.piece_width * self.padded_channels()]
     }
 
-    unsafe fn run_rows(&self, task: Task<'_>, rows: Range<usize>) {
-        let [height, width] = self.result_size;
-        let [scaling_size, planes_size, outputs_size] = self.scratch_parts();
-        let planes = task.scratch.wrapping_add(scaling_size);
-        let outputs = planes.wrapping_add(planes_size);
-        let rest = Task { scratch: outputs.wrapping_add(outputs_size), ..task };
-        // SAFETY: the scratch is as large as was asked for, and the output's rows are this task's alone.
-        unsafe {
-            let zero_point = self.write_scaling(task);
-            for row in rows {
-                let image = task.memory.first::<u8>(&self.input).add(row / height * self.input.strides()[0]);
-                for first in (0..width).step_by(self.piece_width) {
-                    let columns = first..width.min(first + self.piece_width);
-                    let piece = Piece {
-                        kernel: self,
-                        image,
-                        zero_point,
-                        row: row % height,
-                        columns: columns.clone(),
-                        words: task.memory.first(&self.filter.words),
-                        scaling: task.scratch,
-                        planes: planes.cast(),
-                        outputs,
-                    };
-                    task.instructions.run_dots(&piece);
-                    let pixels = row * width + columns.start..row * width + columns.end;
-                    let stride = self.padded_channels();
-                    let block = FloatBlock { values: outputs, stride, rows: pixels, columns: 0..self.channels() };
-                    self.requantizer.finish(rest, &block);
-                }
-            }
-        }
-    }
-
     /// Writes each channel's first sum, scale and bias to the scratch, as three runs. Gives the input's zero point.
     unsafe fn write_scaling(&self, task: Task<'_>) -> u8 {
         let count = self.padded_channels();
@@ -146,6 +112,54 @@ impl IntegerDepthwise {
     }
 }
 
+impl Sliding for IntegerDepthwise {
+    fn input(&self) -> &PlannedTensor {
+        &self.input
+    }
+
+    fn output(&self) -> &PlannedTensor {
+        self.requantizer.output()
+    }
+
+    fn down(&self) -> (Window, usize) {
+        (self.windows[0], self.result_size[0])
+    }
+
+    unsafe fn run_lines(&self, task: Task<'_>, lines: Range<usize>) {
+        let [height, width] = self.result_size;
+        let [scaling_size, planes_size, outputs_size] = self.scratch_parts();
+        let planes = task.scratch.wrapping_add(scaling_size);
+        let outputs = planes.wrapping_add(planes_size);
+        let rest = Task { scratch: outputs.wrapping_add(outputs_size), ..task };
+        // SAFETY: the scratch is as large as was asked for, and the output's rows are this task's alone.
+        unsafe {
+            let zero_point = self.write_scaling(task);
+            for row in lines {
+                let image = task.memory.first::<u8>(&self.input).wrapping_add(row / height * self.input.strides()[0]);
+                for first in (0..width).step_by(self.piece_width) {
+                    let columns = first..width.min(first + self.piece_width);
+                    let piece = Piece {
+                        kernel: self,
+                        image,
+                        zero_point,
+                        row: row % height,
+                        columns: columns.clone(),
+                        words: task.memory.first(&self.filter.words),
+                        scaling: task.scratch,
+                        planes: planes.cast(),
+                        outputs,
+                    };
+                    task.instructions.run_dots(&piece);
+                    let pixels = row * width + columns.start..row * width + columns.end;
+                    let stride = self.padded_channels();
+                    let block = FloatBlock { values: outputs, stride, rows: pixels, columns: 0..self.channels() };
+                    self.requantizer.finish(rest, &block);
+                }
+            }
+        }
+    }
+}
+
 impl CpuKernel for IntegerDepthwise {
     fn scratch(&self) -> usize {
         self.scratch_parts().iter().sum::<usize>() + self.requantizer.scratch()
@@ -155,9 +169,13 @@ impl CpuKernel for IntegerDepthwise {
         let [height, width] = self.result_size;
         // SAFETY: the caller answers for the machine.
         machine.for_ranges(self.input.shape()[0] * height, width * self.channels(), |task, rows| unsafe {
-            self.run_rows(task, rows)
+            self.run_lines(task, rows)
         });
         Ok(())
+    }
+
+    fn as_sliding(&self) -> Option<&dyn Sliding> {
+        Some(self)
     }
 }
 

@@ -11,7 +11,7 @@ use super::tile::{ColumnScaling, GroupScaling, PANEL_ROW, STRIP, Strip, StripPro
 use crate::fused::PANEL;
 use crate::kernels::gemm::tasks::{Extents, Part, Tasks};
 use crate::kernels::gemm::tile::TILE_ROWS;
-use crate::kernels::{Buffers, CpuKernel, ExtremesLog, Left, Machine, PlannedTensor, Task};
+use crate::kernels::{Buffers, CpuKernel, ExtremesLog, Left, Machine, PlannedTensor, Product, Task};
 use crate::simd::Factors;
 
 /// The rows that are multiplied before they are requantized. Their floats stay in the first-level cache.
@@ -80,7 +80,7 @@ impl CompactProduct {
         let extents = Extents {
             batches,
             rows: left.rows.len(),
-            columns: requantizer.columns() / batches,
+            columns: requantizer.output().shape()[1] / batches,
             depth: left.segments.len() * left.length * width / 4,
             side_by_side: true,
         };
@@ -95,48 +95,6 @@ impl CompactProduct {
     /// The floats for the sums of each group of each row in a block.
     fn left_sum_count(&self) -> usize {
         self.groups.filter(|_| self.weight.zero_points.is_some()).map_or(0, |groups| BLOCK_ROWS * groups)
-    }
-
-    unsafe fn run_task(&self, task: Task<'_>, index: usize) {
-        let part = self.tasks.part(index, task.instructions.tile_panels() * PANEL);
-        let panel_bytes = self.panel_rows() * PANEL_ROW;
-        let tile_count = part.rows.len().div_ceil(TILE_ROWS) * STRIP / (task.instructions.tile_panels() * PANEL);
-        let rest = Task { scratch: task.scratch.wrapping_add(BLOCK_ROWS * STRIP), ..task };
-        for first in part.columns.clone().step_by(STRIP) {
-            let columns = first..part.columns.end.min(first + STRIP);
-            let panels = columns.len().div_ceil(PANEL);
-            let first_panel = part.batch * self.weight.panels.shape()[1] + first / PANEL;
-            let right = task.memory.first::<u8>(&self.weight.panels).wrapping_add(first_panel * panel_bytes);
-            // The tiles fetch the next strip between them, so that it arrives while this one is being used.
-            let ahead_step = (STRIP / PANEL * PANEL_ROW).div_ceil(tile_count).min(PANEL_ROW);
-            // SAFETY: the rows and columns are this task's share of the values, and its scratch is as large as asked.
-            unsafe {
-                let by_column = self.column_scaling(task.memory, &part, columns.clone(), first_panel);
-                for top in part.rows.clone().step_by(BLOCK_ROWS) {
-                    let rows = top..part.rows.end.min(top + BLOCK_ROWS);
-                    let done = (top - part.rows.start) * tile_count / part.rows.len() * self.panel_rows();
-                    let strip = Strip {
-                        left: task.memory.first::<u8>(&self.left.value).add(self.left.batches[part.batch]),
-                        rows: &self.left.rows[rows.clone()],
-                        segments: &self.left.segments,
-                        depth: self.panel_rows() / self.groups.unwrap_or(self.left.segments.len()),
-                        right,
-                        panel_bytes,
-                        panels,
-                        output: task.scratch,
-                        ahead: right.wrapping_add(panels * panel_bytes + done * ahead_step),
-                        ahead_step,
-                    };
-                    match self.groups {
-                        None => task.instructions.multiply(self.factors, &StripProduct(strip, &by_column)),
-                        Some(_) => self.multiply_groups(task, strip, rows.clone(), first_panel, &by_column.biases),
-                    }
-                    let columns = part.side + columns.start..part.side + columns.end;
-                    let block = FloatBlock { values: task.scratch, stride: panels * PANEL, rows, columns };
-                    self.requantizer.finish(rest, &block);
-                }
-            }
-        }
     }
 
     /// With groups, only the biases are filled in.
@@ -256,6 +214,70 @@ impl CompactPanels {
     }
 }
 
+impl Product for CompactProduct {
+    fn left(&self) -> &Left {
+        &self.left
+    }
+
+    fn keeps_to_rows(&self) -> bool {
+        self.left.is_matrix(self.left.value.dtype.size())
+    }
+
+    fn output(&self) -> &PlannedTensor {
+        self.requantizer.output()
+    }
+
+    fn tasks(&self) -> &Tasks {
+        &self.tasks
+    }
+
+    unsafe fn start(&self, memory: Buffers<'_>) {
+        // SAFETY: the caller answers for the buffers.
+        unsafe { self.requantizer.start(memory) }
+    }
+
+    unsafe fn run_part(&self, task: Task<'_>, part: Part) {
+        let panel_bytes = self.panel_rows() * PANEL_ROW;
+        let tile_count = part.rows.len().div_ceil(TILE_ROWS) * STRIP / (task.instructions.tile_panels() * PANEL);
+        let rest = Task { scratch: task.scratch.wrapping_add(BLOCK_ROWS * STRIP), ..task };
+        for first in part.columns.clone().step_by(STRIP) {
+            let columns = first..part.columns.end.min(first + STRIP);
+            let panels = columns.len().div_ceil(PANEL);
+            let first_panel = part.batch * self.weight.panels.shape()[1] + first / PANEL;
+            let right = task.memory.first::<u8>(&self.weight.panels).wrapping_add(first_panel * panel_bytes);
+            // The tiles fetch the next strip between them, so that it arrives while this one is being used.
+            let ahead_step = (STRIP / PANEL * PANEL_ROW).div_ceil(tile_count).min(PANEL_ROW);
+            // SAFETY: the rows and columns are this task's share of the values, and its scratch is as large as asked.
+            unsafe {
+                let by_column = self.column_scaling(task.memory, &part, columns.clone(), first_panel);
+                for top in part.rows.clone().step_by(BLOCK_ROWS) {
+                    let rows = top..part.rows.end.min(top + BLOCK_ROWS);
+                    let done = (top - part.rows.start) * tile_count / part.rows.len() * self.panel_rows();
+                    let strip = Strip {
+                        left: task.memory.first::<u8>(&self.left.value).wrapping_add(self.left.batches[part.batch]),
+                        rows: &self.left.rows[rows.clone()],
+                        segments: &self.left.segments,
+                        depth: self.panel_rows() / self.groups.unwrap_or(self.left.segments.len()),
+                        right,
+                        panel_bytes,
+                        panels,
+                        output: task.scratch,
+                        ahead: right.wrapping_add(panels * panel_bytes + done * ahead_step),
+                        ahead_step,
+                    };
+                    match self.groups {
+                        None => task.instructions.multiply(self.factors, &StripProduct(strip, &by_column)),
+                        Some(_) => self.multiply_groups(task, strip, rows.clone(), first_panel, &by_column.biases),
+                    }
+                    let columns = part.side + columns.start..part.side + columns.end;
+                    let block = FloatBlock { values: task.scratch, stride: panels * PANEL, rows, columns };
+                    self.requantizer.finish(rest, &block);
+                }
+            }
+        }
+    }
+}
+
 impl CpuKernel for CompactProduct {
     fn scratch(&self) -> usize {
         BLOCK_ROWS * STRIP + self.left_sum_count().max(self.requantizer.scratch())
@@ -264,10 +286,16 @@ impl CpuKernel for CompactProduct {
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
         // SAFETY: the caller answers for the machine.
         unsafe {
-            self.requantizer.start(machine.memory);
-            machine.for_each(self.tasks.count(), |task, index| self.run_task(task, index));
+            self.start(machine.memory);
+            machine.for_each(self.tasks.count(), |task, index| {
+                self.run_part(task, self.tasks.part(index, task.instructions.tile_panels() * PANEL))
+            });
         }
         Ok(())
+    }
+
+    fn as_product(&self) -> Option<&dyn Product> {
+        Some(self)
     }
 
     fn log_extremes(&mut self, result: &PlannedTensor, log: &ExtremesLog) -> bool {

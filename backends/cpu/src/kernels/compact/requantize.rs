@@ -95,8 +95,8 @@ impl Requantizer {
         Requantizer { output, form, log: None }
     }
 
-    pub fn columns(&self) -> usize {
-        self.output.shape()[1]
+    pub fn output(&self) -> &PlannedTensor {
+        &self.output
     }
 
     pub fn scratch(&self) -> usize {

@@ -224,7 +224,7 @@ impl Tile<'_> {
         // SAFETY: the segment lies in each row, and `right` is at the matching row of the first panel.
         unsafe {
             for row in 0..ROWS {
-                left[row] = strip.left.add(strip.rows.get_unchecked(self.top + row) + offset);
+                left[row] = strip.left.wrapping_add(strip.rows.get_unchecked(self.top + row) + offset);
             }
             for depth in 0..strip.depth {
                 if ROWS == 1 {

@@ -7,7 +7,7 @@ use depute_ir::ops::Window;
 
 use super::depthwise::DepthwiseRow;
 use crate::kernels::reduce::fold::Fold;
-use crate::kernels::{CpuKernel, Epilogue, Machine, PlannedTensor};
+use crate::kernels::{CpuKernel, Epilogue, Machine, PlannedTensor, Sliding, Task};
 use crate::simd::{Routine, Vector, math};
 
 /// The pixels that share each load of a weight.
@@ -61,38 +61,60 @@ impl Windowed {
     }
 }
 
+impl Sliding for Windowed {
+    fn input(&self) -> &PlannedTensor {
+        &self.input
+    }
+
+    fn output(&self) -> &PlannedTensor {
+        &self.output
+    }
+
+    fn down(&self) -> (Window, usize) {
+        (self.windows[0], self.taps[0].len())
+    }
+
+    unsafe fn run_lines(&self, task: Task<'_>, lines: Range<usize>) {
+        let height = self.taps[0].len();
+        let width = self.taps[1].len();
+        let channels = self.input.shape()[3];
+        let (weight, bias) = match &self.combine {
+            WindowReduction::Weighted { weight, bias } => (Some(weight), bias.as_ref()),
+            _ => (None, None),
+        };
+        let weight = task.memory.first_or_null(weight);
+        let bias = task.memory.first_or_null(bias);
+        for line in lines {
+            let image = task.memory.first::<f32>(&self.input).wrapping_add(line / height * self.input.strides()[0]);
+            let output = task.memory.first::<f32>(&self.output).wrapping_add(line * width * channels);
+            let whole = WindowRow { kernel: self, row: line % height, image, weight, bias, output };
+            // SAFETY: the pointers are the kernel's values, and the line is this task's alone.
+            unsafe {
+                match whole.as_depthwise() {
+                    Some(sliding) => task.instructions.run(&sliding),
+                    None => task.instructions.run(&whole),
+                }
+                self.epilogue.finish(task, &self.output, line * width..(line + 1) * width, 0..channels);
+            }
+        }
+    }
+}
+
 impl CpuKernel for Windowed {
     fn scratch(&self) -> usize {
         self.epilogue.scratch()
     }
 
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
-        let height = self.taps[0].len();
-        let width = self.taps[1].len();
-        let channels = self.input.shape()[3];
-        let (weight, bias) = if let WindowReduction::Weighted { weight, bias } = &self.combine {
-            (Some(weight), bias.as_ref())
-        } else {
-            (None, None)
-        };
-        machine.for_ranges(self.input.shape()[0] * height, width * channels * self.windows[1].kernel, |task, rows| {
-            let weight = task.memory.first_or_null(weight);
-            let bias = task.memory.first_or_null(bias);
-            for row in rows {
-                let image = task.memory.first::<f32>(&self.input).wrapping_add(row / height * self.input.strides()[0]);
-                let output = task.memory.first::<f32>(&self.output).wrapping_add(row * width * channels);
-                let whole = WindowRow { kernel: self, row: row % height, image, weight, bias, output };
-                // SAFETY: the pointers are the kernel's values, and the row is this task's alone.
-                unsafe {
-                    match whole.as_depthwise() {
-                        Some(sliding) => task.instructions.run(&sliding),
-                        None => task.instructions.run(&whole),
-                    }
-                    self.epilogue.finish(task, &self.output, row * width..(row + 1) * width, 0..channels);
-                }
-            }
-        });
+        let lines = self.input.shape()[0] * self.taps[0].len();
+        let cost = self.taps[1].len() * self.input.shape()[3] * self.windows[1].kernel;
+        // SAFETY: the caller answers for the machine.
+        machine.for_ranges(lines, cost, |task, lines| unsafe { self.run_lines(task, lines) });
         Ok(())
+    }
+
+    fn as_sliding(&self) -> Option<&dyn Sliding> {
+        Some(self)
     }
 }
 
@@ -213,9 +235,9 @@ impl<'a> WindowRow<'a> {
                 }
             }
             for tap_row in taps[0][self.row].clone() {
-                let line = self
-                    .image
-                    .add((self.row * down.stride + tap_row * down.dilation - down.padding) * row_stride + channel);
+                let line = self.image.wrapping_add(
+                    (self.row * down.stride + tap_row * down.dilation - down.padding) * row_stride + channel,
+                );
                 for tap in taps[1][column].clone() {
                     let first =
                         line.add((column * across.stride + tap * across.dilation - across.padding) * pixel_stride);

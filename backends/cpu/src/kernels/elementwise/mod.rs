@@ -7,3 +7,4 @@ pub mod epilogue;
 pub mod idioms;
 pub mod pointwise;
 pub mod quantize;
+pub mod rotary;

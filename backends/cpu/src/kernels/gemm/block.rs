@@ -93,7 +93,7 @@ impl Block<'_> {
                 unsafe {
                     let (right, dtype, panel_stride) =
                         self.panels(instructions, depths.clone(), column..column + columns, scratch);
-                    let output = (self.output.0.add(column), self.output.1);
+                    let output = (self.output.0.wrapping_add(column), self.output.1);
                     let so_far = (output.0.cast_const(), output.1);
                     let residual = (moved(if is_last { self.residual.0 } else { null() }), self.residual.1);
                     let (start, residual) = match index {

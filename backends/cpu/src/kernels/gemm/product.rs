@@ -8,15 +8,25 @@ use super::block::{Block, Right};
 use super::tasks::{Extents, Part, Tasks};
 use crate::fused::PANEL;
 use crate::kernels::walk::Grid;
-use crate::kernels::{CpuKernel, Epilogue, Machine, PlannedTensor, Task};
+use crate::kernels::{CpuKernel, Epilogue, Machine, PlannedTensor, Product, Task};
 
 /// Where the rows of the left matrix are. See [`GemmPass`](super::tile::GemmPass).
+#[derive(PartialEq)]
 pub struct Left {
     pub value: PlannedTensor,
     pub batches: Vec<usize>,
     pub rows: Vec<usize>,
     pub segments: Vec<usize>,
     pub length: usize,
+}
+
+impl Left {
+    /// Whether the rows are those of a contiguous matrix, if the offsets count in units of which an element has `width`.
+    pub fn is_matrix(&self, width: usize) -> bool {
+        let is_in_place = |(row, offset): (usize, &usize)| *offset == row * self.length * width;
+        let is_whole = self.rows.len() * self.length == self.value.layout.numel();
+        is_whole && self.batches == [0] && self.segments == [0] && self.rows.iter().enumerate().all(is_in_place)
+    }
 }
 
 pub enum RightMatrix {
@@ -54,9 +64,27 @@ impl Matmul {
         let tasks = Tasks::new(Extents { batches, rows, columns, depth, side_by_side }, threads);
         Matmul { left, weights, bias, epilogue, output, tasks }
     }
+}
 
-    unsafe fn run_task(&self, task: Task<'_>, index: usize) {
-        let Part { batch, rows, columns, top, side } = self.tasks.part(index, task.instructions.tile_panels() * PANEL);
+impl Product for Matmul {
+    fn left(&self) -> &Left {
+        &self.left
+    }
+
+    fn keeps_to_rows(&self) -> bool {
+        self.left.is_matrix(1)
+    }
+
+    fn output(&self) -> &PlannedTensor {
+        &self.output
+    }
+
+    fn tasks(&self) -> &Tasks {
+        &self.tasks
+    }
+
+    unsafe fn run_part(&self, task: Task<'_>, part: Part) {
+        let Part { batch, rows, columns, top, side } = part;
         let top = top + rows.start;
         let corner = |value: &PlannedTensor| {
             (task.memory.first::<f32>(value).wrapping_add(top * value.strides()[0] + side), value.strides()[0])
@@ -93,8 +121,15 @@ impl CpuKernel for Matmul {
 
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
         // SAFETY: the caller answers for the machine.
-        machine.for_each(self.tasks.count(), |task, index| unsafe { self.run_task(task, index) });
+        machine.for_each(self.tasks.count(), |task, index| unsafe {
+            self.run_part(task, self.tasks.part(index, task.instructions.tile_panels() * PANEL))
+        });
         Ok(())
+    }
+
+    fn as_product(&self) -> Option<&dyn Product> {
+        let has_all_rows = self.left.rows.len() == self.output.shape()[0];
+        (matches!(self.weights, RightMatrix::Packed(_)) && has_all_rows).then_some(self)
     }
 }
 

@@ -10,6 +10,8 @@ use crate::kernels::share;
 /// cache.
 const TASK_ROWS: usize = 200;
 const TASK_COLUMNS: usize = 256;
+/// Whole tiles, and few enough that a shallow product's epilogue finds them in the first-level cache.
+const STREAMED_ROWS: usize = 12 * TILE_ROWS;
 /// Fewer multiplications than this are not worth handing to another thread.
 const TASK_WORK: usize = 1 << 17;
 
@@ -17,7 +19,7 @@ const TASK_WORK: usize = 1 << 17;
 const THREAD_ROWS: usize = 48;
 
 /// The size of a product.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Extents {
     pub batches: usize,
     /// Those of each batch.
@@ -28,6 +30,7 @@ pub struct Extents {
     pub side_by_side: bool,
 }
 
+#[derive(PartialEq)]
 pub struct Tasks {
     extents: Extents,
     row_tasks: usize,
@@ -75,6 +78,21 @@ impl Tasks {
 
     pub fn count(&self) -> usize {
         self.extents.batches * self.row_tasks * self.column_tasks
+    }
+
+    /// Parts that cover these rows of the output, if the batches lie side by side or there is one.
+    pub fn parts_of_rows(&self, rows: Range<usize>) -> impl Iterator<Item = Part> {
+        let Extents { batches, columns, .. } = self.extents;
+        let pieces = rows.clone().step_by(STREAMED_ROWS).map(move |first| first..rows.end.min(first + STREAMED_ROWS));
+        pieces.flat_map(move |rows| {
+            (0..batches).map(move |batch| Part {
+                batch,
+                rows: rows.clone(),
+                columns: 0..columns,
+                top: 0,
+                side: batch * columns,
+            })
+        })
     }
 
     /// The part's columns start at a multiple of `unit`.

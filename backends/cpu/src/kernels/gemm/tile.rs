@@ -177,7 +177,7 @@ impl<'a> Tile<'a> {
             for segment in pass.segments {
                 let mut left = [pass.left.cast::<u8>(); ROWS];
                 for row in 0..ROWS {
-                    left[row] = pass.left.add(pass.rows.get_unchecked(self.top + row) + segment).cast();
+                    left[row] = pass.left.wrapping_add(pass.rows.get_unchecked(self.top + row) + segment).cast();
                 }
                 let mut at = 0;
                 while at + 4 <= pass.length {
