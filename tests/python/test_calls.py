@@ -37,6 +37,13 @@ def test_it_takes_an_export_a_path_or_an_earlier_result(tmp_path):
     assert linears._repr_html_().startswith("<iframe")
 
 
+def test_verify_allows_the_loss_that_an_option_promises():
+    model, x = nn.Linear(64, 32), torch.randn(3, 64)
+    lossy = depute.to_backend(exported(model, x), "cpu:option=weights=int4")
+    assert not torch.allclose(lossy(x), model(x), atol=1e-3)
+    lossy.verify(x)
+
+
 Pair = namedtuple("Pair", ["low", "high"])
 torch.utils._pytree._register_namedtuple(Pair, serialized_type_name="test_calls.Pair")
 
