@@ -1,6 +1,7 @@
 //! Cases with PyTorch's own answers, and what the tests do with them. `corpus/` holds the scripts that make them.
 
 pub mod hostile;
+pub mod layers;
 pub mod mutation;
 pub mod pickles;
 mod tolerance;

@@ -13,7 +13,10 @@ mod file_forms;
 #[cfg(unix)]
 mod forks;
 mod growth;
+mod integer_kernels;
 mod interrupts;
+mod joined_kernels;
+mod lossy_weights;
 mod meter;
 mod operators;
 #[cfg(unix)]

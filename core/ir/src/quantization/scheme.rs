@@ -164,8 +164,10 @@ impl Scheme {
         let parameters = parameters(node, either("scale", "scales"), either("zero_point", "zero_points"))?;
         let range = range_of(&args, dtype)?;
         let is_static = matches!(parameters, Parameters::Static { .. });
+        let has_a_row_for_each_channel =
+            matches!(&node.tensor()?.shape[..], [_, between @ .., _] if between.iter().all(|size| *size == 1));
         let granularity = match granularity(&args)? {
-            Granularity::Token if is_static && node.tensor()?.rank() == 2 => Granularity::Channel { axis: 0 },
+            Granularity::Token if is_static && has_a_row_for_each_channel => Granularity::Channel { axis: 0 },
             granularity => granularity,
         };
         let scheme = Scheme { dtype, range, granularity, parameters };
