@@ -82,9 +82,15 @@ pub fn padded(planner: &mut CpuPlanner<'_>, value: PlannedTensor, padding: &Padd
     }
     let whole = planner.allocate(value.dtype, &padding.shape)?;
     let mut inside = whole.clone();
+    // A few values at the end of each row take longer to fill than all of it does.
+    let has_short_margins = padding.shape.last() != value.shape().last();
+    if has_short_margins {
+        planner.copy(padding.fill.broadcast_to(whole.shape()), whole.clone())?;
+    }
     for (axis, before) in padding.before.iter().enumerate() {
         let end = before + value.shape()[axis];
-        for margin in [inside.narrowed(axis, 0, *before), inside.narrowed(axis, end, padding.shape[axis] - end)] {
+        let margins = [inside.narrowed(axis, 0, *before), inside.narrowed(axis, end, padding.shape[axis] - end)];
+        for margin in margins.into_iter().filter(|_| !has_short_margins) {
             planner.copy(padding.fill.broadcast_to(margin.shape()), margin)?;
         }
         inside = inside.narrowed(axis, *before, value.shape()[axis]);

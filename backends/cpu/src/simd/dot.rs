@@ -17,8 +17,13 @@ pub trait ByteDot {
 
     fn splat(word: i32) -> Self::Words;
     /// # Safety
-    /// A word for each lane must be readable.
+    /// A word for each lane must be readable. It need not be aligned.
     unsafe fn load(from: *const i32) -> Self::Words;
+    /// # Safety
+    /// A word for each lane must be writable.
+    unsafe fn store(words: Self::Words, to: *mut i32);
+    /// Makes a word of the four runs' bytes at each position, in order.
+    fn interleave(runs: [Self::Words; 4]) -> [Self::Words; 4];
     fn to_floats(sums: Self::Words) -> Self::Floats;
     /// One half of each byte, moved to its upper half. As a signed byte that is 16 times the int4.
     fn nibbles(words: Self::Words, upper: bool) -> Self::Words;

@@ -123,6 +123,20 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
         unsafe { if count >= Self::LANES { self.store(to) } else { self.store_first(to, count) } }
     }
 
+    /// Rounds four vectors, adds the zero point, clamps them to the range and stores them as u8.
+    /// # Safety
+    /// `4 * LANES` bytes must be writable.
+    #[inline(always)]
+    unsafe fn store_quantized(four: [Self; 4], zero_point: u8, [low, high]: [u8; 2], to: *mut u8) {
+        let zero_point = Self::splat(zero_point.into());
+        for (index, x) in four.into_iter().enumerate() {
+            let steps = (x + Self::splat(math::ROUNDER)) + zero_point;
+            let clamped = math::clamp(steps, math::ROUNDER + f32::from(low), math::ROUNDER + f32::from(high));
+            // SAFETY: the caller answers for the pointer.
+            unsafe { clamped.store_low_bytes(to.add(index * Self::LANES)) };
+        }
+    }
+
     /// Loads `count` bytes, or `LANES` if that is fewer.
     /// # Safety
     /// That many must be readable.

@@ -223,7 +223,19 @@ impl<const N: usize> ByteDot for PortableDot<N> {
     #[inline]
     unsafe fn load(from: *const i32) -> [i32; N] {
         // SAFETY: the caller says that `N` words are there.
-        unsafe { from.cast::<[i32; N]>().read() }
+        unsafe { from.cast::<[i32; N]>().read_unaligned() }
+    }
+
+    #[inline]
+    unsafe fn store(words: [i32; N], to: *mut i32) {
+        // SAFETY: the caller says that `N` words fit.
+        unsafe { to.cast::<[i32; N]>().write(words) }
+    }
+
+    #[inline]
+    fn interleave(runs: [[i32; N]; 4]) -> [[i32; N]; 4] {
+        let word = |at: usize| i32::from_le_bytes(runs.map(|run| run[at / 4].to_le_bytes()[at % 4]));
+        std::array::from_fn(|vector| std::array::from_fn(|lane| word(vector * N + lane)))
     }
 
     #[inline]

@@ -62,6 +62,15 @@ intrinsics! {
     fn shift_count(bits: usize) -> __m128i { _mm_cvtsi32_si128(bits as i32) }
 }
 
+/// Takes the words as a matrix of four by four.
+/// # Safety
+/// The processor must have AVX-512.
+#[inline(always)]
+pub(super) unsafe fn transposed_words(words: __m512i) -> __m512i {
+    // SAFETY: the caller answers for the processor.
+    unsafe { _mm512_permutexvar_epi32(_mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15), words) }
+}
+
 impl Avx2 {
     intrinsics! {
         fn first_lanes(count: usize) -> __m256i {
@@ -121,6 +130,18 @@ impl Vector for Avx2 {
             let in_halves = _mm256_shuffle_epi8(_mm256_castps_si256(self.0), _mm256_set1_epi32(0x0c08_0400));
             let together = _mm256_permutevar8x32_epi32(in_halves, _mm256_setr_epi32(0, 4, 0, 0, 0, 0, 0, 0));
             _mm_storel_epi64(to.cast(), _mm256_castsi256_si128(together))
+        }
+        // Each pack saturates, and works within halves, which the permutation undoes.
+        unsafe fn store_quantized(four: [Self; 4], zero_point: u8, range: [u8; 2], to: *mut u8) {
+            let highest = Self::splat(f32::from(range[1]) - f32::from(zero_point));
+            let mut halves = [_mm256_set1_epi16(zero_point.into()); 2];
+            for (half, pair) in halves.iter_mut().zip(four.as_chunks::<2>().0) {
+                let first = _mm256_cvtps_epi32(highest.min(pair[0]).0);
+                let second = _mm256_cvtps_epi32(highest.min(pair[1]).0);
+                *half = _mm256_adds_epi16(_mm256_packs_epi32(first, second), *half);
+            }
+            let bytes = _mm256_max_epu8(_mm256_packus_epi16(halves[0], halves[1]), _mm256_set1_epi8(range[0] as i8));
+            _mm256_storeu_si256(to.cast(), _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)))
         }
         fn round(self) -> Self { Avx2(_mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0)) }
         fn split_exponent(self) -> (Self, Self) {
@@ -227,6 +248,17 @@ impl Vector for Avx512 {
                 return self.store_low_bytes(to);
             }
             _mm_mask_storeu_epi8(to.cast(), (1u16 << count) - 1, _mm512_cvtepi32_epi8(_mm512_castps_si512(self.0)))
+        }
+        unsafe fn store_quantized(four: [Self; 4], zero_point: u8, range: [u8; 2], to: *mut u8) {
+            let highest = Self::splat(f32::from(range[1]) - f32::from(zero_point));
+            let mut halves = [_mm512_set1_epi16(zero_point.into()); 2];
+            for (half, pair) in halves.iter_mut().zip(four.as_chunks::<2>().0) {
+                let first = _mm512_cvtps_epi32(highest.min(pair[0]).0);
+                let second = _mm512_cvtps_epi32(highest.min(pair[1]).0);
+                *half = _mm512_adds_epi16(_mm512_packs_epi32(first, second), *half);
+            }
+            let bytes = _mm512_max_epu8(_mm512_packus_epi16(halves[0], halves[1]), _mm512_set1_epi8(range[0] as i8));
+            _mm512_storeu_si512(to.cast(), transposed_words(bytes))
         }
         fn round(self) -> Self {
             Avx512(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0))

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::x86::{Avx2, Avx512, intrinsics};
+use super::x86::{Avx2, Avx512, intrinsics, transposed_words};
 use super::{ByteDot, DotRoutine, MicroKernel, ProductRoutine};
 
 /// # Safety
@@ -54,6 +54,22 @@ impl ByteDot for Avx512Vnni {
     intrinsics! {
         fn splat(word: i32) -> __m512i { _mm512_set1_epi32(word) }
         unsafe fn load(from: *const i32) -> __m512i { _mm512_loadu_si512(from.cast()) }
+        unsafe fn store(words: __m512i, to: *mut i32) { _mm512_storeu_si512(to.cast(), words) }
+        // Unpacking works within each 128 bits, which the first permutation makes up for.
+        fn interleave(runs: [__m512i; 4]) -> [__m512i; 4] {
+            let [mut a, mut b, mut c, mut d] = runs;
+            for run in [&mut a, &mut b, &mut c, &mut d] {
+                *run = transposed_words(*run);
+            }
+            let low = [_mm512_unpacklo_epi8(a, b), _mm512_unpacklo_epi8(c, d)];
+            let high = [_mm512_unpackhi_epi8(a, b), _mm512_unpackhi_epi8(c, d)];
+            [
+                _mm512_unpacklo_epi16(low[0], low[1]),
+                _mm512_unpackhi_epi16(low[0], low[1]),
+                _mm512_unpacklo_epi16(high[0], high[1]),
+                _mm512_unpackhi_epi16(high[0], high[1]),
+            ]
+        }
         fn to_floats(sums: __m512i) -> Avx512 { Avx512(_mm512_cvtepi32_ps(sums)) }
         fn nibbles(words: __m512i, upper: bool) -> __m512i {
             _mm512_and_si512(if upper { words } else { _mm512_slli_epi32::<4>(words) }, Self::splat(UPPER_NIBBLES))
@@ -83,6 +99,21 @@ macro_rules! words_of_256_bits {
         intrinsics! {
             fn splat(word: i32) -> __m256i { _mm256_set1_epi32(word) }
             unsafe fn load(from: *const i32) -> __m256i { _mm256_loadu_si256(from.cast()) }
+            unsafe fn store(words: __m256i, to: *mut i32) { _mm256_storeu_si256(to.cast(), words) }
+            fn interleave(runs: [__m256i; 4]) -> [__m256i; 4] {
+                let [mut a, mut b, mut c, mut d] = runs;
+                for run in [&mut a, &mut b, &mut c, &mut d] {
+                    *run = _mm256_permutevar8x32_epi32(*run, _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
+                }
+                let low = [_mm256_unpacklo_epi8(a, b), _mm256_unpacklo_epi8(c, d)];
+                let high = [_mm256_unpackhi_epi8(a, b), _mm256_unpackhi_epi8(c, d)];
+                [
+                    _mm256_unpacklo_epi16(low[0], low[1]),
+                    _mm256_unpackhi_epi16(low[0], low[1]),
+                    _mm256_unpacklo_epi16(high[0], high[1]),
+                    _mm256_unpackhi_epi16(high[0], high[1]),
+                ]
+            }
             fn to_floats(sums: __m256i) -> Avx2 { Avx2(_mm256_cvtepi32_ps(sums)) }
             fn nibbles(words: __m256i, upper: bool) -> __m256i {
                 _mm256_and_si256(if upper { words } else { _mm256_slli_epi32::<4>(words) }, Self::splat(UPPER_NIBBLES))

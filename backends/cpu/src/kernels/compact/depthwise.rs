@@ -189,7 +189,7 @@ struct Piece<'a> {
     columns: Range<usize>,
     words: *const i32,
     scaling: *const f32,
-    planes: *mut u32,
+    planes: *mut i32,
     outputs: *mut f32,
 }
 
@@ -200,7 +200,7 @@ impl DotRoutine for Piece<'_> {
         // SAFETY: as the type documents. Each call is given a number of pixels that the piece still has.
         unsafe {
             for plane in 0..piece.kernel.windows[0].kernel.div_ceil(4) {
-                piece.interleave(plane);
+                piece.interleave::<D>(plane);
             }
             let mut done = 0;
             while done < piece.columns.len() {
@@ -217,7 +217,7 @@ impl DotRoutine for Piece<'_> {
 impl Piece<'_> {
     /// Padding is the zero point. So is each byte past the filter's last row, whose weight is zero.
     #[inline(always)]
-    unsafe fn interleave(&self, plane: usize) {
+    unsafe fn interleave<D: ByteDot>(&self, plane: usize) {
         let kernel = self.kernel;
         let [down, across] = kernel.windows;
         let &[_, height, width, channels] = kernel.input.shape() else { return };
@@ -226,19 +226,12 @@ impl Piece<'_> {
         let before = across.padding.saturating_sub(start).min(span);
         let inside = (across.padding + width).saturating_sub(start).min(span) - before;
         let first = (start + before).saturating_sub(across.padding) * channels;
-        let padding = u32::from_le_bytes([self.zero_point; 4]);
+        let padding = i32::from_le_bytes([self.zero_point; 4]);
 
-        let mut lines = [self.image; 4];
-        let mut shifts = [0; 4];
-        let mut count = 0;
-        let mut missing = padding;
-        for tap in 4 * plane..down.kernel.min(4 * plane + 4) {
-            if let Some(row) = down.tap(self.row, tap, height) {
-                lines[count] = self.image.wrapping_add(row * kernel.input.strides()[1] + first);
-                shifts[count] = tap as u32 % 4 * 8;
-                missing &= !(0xff << shifts[count]);
-                count += 1;
-            }
+        let mut lines = [None; 4];
+        for (line, tap) in lines.iter_mut().zip(4 * plane..down.kernel) {
+            let row = (self.row * down.stride + tap * down.dilation).wrapping_sub(down.padding);
+            *line = (row < height).then(|| self.image.wrapping_add(row * kernel.input.strides()[1] + first));
         }
         // SAFETY: a plane has room for the span, and each line holds the columns that lie inside the image.
         unsafe {
@@ -247,13 +240,7 @@ impl Piece<'_> {
             let (middle, right) = rest.split_at_mut(inside * channels);
             left.fill(padding);
             right.fill(padding);
-            match count {
-                0 => middle.fill(padding),
-                1 => interleave_lines::<1>(lines, shifts, missing, middle),
-                2 => interleave_lines::<2>(lines, shifts, missing, middle),
-                3 => interleave_lines::<3>(lines, shifts, missing, middle),
-                _ => interleave_lines::<4>(lines, shifts, missing, middle),
-            }
+            interleave_lines::<D>(lines, self.zero_point, middle);
         }
     }
 
@@ -268,7 +255,7 @@ impl Piece<'_> {
         // SAFETY: the planes, the filter, the scaling and the outputs all have room for whole vectors of channels.
         unsafe {
             for channel in (0..channels).step_by(D::Floats::LANES) {
-                let input = self.planes.cast::<i32>().add(first * pixel_step + channel);
+                let input = self.planes.add(first * pixel_step + channel);
                 let mut sums = [D::load(self.scaling.cast::<i32>().add(channel)); PIXELS];
                 for (tap, offset) in tap_offsets.iter().enumerate() {
                     let weights = D::signed(D::load(self.words.add(tap * padded + channel)));
@@ -289,12 +276,32 @@ impl Piece<'_> {
     }
 }
 
+/// A missing line is `zero_point` throughout.
 /// # Safety
-/// The first `LINES` lines each hold as many bytes as there are words.
+/// Each line holds as many bytes as there are words.
 #[inline(always)]
-unsafe fn interleave_lines<const LINES: usize>(lines: [*const u8; 4], shifts: [u32; 4], rest: u32, words: &mut [u32]) {
-    for (at, word) in words.iter_mut().enumerate() {
-        // SAFETY: the caller answers for the lines.
-        *word = (0..LINES).fold(rest, |word, line| word | u32::from(unsafe { *lines[line].add(at) }) << shifts[line]);
+unsafe fn interleave_lines<D: ByteDot>(lines: [Option<*const u8>; 4], zero_point: u8, words: &mut [i32]) {
+    let lanes = D::Floats::LANES;
+    // SAFETY: no position reaches the number of words.
+    unsafe {
+        let Some(last) = words.len().checked_sub(4 * lanes) else {
+            for (at, word) in words.iter_mut().enumerate() {
+                *word = i32::from_le_bytes(lines.map(|line| line.map_or(zero_point, |line| *line.add(at))));
+            }
+            return;
+        };
+        for start in (0..words.len()).step_by(4 * lanes) {
+            // The last piece overlaps the one before it, so that it is whole.
+            let start = start.min(last);
+            let mut runs = [D::splat(i32::from_le_bytes([zero_point; 4])); 4];
+            unrolled!(index in [0 1 2 3] {
+                if let Some(line) = lines[index] {
+                    runs[index] = D::load(line.add(start).cast());
+                }
+            });
+            for (index, interleaved) in D::interleave(runs).into_iter().enumerate() {
+                D::store(interleaved, words.as_mut_ptr().add(start + index * lanes));
+            }
+        }
     }
 }

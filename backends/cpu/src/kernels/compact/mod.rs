@@ -6,6 +6,7 @@
 pub mod depthwise;
 pub mod dynamic;
 mod groups;
+mod last_pass;
 pub mod lookup;
 pub mod pool;
 pub mod product;

@@ -7,15 +7,16 @@ use depute_ir::{DType, Result};
 
 use super::groups::CorrectTotals;
 use super::requantize::{FloatBlock, Requantizer};
-use super::tile::{ColumnScaling, GroupScaling, PANEL_ROW, STRIP, Strip, StripProduct};
+use super::tile::{ColumnScaling, GroupScaling, PANEL_ROW, STRIP, STRIP_PANELS, Strip, StripProduct};
 use crate::fused::PANEL;
 use crate::kernels::gemm::tasks::{Extents, Part, Tasks};
 use crate::kernels::gemm::tile::TILE_ROWS;
+use crate::kernels::movement::copy::copy_run;
 use crate::kernels::{Buffers, CpuKernel, ExtremesLog, Left, Machine, PlannedTensor, Product, Task};
-use crate::simd::Factors;
+use crate::simd::{Factors, Routine, Vector};
 
-/// The rows that are multiplied before they are requantized. Their floats stay in the first-level cache.
-const BLOCK_ROWS: usize = 6 * TILE_ROWS;
+/// The rows of a whole strip that are multiplied before they are requantized. Their floats stay in the first-level cache.
+const BLOCK_ROWS: usize = 8 * TILE_ROWS;
 
 /// All contiguous, with whole panels. `fused::CompactWeight` says what they hold.
 pub struct CompactPanels {
@@ -40,6 +41,7 @@ impl RowScheme {
 
     /// # Safety
     /// The buffers are those of this run, and the row is one of the matrix's.
+    #[inline]
     pub unsafe fn of_row(&self, memory: Buffers<'_>, row: usize) -> (f32, u8) {
         let position = |values: &PlannedTensor| if values.shape()[0] == 1 { 0 } else { row };
         // SAFETY: both hold one value, or one for each row.
@@ -61,6 +63,8 @@ pub struct CompactProduct {
     tasks: Tasks,
     /// `None` if one scale serves a whole column, and the zero point's share can be taken out in integers.
     groups: Option<usize>,
+    /// The rows of a panel that each segment meets, or each group.
+    stretch_rows: usize,
 }
 
 impl CompactProduct {
@@ -85,7 +89,18 @@ impl CompactProduct {
             side_by_side: true,
         };
         let groups = weight.groups();
-        CompactProduct { factors, left, scheme, weight, bias, requantizer, tasks: Tasks::new(extents, threads), groups }
+        let stretch_rows = weight.panels.shape()[2] / groups.unwrap_or(left.segments.len());
+        CompactProduct {
+            stretch_rows,
+            factors,
+            left,
+            scheme,
+            weight,
+            bias,
+            requantizer,
+            tasks: Tasks::new(extents, threads),
+            groups,
+        }
     }
 
     fn panel_rows(&self) -> usize {
@@ -95,40 +110,6 @@ impl CompactProduct {
     /// The floats for the sums of each group of each row in a block.
     fn left_sum_count(&self) -> usize {
         self.groups.filter(|_| self.weight.zero_points.is_some()).map_or(0, |groups| BLOCK_ROWS * groups)
-    }
-
-    /// With groups, only the biases are filled in.
-    unsafe fn column_scaling(
-        &self,
-        memory: Buffers<'_>,
-        part: &Part,
-        columns: Range<usize>,
-        first_panel: usize,
-    ) -> ColumnScaling {
-        let mut scaling = ColumnScaling { starts: [0; STRIP], scales: [1.0; STRIP], biases: [0.0; STRIP] };
-        let count = columns.len();
-        // SAFETY: the bias, the scales and the sums each have a value for these columns.
-        unsafe {
-            if let Some(bias) = &self.bias {
-                scaling.biases[..count].copy_from_slice(memory.slice(bias, part.side + columns.start, count));
-            }
-            if self.groups.is_some() {
-                return scaling;
-            }
-            let gain = self.factors.gain();
-            let (row_scale, zero_point) = self.scheme.as_ref().map_or((1.0, 0), |scheme| scheme.of_row(memory, 0));
-            if let Some(scales) = &self.weight.scales {
-                let scales: &[f32] = memory.slice(scales, first_panel * PANEL, count);
-                let factor = row_scale / gain as f32;
-                scaling.scales.iter_mut().zip(scales).for_each(|(product, scale)| *product = scale * factor);
-            }
-            if let Some(sums) = &self.weight.sums {
-                let sums: &[i32] = memory.slice(sums, first_panel * PANEL, count);
-                let factor = -gain * i32::from(zero_point);
-                scaling.starts.iter_mut().zip(sums).for_each(|(start, sum)| *start = sum.wrapping_mul(factor));
-            }
-        }
-        scaling
     }
 
     /// Multiplies a strip whose weights come in groups. It has the `rows` of the left matrix.
@@ -238,40 +219,103 @@ impl Product for CompactProduct {
 
     unsafe fn run_part(&self, task: Task<'_>, part: Part) {
         let panel_bytes = self.panel_rows() * PANEL_ROW;
-        let tile_count = part.rows.len().div_ceil(TILE_ROWS) * STRIP / (task.instructions.tile_panels() * PANEL);
+        let tiles_across = STRIP_PANELS / task.instructions.tile_panels();
+        // The tiles fetch the next strip between them, so that it arrives while this one is being used.
+        let tile_count = part.rows.len().div_ceil(TILE_ROWS) * tiles_across;
+        let ahead_step = (STRIP_PANELS * PANEL_ROW).div_ceil(tile_count).min(PANEL_ROW);
+        let left = task.memory.first::<u8>(&self.left.value).wrapping_add(self.left.batches[part.batch]);
         let rest = Task { scratch: task.scratch.wrapping_add(BLOCK_ROWS * STRIP), ..task };
+        let mut by_column = ColumnScaling { starts: [0; STRIP], scales: [1.0; STRIP], biases: [0.0; STRIP] };
         for first in part.columns.clone().step_by(STRIP) {
-            let columns = first..part.columns.end.min(first + STRIP);
+            let columns = part.side + first..part.side + part.columns.end.min(first + STRIP);
             let panels = columns.len().div_ceil(PANEL);
             let first_panel = part.batch * self.weight.panels.shape()[1] + first / PANEL;
             let right = task.memory.first::<u8>(&self.weight.panels).wrapping_add(first_panel * panel_bytes);
-            // The tiles fetch the next strip between them, so that it arrives while this one is being used.
-            let ahead_step = (STRIP / PANEL * PANEL_ROW).div_ceil(tile_count).min(PANEL_ROW);
+            let mut strip = Strip {
+                left,
+                rows: &[],
+                segments: &self.left.segments,
+                depth: self.stretch_rows,
+                right,
+                panel_bytes,
+                panels,
+                output: task.scratch,
+                ahead: right.wrapping_add(panels * panel_bytes),
+                ahead_step,
+            };
+            // A narrow strip has room for more rows.
+            let block_rows =
+                if self.groups.is_none() && panels <= 2 { BLOCK_ROWS * STRIP_PANELS / panels } else { BLOCK_ROWS };
             // SAFETY: the rows and columns are this task's share of the values, and its scratch is as large as asked.
             unsafe {
-                let by_column = self.column_scaling(task.memory, &part, columns.clone(), first_panel);
-                for top in part.rows.clone().step_by(BLOCK_ROWS) {
-                    let rows = top..part.rows.end.min(top + BLOCK_ROWS);
-                    let done = (top - part.rows.start) * tile_count / part.rows.len() * self.panel_rows();
-                    let strip = Strip {
-                        left: task.memory.first::<u8>(&self.left.value).wrapping_add(self.left.batches[part.batch]),
-                        rows: &self.left.rows[rows.clone()],
-                        segments: &self.left.segments,
-                        depth: self.panel_rows() / self.groups.unwrap_or(self.left.segments.len()),
-                        right,
-                        panel_bytes,
-                        panels,
-                        output: task.scratch,
-                        ahead: right.wrapping_add(panels * panel_bytes + done * ahead_step),
-                        ahead_step,
-                    };
+                let scaling = &raw mut by_column;
+                task.instructions.run(&ScaleColumns {
+                    kernel: self,
+                    memory: task.memory,
+                    columns: columns.clone(),
+                    first_panel,
+                    scaling,
+                });
+                for top in part.rows.clone().step_by(block_rows) {
+                    let rows = top..part.rows.end.min(top + block_rows);
+                    strip.rows = &self.left.rows[rows.clone()];
                     match self.groups {
                         None => task.instructions.multiply(self.factors, &StripProduct(strip, &by_column)),
                         Some(_) => self.multiply_groups(task, strip, rows.clone(), first_panel, &by_column.biases),
                     }
-                    let columns = part.side + columns.start..part.side + columns.end;
-                    let block = FloatBlock { values: task.scratch, stride: panels * PANEL, rows, columns };
+                    let fetched = block_rows / TILE_ROWS * tiles_across * self.panel_rows() * ahead_step;
+                    strip.ahead = strip.ahead.wrapping_add(fetched);
+                    let block =
+                        FloatBlock { values: task.scratch, stride: panels * PANEL, rows, columns: columns.clone() };
                     self.requantizer.finish(rest, &block);
+                }
+            }
+        }
+    }
+}
+
+/// Fills `scaling` for a strip, which has these columns of the output. With groups, it fills in only the biases.
+struct ScaleColumns<'a> {
+    kernel: &'a CompactProduct,
+    memory: Buffers<'a>,
+    columns: Range<usize>,
+    first_panel: usize,
+    scaling: *mut ColumnScaling,
+}
+
+impl Routine for ScaleColumns<'_> {
+    #[inline(always)]
+    unsafe fn run<V: Vector>(&self) {
+        let CompactProduct { factors, scheme, weight, bias, groups, .. } = self.kernel;
+        let count = self.columns.len();
+        // SAFETY: the bias has a value for these columns, and the scales and the sums fill whole panels.
+        unsafe {
+            let scaling = &mut *self.scaling;
+            if let Some(bias) = bias {
+                copy_run::<V>(
+                    self.memory.first::<f32>(bias).add(self.columns.start),
+                    scaling.biases.as_mut_ptr(),
+                    count,
+                );
+            }
+            if groups.is_some() {
+                return;
+            }
+            let (row_scale, zero_point) = scheme.as_ref().map_or((1.0, 0), |scheme| scheme.of_row(self.memory, 0));
+            let first = self.first_panel * PANEL;
+            let whole = count.next_multiple_of(PANEL);
+            if let Some(scales) = &weight.scales {
+                let scales = self.memory.slice::<f32>(scales, first, whole).as_chunks::<PANEL>().0;
+                let factor = row_scale / factors.gain() as f32;
+                for (products, scales) in scaling.scales.as_chunks_mut::<PANEL>().0.iter_mut().zip(scales) {
+                    *products = scales.map(|scale| scale * factor);
+                }
+            }
+            if let Some(sums) = &weight.sums {
+                let sums = self.memory.slice::<i32>(sums, first, whole).as_chunks::<PANEL>().0;
+                let factor = -factors.gain() * i32::from(zero_point);
+                for (starts, sums) in scaling.starts.as_chunks_mut::<PANEL>().0.iter_mut().zip(sums) {
+                    *starts = sums.map(|sum| sum.wrapping_mul(factor));
                 }
             }
         }

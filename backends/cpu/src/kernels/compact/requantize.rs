@@ -5,13 +5,13 @@ use std::ops::Range;
 use depute_ir::DType;
 use depute_ir::formula::Binary;
 
+use super::last_pass::LastPass;
 use crate::kernels::elementwise::activation::{Activate, Activation};
 use crate::kernels::elementwise::code::Operation;
 use crate::kernels::elementwise::epilogue::evaluate_block;
 use crate::kernels::elementwise::quantize::{Dequantize, Quantize};
 use crate::kernels::walk::Grid;
 use crate::kernels::{Buffers, ExtremesLog, LoopCode, PlannedTensor, Task};
-use crate::simd::{Routine, Vector, math};
 
 /// Some rows and columns of a result, as floats in scratch. Each row there has room for whole vectors.
 pub struct FloatBlock {
@@ -42,7 +42,7 @@ struct Stages {
     /// f32, or u8 with its scheme.
     residual: Option<(PlannedTensor, Option<Dequantize>)>,
     activation: Option<Activation>,
-    /// Without it the result is f32.
+    /// With it the result is u8, and otherwise f32.
     quantize: Option<Quantize>,
 }
 
@@ -51,8 +51,8 @@ impl Stages {
         let operations = &code.operations;
         let mut stages = Stages::default();
         let mut current = *operations.last()?;
-        if let (Operation::Quantize(quantize, x), true) = (current, result.is_8_bit()) {
-            stages.quantize = Some(quantize);
+        if let (Operation::Quantize(quantize, x), true) = (current, result == DType::U8) {
+            stages.quantize = Some(Some(quantize).filter(|own| (0.0..=255.0).contains(&own.zero_point))?);
             current = operations[x];
         } else if result != DType::F32 {
             return None;
@@ -142,7 +142,7 @@ impl Requantizer {
                 return unsafe { evaluate_block(task, code, operands, output, rows.len(), columns.len()) };
             }
         };
-        let mut pass = Pass {
+        let mut pass = LastPass {
             from: values,
             stride,
             rows: rows.len(),
@@ -160,123 +160,14 @@ impl Requantizer {
                 Some(Activation::Clamp { low, high }) => pass.clamp = Some((low, high)),
                 Some(activation) => {
                     if pass.round_trip.is_some() || pass.residual.is_some() {
-                        task.instructions.run(&Pass { quantize: None, to: floats, ..pass });
-                        pass = Pass { round_trip: None, residual: None, ..pass };
+                        task.instructions.run(&LastPass { quantize: None, to: floats, ..pass });
+                        pass = LastPass { round_trip: None, residual: None, ..pass };
                     }
-                    let Pass { rows, columns, .. } = pass;
+                    let LastPass { rows, columns, .. } = pass;
                     task.instructions.run(&Activate { activation, from: values, to: values, stride, rows, columns });
                 }
             }
             task.instructions.run(&pass);
-        }
-    }
-}
-
-/// The stages that fit in one loop. `to` may be the block itself.
-#[derive(Clone, Copy)]
-struct Pass {
-    from: *const f32,
-    stride: usize,
-    rows: usize,
-    columns: usize,
-    round_trip: Option<(Quantize, Dequantize)>,
-    residual: Option<(Grid, Option<Dequantize>)>,
-    /// It is ignored if there is a quantize, whose bounds have taken it in.
-    clamp: Option<(f32, f32)>,
-    quantize: Option<Quantize>,
-    to: Grid,
-}
-
-const NO_RESIDUAL: u8 = 0;
-const FLOAT_RESIDUAL: u8 = 1;
-const BYTE_RESIDUAL: u8 = 2;
-
-impl Routine for Pass {
-    #[inline(always)]
-    unsafe fn run<V: Vector>(&self) {
-        let mut pass = *self;
-        if let Some(((low, high), quantize)) = pass.clamp.zip(pass.quantize) {
-            pass.quantize = Some(quantize.after_clamp(low, high));
-        }
-        // Rows that lie back to back everywhere make one long row, which has one ragged end.
-        let is_run = |grid: Grid| grid.row_stride == pass.columns;
-        if pass.stride == pass.columns && is_run(pass.to) && pass.residual.is_none_or(|(grid, _)| is_run(grid)) {
-            pass.columns *= pass.rows;
-            pass.rows = 1;
-        }
-        // SAFETY: as for this routine.
-        unsafe {
-            match (pass.round_trip.is_some(), pass.residual) {
-                (false, None) => pass.storing::<V, false, NO_RESIDUAL>(),
-                (false, Some((_, None))) => pass.storing::<V, false, FLOAT_RESIDUAL>(),
-                (false, Some(_)) => pass.storing::<V, false, BYTE_RESIDUAL>(),
-                (true, None) => pass.storing::<V, true, NO_RESIDUAL>(),
-                (true, Some((_, None))) => pass.storing::<V, true, FLOAT_RESIDUAL>(),
-                (true, Some(_)) => pass.storing::<V, true, BYTE_RESIDUAL>(),
-            }
-        }
-    }
-}
-
-impl Pass {
-    #[inline(always)]
-    unsafe fn storing<V: Vector, const ROUNDS: bool, const RESIDUAL: u8>(&self) {
-        // SAFETY: as for the routine.
-        unsafe {
-            match self.quantize {
-                Some(_) => self.rows::<V, ROUNDS, RESIDUAL, true>(),
-                None => self.rows::<V, ROUNDS, RESIDUAL, false>(),
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn rows<V: Vector, const ROUNDS: bool, const RESIDUAL: u8, const BYTES: bool>(&self) {
-        let (there, back) = self.round_trip.unwrap_or_default();
-        let (residual, residual_scheme) = self.residual.unwrap_or((Grid::UNUSED, None));
-        let residual_scheme = residual_scheme.unwrap_or_default();
-        let (low, high) = self.clamp.unwrap_or((f32::NEG_INFINITY, f32::INFINITY));
-        let quantize = self.quantize.unwrap_or_default();
-        let whole = self.columns - self.columns % V::LANES;
-        let residual_bytes = residual.row_stride * if RESIDUAL == FLOAT_RESIDUAL { size_of::<f32>() } else { 1 };
-        let output_bytes = self.to.row_stride * if BYTES { 1 } else { size_of::<f32>() };
-        for row in 0..self.rows {
-            let from = self.from.wrapping_add(row * self.stride);
-            let extra = residual.first.wrapping_add(row * residual_bytes);
-            let to = self.to.first.wrapping_add(row * output_bytes);
-            macro_rules! vector {
-                ($at:expr, $count:expr) => {{
-                    let mut x = V::load(from.add($at));
-                    if ROUNDS {
-                        x = back.apply(there.apply(x));
-                    }
-                    if RESIDUAL == FLOAT_RESIDUAL {
-                        x = x + V::load_up_to(extra.cast::<f32>().add($at), $count);
-                    } else if RESIDUAL == BYTE_RESIDUAL {
-                        x = x + residual_scheme.apply(V::load_u8_up_to(extra.add($at), $count));
-                    }
-                    if BYTES {
-                        quantize.store(x, to.add($at), $count);
-                    } else {
-                        math::clamp(x, low, high).store_up_to(to.cast::<f32>().add($at), $count);
-                    }
-                }};
-            }
-            // SAFETY: only the scratch, whose rows have room for whole vectors, is read past `columns`.
-            unsafe {
-                let mut at = 0;
-                while at + 4 * V::LANES <= whole {
-                    unrolled!(next in [0 1 2 3] { vector!(at + next * V::LANES, V::LANES) });
-                    at += 4 * V::LANES;
-                }
-                while at < whole {
-                    vector!(at, V::LANES);
-                    at += V::LANES;
-                }
-                if whole < self.columns {
-                    vector!(whole, self.columns - whole);
-                }
-            }
         }
     }
 }

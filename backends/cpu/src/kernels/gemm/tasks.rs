@@ -10,8 +10,6 @@ use crate::kernels::share;
 /// cache.
 const TASK_ROWS: usize = 200;
 const TASK_COLUMNS: usize = 256;
-/// Whole tiles, and few enough that a shallow product's epilogue finds them in the first-level cache.
-const STREAMED_ROWS: usize = 12 * TILE_ROWS;
 /// Fewer multiplications than this are not worth handing to another thread.
 const TASK_WORK: usize = 1 << 17;
 
@@ -83,7 +81,10 @@ impl Tasks {
     /// Parts that cover these rows of the output, if the batches lie side by side or there is one.
     pub fn parts_of_rows(&self, rows: Range<usize>) -> impl Iterator<Item = Part> {
         let Extents { batches, columns, .. } = self.extents;
-        let pieces = rows.clone().step_by(STREAMED_ROWS).map(move |first| first..rows.end.min(first + STREAMED_ROWS));
+        let Range { start, end } = rows;
+        let count = rows.len().div_ceil(2 * TASK_ROWS);
+        let pieces = (0..count).map(move |index| share(end - start, count, index));
+        let pieces = pieces.map(move |piece| start + piece.start..start + piece.end);
         pieces.flat_map(move |rows| {
             (0..batches).map(move |batch| Part {
                 batch,

@@ -46,6 +46,8 @@ impl Routine for Move {
                         copy_run::<V>(from.from(row, 0).first.cast(), to.from(row, 0).first.cast(), columns);
                     }
                 }
+                (4, _, 1) if from.row_stride == 1 && (columns, to.row_stride) == (3, 3) => self.colours(),
+                (1, _, 1) if from.row_stride == 1 && (columns, to.row_stride) == (3, 4) => self.colours_into_words(),
                 (4, 2.., 1) if from.row_stride == 1 => self.transpose::<V>(),
                 (1, ..) => self.elements::<u8>(),
                 (2, ..) => self.elements::<u16>(),
@@ -73,6 +75,44 @@ pub unsafe fn copy_run<V: Vector>(from: *const f32, to: *mut f32, count: usize) 
 }
 
 impl Move {
+    /// The three planes of a picture, as their first elements.
+    #[inline(always)]
+    fn planes<T>(&self) -> [*const T; 3] {
+        [0, 1, 2].map(|plane| self.from.first.cast::<T>().wrapping_add(plane * self.from.column_stride).cast_const())
+    }
+
+    /// Interleaves three planes, in a loop that the compiler vectorizes.
+    #[inline(always)]
+    unsafe fn colours(&self) {
+        let [red, green, blue] = self.planes::<u32>();
+        // SAFETY: each plane has a value for each row, and the rows lie back to back.
+        unsafe {
+            for (row, pixel) in
+                std::slice::from_raw_parts_mut(self.to.first.cast::<[u32; 3]>(), self.rows).iter_mut().enumerate()
+            {
+                *pixel = [*red.add(row), *green.add(row), *blue.add(row)];
+            }
+        }
+    }
+
+    /// Likewise for bytes with a gap after each pixel, which keeps its value.
+    #[inline(always)]
+    unsafe fn colours_into_words(&self) {
+        let [red, green, blue] = self.planes::<u8>();
+        let Some(last) = self.rows.checked_sub(1) else { return };
+        // SAFETY: each plane has a value for each row. Every gap but the last lies between two rows of the block.
+        unsafe {
+            for (row, pixel) in
+                std::slice::from_raw_parts_mut(self.to.first.cast::<[u8; 4]>(), last).iter_mut().enumerate()
+            {
+                let colour =
+                    u32::from(*red.add(row)) | u32::from(*green.add(row)) << 8 | u32::from(*blue.add(row)) << 16;
+                *pixel = (u32::from_le_bytes(*pixel) & 0xff00_0000 | colour).to_le_bytes();
+            }
+            self.to.first.add(4 * last).cast::<[u8; 3]>().write([*red.add(last), *green.add(last), *blue.add(last)]);
+        }
+    }
+
     #[inline(always)]
     unsafe fn transpose<V: Vector>(&self) {
         let Move { from, to, rows, columns } = *self;
