@@ -1,13 +1,10 @@
 //! One step of any tile, whatever its micro-kernel.
 
 use crate::fused::PANEL;
-use crate::simd::{CacheLevel, MicroKernel, Vector, prefetch};
+use crate::simd::{MicroKernel, Vector};
 
 /// The most vectors across a tile: four panels of the narrowest vectors.
 pub const MOST_VECTORS: usize = 16;
-
-/// The panels of a wide tile outgrow the first-level cache, so their rows are fetched this many rows early.
-const ROWS_AHEAD: usize = 4;
 
 /// Multiplies the four bytes at `at` in each left row by `WIDTH` columns. The loops have constant bounds, so they
 /// unroll and `sums` stays in registers.
@@ -31,9 +28,6 @@ pub unsafe fn step<K: MicroKernel, const ROWS: usize, const WIDTH: usize>(
             let column = vector * lanes;
             let from = right.add(column / PANEL * panel_bytes + column % PANEL * K::COLUMN_BYTES);
             weights[vector] = K::right(from, phase);
-            if K::Floats::TILE_PANELS > 1 && ROWS > 1 && phase == 0 {
-                prefetch(from.wrapping_add(ROWS_AHEAD * PANEL * K::COLUMN_BYTES), CacheLevel::First);
-            }
         }
         for row in 0..ROWS {
             let factor = K::left(left[row].add(at));

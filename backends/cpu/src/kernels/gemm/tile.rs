@@ -18,6 +18,8 @@ pub const SINGLE_ROW_PANELS: usize = 4;
 
 /// Up to this depth, writing the result costs more than reading the weights, so it is written row by row.
 const SHALLOW: usize = 72;
+/// The panels of a wide tile outgrow the first-level cache, so their rows are fetched this many rows early.
+const ROWS_AHEAD: usize = 4;
 
 /// One pass over a block, tile by tile. The pointers hold what their comments say for all its rows and columns.
 #[derive(Clone, Copy)]
@@ -63,7 +65,7 @@ impl Routine for GemmPass<'_> {
         let strip = if by_rows { self.columns.max(1) } else { V::TILE_PANELS * PANEL };
         // Each tile fetches its part of the next panels, so that they arrive while these are being used.
         let ahead_step =
-            if tiles == 1 { 0 } else { (4 * self.ahead.row_bytes).div_ceil((tiles / V::TILE_PANELS).max(1)).min(64) };
+            if tiles == 1 { 0 } else { (4 * self.ahead.row_bytes).div_ceil((tiles / V::TILE_PANELS).max(1)).min(128) };
         for first in (0..self.columns).step_by(strip) {
             let end = self.columns.min(first + strip);
             let next = if end < self.columns {
@@ -171,6 +173,10 @@ impl<'a> Tile<'a> {
                     }
                 }
             }
+            self.fetch::<ROWS, WIDTH>((pass.output.0.cast_const(), pass.output.1));
+            if !pass.residual.0.is_null() {
+                self.fetch::<ROWS, WIDTH>(pass.residual);
+            }
             let mut right = pass.right.cast::<W>().add(self.column / PANEL * pass.panel_stride);
             let panel_bytes = pass.panel_stride * W::COLUMN_BYTES;
             let (mut ahead, ahead_step) = self.ahead;
@@ -182,9 +188,16 @@ impl<'a> Tile<'a> {
                 let mut at = 0;
                 while at + 4 <= pass.length {
                     prefetch(ahead, CacheLevel::Second);
+                    prefetch(ahead.wrapping_add(ahead_step / 2), CacheLevel::Second);
                     for next in 0..4 {
                         let byte = 4 * (at + next);
-                        let row = right.add(next * PANEL).cast();
+                        let row = right.add(next * PANEL).cast::<u8>();
+                        if V::TILE_PANELS > 1 && ROWS > 1 {
+                            for panel in 0..WIDTH / PANEL {
+                                let later = panel * panel_bytes + ROWS_AHEAD * PANEL * W::COLUMN_BYTES;
+                                prefetch(row.wrapping_add(later), CacheLevel::First);
+                            }
+                        }
                         step::<FloatKernel<V, W>, ROWS, WIDTH>(&mut accumulators, &left, byte, row, panel_bytes, 0);
                     }
                     at += 4;
@@ -240,6 +253,16 @@ impl<'a> Tile<'a> {
                         .store_up_to(to.wrapping_add(vector * V::LANES), self.lanes::<V, WIDTH, WHOLE>(vector));
                 }
                 to = to.wrapping_add(stride);
+            }
+        }
+    }
+
+    /// Asks for the tile's part of a matrix that its end will touch, so that it arrives while the sums are taken.
+    #[inline(always)]
+    fn fetch<const ROWS: usize, const WIDTH: usize>(&self, (first, stride): (*const f32, usize)) {
+        for row in self.top..self.top + ROWS {
+            for panel in 0..WIDTH.div_ceil(PANEL) {
+                prefetch(first.wrapping_add(row * stride + self.column + panel * PANEL).cast(), CacheLevel::Second);
             }
         }
     }
