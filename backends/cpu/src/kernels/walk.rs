@@ -88,6 +88,17 @@ impl Walk {
         Walk { values, outer: axes, block_rows: BLOCK / block_columns, block_columns, rows, columns }
     }
 
+    /// Whether the columns of every value lie back to back.
+    pub fn has_dense_rows(&self) -> bool {
+        self.columns.strides.iter().all(|stride| *stride == 1)
+    }
+
+    /// With blocks of at most this many elements, for work that needs no register.
+    pub fn with_blocks_of(self, elements: usize) -> Walk {
+        let block_columns = self.columns.size.clamp(1, elements);
+        Walk { block_rows: elements / block_columns, block_columns, ..self }
+    }
+
     pub fn block_count(&self) -> usize {
         let outer: usize = self.outer.iter().map(|axis| axis.size).product();
         outer * self.rows.size.div_ceil(self.block_rows) * self.columns.size.div_ceil(self.block_columns)

@@ -13,8 +13,10 @@ use crate::kernels::walk::Grid;
 use crate::kernels::{CpuKernel, ExtremesLog, Machine, PlannedTensor, Task, share};
 use crate::simd::{Routine, Vector};
 
-/// The most queries in a band. Narrow bands also skip more of a causal mask.
+/// The most queries in a band. Narrow bands skip more of a causal mask.
 const BAND: usize = 24;
+/// Each band reads all the keys and values, so from this many on bands are twice as wide.
+const MANY_KEYS: usize = 512;
 
 /// A matrix for each head.
 struct Heads {
@@ -54,6 +56,7 @@ pub struct Attention {
     pub skips_hidden_keys: bool,
     scale: f32,
     query_rows: Vec<usize>,
+    /// One for each query of a band.
     score_rows: Vec<usize>,
     /// A task takes this many heads that share their keys and values, and one of `splits` parts of their queries.
     sharing: usize,
@@ -72,7 +75,8 @@ impl Attention {
     ) -> Attention {
         let query_rows = query.offsets([query.rank() - 2]);
         let [query, key, value, output] = [query, key, value, output].map(Heads::new);
-        let score_rows = (0..BAND).map(|row| row * (key.size(2).next_multiple_of(PANEL) + PANEL)).collect();
+        let band = if key.size(2) >= MANY_KEYS { 2 * BAND } else { BAND };
+        let score_rows = (0..band).map(|row| row * (key.size(2).next_multiple_of(PANEL) + PANEL)).collect();
         let heads = query.starts.len();
         let shares = |count: &usize| {
             [&key, &value]
@@ -83,7 +87,7 @@ impl Attention {
         let evens_out = |splits: &usize| {
             (heads / sharing * splits).is_multiple_of(threads) || heads / sharing * splits >= 8 * threads
         };
-        let splits = (1..).find(evens_out).unwrap_or(1).min(query_rows.len().div_ceil(BAND));
+        let splits = (1..).find(evens_out).unwrap_or(1).min(query_rows.len().div_ceil(band));
         Attention {
             query,
             key,
@@ -125,7 +129,7 @@ impl Attention {
         let first_head = index / self.splits * self.sharing;
         let count = self.query_rows.len();
         // Bands are dealt out in turn, since under a causal mask the later ones cost more.
-        let bands = count.div_ceil(BAND);
+        let bands = count.div_ceil(self.score_rows.len());
         let (key_floats, value_floats) = self.packed_sizes();
         let bands = (index % self.splits..bands).step_by(self.splits).map(|band| share(count, bands, band));
         let work =
@@ -207,7 +211,7 @@ impl Attention {
         };
         let mask = self.mask.as_ref().map(|mask| mask.matrix(task, head).from(queries.start, 0));
         let causal_from = self.is_causal.then_some(queries.start);
-        let mut totals = [0.0; BAND];
+        let mut totals = [0.0; 2 * BAND];
         let rows = &self.score_rows[..queries.len()];
         let columns = self.value.size(1);
         // SAFETY: the scores hold the band, the first `visible` keys and values are packed, and the rows are the
@@ -242,7 +246,7 @@ impl Attention {
 
 impl CpuKernel for Attention {
     fn scratch(&self) -> usize {
-        self.packed_sizes().0 + self.packed_sizes().1 + BAND * self.score_rows[1]
+        self.packed_sizes().0 + self.packed_sizes().1 + self.score_rows.len() * self.score_rows[1]
     }
 
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {

@@ -14,6 +14,8 @@ use crate::simd::InstructionSet;
 
 /// The greatest depth of one pass over a tile, so that a panel fits the first-level cache.
 const DEPTH: usize = 384;
+/// The panels of a wide tile come from the second-level cache anyway, so fewer passes over the result are better.
+const WIDE_DEPTH: usize = 2 * DEPTH;
 /// No more products than this are added to one f32 in a row, since its rounding errors grow with their number.
 const LONGEST_SUM: usize = 4096;
 
@@ -50,12 +52,13 @@ impl Block<'_> {
     /// The floats needed to pack or widen one tile's panels.
     pub const SCRATCH: usize = DEPTH * SINGLE_ROW_PANELS * PANEL;
 
-    fn pass_count(&self) -> usize {
-        match DEPTH / self.length.max(1) {
+    fn pass_count(&self, instructions: InstructionSet) -> usize {
+        let depth = if instructions.tile_panels() > 1 && self.reads_in_place() { WIDE_DEPTH } else { DEPTH };
+        match depth / self.length.max(1) {
             _ if self.rows.len() == 1 && self.segments.len() == 1 && self.reads_in_place() => {
                 self.length.div_ceil(LONGEST_SUM).max(1)
             }
-            0 => self.segments.len() * self.length.div_ceil(DEPTH),
+            0 => self.segments.len() * self.length.div_ceil(depth),
             together => self.segments.len().div_ceil(together),
         }
     }
@@ -74,7 +77,7 @@ impl Block<'_> {
     /// The pointers hold these rows and columns, nobody else touches that part of the output, and `scratch` has room
     /// for [`SCRATCH`](Self::SCRATCH) floats unless `right` is packed f32.
     pub unsafe fn multiply(&self, instructions: InstructionSet, scratch: *mut f32) {
-        let passes = self.pass_count();
+        let passes = self.pass_count(instructions);
         let is_long = self.segments.len() * self.length > LONGEST_SUM;
         for index in 0..passes {
             let pass = self.pass(index, passes);
@@ -236,7 +239,7 @@ mod tests {
                     check(instructions, height, 5, width);
                 }
             }
-            check(instructions, 7, 2 * DEPTH + 1, 19);
+            check(instructions, 7, WIDE_DEPTH + 1, 19);
             check(instructions, 2, LONGEST_SUM + 1, 3);
         }
     }

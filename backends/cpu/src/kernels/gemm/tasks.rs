@@ -53,7 +53,7 @@ impl Tasks {
         let mut row_tasks = rows.div_ceil(TASK_ROWS);
         let mut column_tasks = columns.div_ceil(TASK_COLUMNS);
         let work = (batches * rows.max(TILE_ROWS) * columns).saturating_mul(depth);
-        let wanted = if threads == 1 { 1 } else { (work / TASK_WORK).min(4 * threads) };
+        let wanted = if threads == 1 { 1 } else { (work / TASK_WORK).min(2 * threads) };
         // A thread that keeps to its own rows, layer after layer, finds them in its own cache.
         let by_rows = rows > columns || threads > 1 && rows >= threads * THREAD_ROWS;
         if by_rows && wanted > 1 && (batches == 1 || side_by_side) {

@@ -21,6 +21,15 @@ const SHALLOW: usize = 72;
 /// The panels of a wide tile outgrow the first-level cache, so their rows are fetched this many rows early.
 const ROWS_AHEAD: usize = 4;
 
+/// A shallower tile ends before a line of its output could arrive.
+const LEAST_DEPTH_TO_FETCH: usize = 48;
+const LINE: usize = 64;
+
+/// How many lines of the next panels a tile asks for in four steps. It takes a few tiles to fetch them all.
+const fn fetches<V: Vector>() -> usize {
+    if V::TILE_PANELS > 1 { 4 } else { 2 }
+}
+
 /// One pass over a block, tile by tile. The pointers hold what their comments say for all its rows and columns.
 #[derive(Clone, Copy)]
 pub struct GemmPass<'a> {
@@ -64,8 +73,11 @@ impl Routine for GemmPass<'_> {
         let by_rows = tiles == 1 || depth <= SHALLOW && depth * self.columns <= 1 << 14;
         let strip = if by_rows { self.columns.max(1) } else { V::TILE_PANELS * PANEL };
         // Each tile fetches its part of the next panels, so that they arrive while these are being used.
-        let ahead_step =
-            if tiles == 1 { 0 } else { (4 * self.ahead.row_bytes).div_ceil((tiles / V::TILE_PANELS).max(1)).min(128) };
+        let ahead_step = if tiles == 1 {
+            0
+        } else {
+            (4 * self.ahead.row_bytes).div_ceil((tiles / V::TILE_PANELS).max(1)).min(fetches::<V>() * LINE)
+        };
         for first in (0..self.columns).step_by(strip) {
             let end = self.columns.min(first + strip);
             let next = if end < self.columns {
@@ -173,7 +185,9 @@ impl<'a> Tile<'a> {
                     }
                 }
             }
-            self.fetch::<ROWS, WIDTH>((pass.output.0.cast_const(), pass.output.1));
+            if pass.segments.len() * pass.length >= LEAST_DEPTH_TO_FETCH {
+                self.fetch::<ROWS, WIDTH>((pass.output.0.cast_const(), pass.output.1));
+            }
             if !pass.residual.0.is_null() {
                 self.fetch::<ROWS, WIDTH>(pass.residual);
             }
@@ -187,8 +201,9 @@ impl<'a> Tile<'a> {
                 }
                 let mut at = 0;
                 while at + 4 <= pass.length {
-                    prefetch(ahead, CacheLevel::Second);
-                    prefetch(ahead.wrapping_add(ahead_step / 2), CacheLevel::Second);
+                    for fetch in (0..fetches::<V>()).filter(|_| ROWS > 1) {
+                        prefetch(ahead.wrapping_add(fetch * ahead_step / fetches::<V>()), CacheLevel::Second);
+                    }
                     for next in 0..4 {
                         let byte = 4 * (at + next);
                         let row = right.add(next * PANEL).cast::<u8>();

@@ -11,7 +11,7 @@ use super::{Product, Sliding};
 use crate::kernels::{BufferStart, CpuKernel, Machine, PlannedTensor, Task, share};
 
 /// About this many bytes of the images between the members are made at a time.
-const BAND_BYTES: usize = 96 << 10;
+const BAND_BYTES: usize = 192 << 10;
 
 pub struct Streamed {
     /// Its output is all of the window's input, which is contiguous.
