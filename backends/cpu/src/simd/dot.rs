@@ -24,6 +24,7 @@ pub trait ByteDot {
     unsafe fn store(words: Self::Words, to: *mut i32);
     /// Makes a word of the four runs' bytes at each position, in order.
     fn interleave(runs: [Self::Words; 4]) -> [Self::Words; 4];
+    fn add(a: Self::Words, b: Self::Words) -> Self::Words;
     fn to_floats(sums: Self::Words) -> Self::Floats;
     /// One half of each byte, moved to its upper half. As a signed byte that is 16 times the int4.
     fn nibbles(words: Self::Words, upper: bool) -> Self::Words;

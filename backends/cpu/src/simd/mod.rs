@@ -3,6 +3,7 @@
 //! The vector types are private to this module, and are instantiated only behind an [`InstructionSet`], which exists
 //! only if the processor has that set. That is what makes their arithmetic safe to call.
 
+mod amx;
 mod dot;
 pub mod math;
 mod micro_kernel;
@@ -14,6 +15,7 @@ mod x86_dots;
 
 use std::ops::{Add, Div, Mul, Sub};
 
+pub use amx::{REGISTER_ROWS, TileRegisters};
 pub use dot::{ByteDot, DotRoutine};
 pub use micro_kernel::{Factors, FloatKernel, MicroKernel, ProductRoutine, StoredWeight};
 
@@ -187,6 +189,7 @@ enum Set {
     Avx512 {
         has_vnni: bool,
         has_bf16: bool,
+        has_amx: bool,
     },
     #[cfg(target_arch = "x86_64")]
     Avx2 {
@@ -205,7 +208,11 @@ impl InstructionSet {
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c") {
             if is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl") {
                 let has_vnni = is_x86_feature_detected!("avx512vnni");
-                sets.push(Set::Avx512 { has_vnni, has_bf16: is_x86_feature_detected!("avx512bf16") });
+                let has_bf16 = is_x86_feature_detected!("avx512bf16");
+                if has_vnni && has_bf16 && amx::is_usable() {
+                    sets.push(Set::Avx512 { has_vnni, has_bf16, has_amx: true });
+                }
+                sets.push(Set::Avx512 { has_vnni, has_bf16, has_amx: false });
             }
             sets.extend(is_x86_feature_detected!("avxvnni").then_some(Set::Avx2 { has_vnni: true }));
             sets.push(Set::Avx2 { has_vnni: false });
@@ -233,7 +240,7 @@ impl InstructionSet {
     fn traits(self) -> (&'static str, usize) {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Set::Avx512 { .. } => ("avx512", x86::Avx512::TILE_PANELS),
+            Set::Avx512 { has_amx, .. } => (if has_amx { "amx" } else { "avx512" }, x86::Avx512::TILE_PANELS),
             #[cfg(target_arch = "x86_64")]
             Set::Avx2 { has_vnni } => (if has_vnni { "avx-vnni" } else { "avx2" }, x86::Avx2::TILE_PANELS),
             Set::Portable => ("portable", portable::PortableVector::<4>::TILE_PANELS),
@@ -287,6 +294,16 @@ impl InstructionSet {
             Set::Avx512 { has_bf16, .. } => has_bf16,
             _ => false,
         }
+    }
+
+    /// Whether [`TileRegisters`] can multiply these factors.
+    pub(crate) fn has_tile_products(self, factors: Factors) -> bool {
+        let has_amx = match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512 { has_amx, .. } => has_amx,
+            _ => false,
+        };
+        has_amx && matches!(factors, Factors::U8ByInt8 | Factors::Bf16ByBf16)
     }
 
     /// # Safety

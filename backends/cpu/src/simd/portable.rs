@@ -233,6 +233,11 @@ impl<const N: usize> ByteDot for PortableDot<N> {
     }
 
     #[inline]
+    fn add(a: [i32; N], b: [i32; N]) -> [i32; N] {
+        std::array::from_fn(|lane| a[lane].wrapping_add(b[lane]))
+    }
+
+    #[inline]
     fn interleave(runs: [[i32; N]; 4]) -> [[i32; N]; 4] {
         let word = |at: usize| i32::from_le_bytes(runs.map(|run| run[at / 4].to_le_bytes()[at % 4]));
         std::array::from_fn(|vector| std::array::from_fn(|lane| word(vector * N + lane)))

@@ -70,6 +70,7 @@ impl ByteDot for Avx512Vnni {
                 _mm512_unpackhi_epi16(high[0], high[1]),
             ]
         }
+        fn add(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn to_floats(sums: __m512i) -> Avx512 { Avx512(_mm512_cvtepi32_ps(sums)) }
         fn nibbles(words: __m512i, upper: bool) -> __m512i {
             _mm512_and_si512(if upper { words } else { _mm512_slli_epi32::<4>(words) }, Self::splat(UPPER_NIBBLES))
@@ -114,6 +115,7 @@ macro_rules! words_of_256_bits {
                     _mm256_unpackhi_epi16(high[0], high[1]),
                 ]
             }
+            fn add(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
             fn to_floats(sums: __m256i) -> Avx2 { Avx2(_mm256_cvtepi32_ps(sums)) }
             fn nibbles(words: __m256i, upper: bool) -> __m256i {
                 _mm256_and_si256(if upper { words } else { _mm256_slli_epi32::<4>(words) }, Self::splat(UPPER_NIBBLES))

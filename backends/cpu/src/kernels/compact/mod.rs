@@ -3,6 +3,7 @@
 //! A product has the geometry of one in f32, with words in place of floats. Its `tile` leaves f32 in a small block of
 //! scratch, and the `requantize` step applies the epilogue from there and stores bytes or floats.
 
+mod amx;
 pub mod depthwise;
 pub mod dynamic;
 mod groups;

@@ -5,6 +5,7 @@ use std::ptr::null;
 
 use depute_ir::{DType, Result};
 
+use super::amx::{SUMS_SCRATCH, Slots, Spacing};
 use super::groups::CorrectTotals;
 use super::requantize::{FloatBlock, Requantizer};
 use super::tile::{ColumnScaling, GroupScaling, PANEL_ROW, STRIP, STRIP_PANELS, Strip, StripProduct};
@@ -65,6 +66,8 @@ pub struct CompactProduct {
     groups: Option<usize>,
     /// The rows of a panel that each segment meets, or each group.
     stretch_rows: usize,
+    /// `None` unless AMX suits it.
+    spacing: Option<Spacing>,
 }
 
 impl CompactProduct {
@@ -92,6 +95,7 @@ impl CompactProduct {
         let stretch_rows = weight.panels.shape()[2] / groups.unwrap_or(left.segments.len());
         CompactProduct {
             stretch_rows,
+            spacing: Spacing::of(&left.rows, stretch_rows).filter(|_| groups.is_none_or(|count| count == 1)),
             factors,
             left,
             scheme,
@@ -112,22 +116,30 @@ impl CompactProduct {
         self.groups.filter(|_| self.weight.zero_points.is_some()).map_or(0, |groups| BLOCK_ROWS * groups)
     }
 
-    /// Multiplies a strip whose weights come in groups. It has the `rows` of the left matrix.
-    unsafe fn multiply_groups(
+    unsafe fn multiply_in_vectors(
         &self,
         task: Task<'_>,
         strip: Strip<'_>,
-        rows: Range<usize>,
+        by_column: &ColumnScaling,
         first_panel: usize,
-        biases: &[f32],
     ) {
+        // SAFETY: the caller answers for the strip, and the scales fill whole panels.
+        unsafe {
+            match self.groups {
+                None | Some(1) => task.instructions.multiply(self.factors, &StripProduct(strip, by_column)),
+                Some(count) => {
+                    let scales = from_panel(task.memory, &self.weight.scales, first_panel);
+                    task.instructions.multiply(self.factors, &StripProduct(strip, GroupScaling { count, scales }))
+                }
+            }
+        }
+    }
+
+    /// Finishes the sums of a block whose weights come in groups.
+    unsafe fn correct_totals(&self, task: Task<'_>, block: &FloatBlock, first_panel: usize, biases: &[f32]) {
         let memory = task.memory;
         let count = self.groups.unwrap_or(1);
-        let of_strip = |values: &Option<PlannedTensor>, rows: usize| {
-            let first = |values| memory.first::<f32>(values).wrapping_add(first_panel * rows * PANEL).cast_const();
-            values.as_ref().map_or(null(), first)
-        };
-        let scales = of_strip(&self.weight.scales, count);
+        let rows = &block.rows;
         let left_sums = task.scratch.wrapping_add(BLOCK_ROWS * STRIP);
         let mut row_schemes = [(1.0, 0); BLOCK_ROWS];
         // SAFETY: the scratch holds the block and then the left sums, and the weight's parts fill whole panels.
@@ -140,17 +152,16 @@ impl CompactProduct {
                     self.sum_groups(memory, row, std::slice::from_raw_parts_mut(left_sums.add(index * count), count));
                 }
             }
-            task.instructions.multiply(self.factors, &StripProduct(strip, GroupScaling { count, scales }));
             task.instructions.run(&CorrectTotals {
-                totals: strip.output,
-                panels: strip.panels,
+                totals: block.values,
+                panels: block.stride / PANEL,
                 gain: self.factors.gain() as f32,
                 rows: &row_schemes[..rows.len()],
                 biases,
-                column_sums: of_strip(&self.weight.sums, 1),
+                column_sums: from_panel(memory, &self.weight.sums, first_panel),
                 groups: count,
-                scales,
-                zero_points: of_strip(&self.weight.zero_points, count),
+                scales: from_panel(memory, &self.weight.scales, first_panel),
+                zero_points: from_panel(memory, &self.weight.zero_points, first_panel),
                 left_sums,
             });
         }
@@ -171,6 +182,11 @@ impl CompactProduct {
             }
         }
     }
+}
+
+/// Where a panel starts in a part of a weight that holds floats. Null if the weight has no such part.
+fn from_panel(memory: Buffers<'_>, part: &Option<PlannedTensor>, panel: usize) -> *const f32 {
+    part.as_ref().map_or(null(), |part| memory.first::<f32>(part).wrapping_add(panel * part.shape()[2] * PANEL))
 }
 
 /// Four sums side by side, which the compiler can vectorize. The length is a multiple of four.
@@ -222,10 +238,17 @@ impl Product for CompactProduct {
         let tiles_across = STRIP_PANELS / task.instructions.tile_panels();
         // The tiles fetch the next strip between them, so that it arrives while this one is being used.
         let tile_count = part.rows.len().div_ceil(TILE_ROWS) * tiles_across;
-        let ahead_step = (STRIP_PANELS * PANEL_ROW).div_ceil(tile_count).min(PANEL_ROW);
+        let own_rows = &self.left.rows[part.rows.clone()];
+        let slots = self.spacing.and_then(|spacing| Slots::new(task.instructions, self.factors, spacing, own_rows));
+        let ahead_step = match &slots {
+            Some(slots) => slots.ahead_step(),
+            None => (STRIP_PANELS * PANEL_ROW).div_ceil(tile_count).min(PANEL_ROW),
+        };
         let left = task.memory.first::<u8>(&self.left.value).wrapping_add(self.left.batches[part.batch]);
         let rest = Task { scratch: task.scratch.wrapping_add(BLOCK_ROWS * STRIP), ..task };
         let mut by_column = ColumnScaling { starts: [0; STRIP], scales: [1.0; STRIP], biases: [0.0; STRIP] };
+        // With groups, the biases are added when the totals are corrected.
+        let mut late_biases = [0.0; STRIP];
         for first in part.columns.clone().step_by(STRIP) {
             let columns = part.side + first..part.side + part.columns.end.min(first + STRIP);
             let panels = columns.len().div_ceil(PANEL);
@@ -255,32 +278,47 @@ impl Product for CompactProduct {
                     columns: columns.clone(),
                     first_panel,
                     scaling,
+                    biases: if self.groups.is_some() {
+                        late_biases.as_mut_ptr()
+                    } else {
+                        (&raw mut (*scaling).biases).cast()
+                    },
                 });
-                for top in part.rows.clone().step_by(block_rows) {
-                    let rows = top..part.rows.end.min(top + block_rows);
-                    strip.rows = &self.left.rows[rows.clone()];
-                    match self.groups {
-                        None => task.instructions.multiply(self.factors, &StripProduct(strip, &by_column)),
-                        Some(_) => self.multiply_groups(task, strip, rows.clone(), first_panel, &by_column.biases),
-                    }
-                    let fetched = block_rows / TILE_ROWS * tiles_across * self.panel_rows() * ahead_step;
-                    strip.ahead = strip.ahead.wrapping_add(fetched);
+                let mut top = 0;
+                while top < own_rows.len() {
+                    let end = match &slots {
+                        Some(slots) => slots.multiply(&mut strip, &by_column, top, block_rows, rest.scratch.cast()),
+                        None => {
+                            strip.rows = &own_rows[top..own_rows.len().min(top + block_rows)];
+                            self.multiply_in_vectors(task, strip, &by_column, first_panel);
+                            let fetched = block_rows / TILE_ROWS * tiles_across * self.panel_rows() * ahead_step;
+                            strip.ahead = strip.ahead.wrapping_add(fetched);
+                            top + strip.rows.len()
+                        }
+                    };
+                    let rows = part.rows.start + top..part.rows.start + end;
                     let block =
                         FloatBlock { values: task.scratch, stride: panels * PANEL, rows, columns: columns.clone() };
+                    if self.groups.is_some() {
+                        self.correct_totals(task, &block, first_panel, &late_biases);
+                    }
                     self.requantizer.finish(rest, &block);
+                    top = end;
                 }
             }
         }
     }
 }
 
-/// Fills `scaling` for a strip, which has these columns of the output. With groups, it fills in only the biases.
+/// Fills `scaling` for a strip, which has these columns of the output. With groups, it fills in only the scales of the weight.
 struct ScaleColumns<'a> {
     kernel: &'a CompactProduct,
     memory: Buffers<'a>,
     columns: Range<usize>,
     first_panel: usize,
     scaling: *mut ColumnScaling,
+    /// It has room for a strip.
+    biases: *mut f32,
 }
 
 impl Routine for ScaleColumns<'_> {
@@ -290,15 +328,15 @@ impl Routine for ScaleColumns<'_> {
         let count = self.columns.len();
         // SAFETY: the bias has a value for these columns, and the scales and the sums fill whole panels.
         unsafe {
-            let scaling = &mut *self.scaling;
             if let Some(bias) = bias {
-                copy_run::<V>(
-                    self.memory.first::<f32>(bias).add(self.columns.start),
-                    scaling.biases.as_mut_ptr(),
-                    count,
-                );
+                copy_run::<V>(self.memory.first::<f32>(bias).add(self.columns.start), self.biases, count);
             }
-            if groups.is_some() {
+            let scaling = &mut *self.scaling;
+            if let Some(groups) = groups {
+                if *groups == 1 {
+                    let scales = from_panel(self.memory, &weight.scales, self.first_panel);
+                    copy_run::<V>(scales, scaling.scales.as_mut_ptr(), count);
+                }
                 return;
             }
             let (row_scale, zero_point) = scheme.as_ref().map_or((1.0, 0), |scheme| scheme.of_row(self.memory, 0));
@@ -324,7 +362,7 @@ impl Routine for ScaleColumns<'_> {
 
 impl CpuKernel for CompactProduct {
     fn scratch(&self) -> usize {
-        BLOCK_ROWS * STRIP + self.left_sum_count().max(self.requantizer.scratch())
+        BLOCK_ROWS * STRIP + self.left_sum_count().max(self.requantizer.scratch()).max(SUMS_SCRATCH)
     }
 
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
