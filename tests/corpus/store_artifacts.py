@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
-"""Stores artifacts as a release writes them: `store_artifacts.py BINARY OUT.tar.xz`.
+"""Stores artifacts as a release writes them: `store_artifacts.py BINARY OUT.tar.xz CASES...`.
 
-Run it once for each new format version. `suite/stored_formats.rs` holds every later release to the result.
+CASES name archives of `tests/cases`, such as `shapes edges`. Run it once for each new format or blob version.
+`suite/stored_formats.rs` holds every later release to the result.
 """
 
 import subprocess
@@ -13,7 +14,8 @@ from pathlib import Path
 CASES = Path(__file__).parent.parent / "cases"
 LEFT_OUT_OF_A_CUT = "aten.sin,aten.relu,aten.tanh,aten.add,aten.mul,aten.sum"
 ON_CUDA = ["attention-forms", "cond", "convolutions", "dynamic-batch", "key-value-cache", "linear-sin-linear"]
-ALWAYS = [*ON_CUDA, "convolution-stack", "tied-weights"]
+ON_CUDA += ["tiny-8da4w", "tiny-conv", "tiny-embedding-int4", "tiny-int8-dynamic", "tiny-int8-weights"]
+ALWAYS = [*ON_CUDA, "convolution-stack", "tied-weights", "tiny-add", "tiny-depthwise", "tiny-pools", "tiny-tied-pickled"]
 LARGEST_ARCHIVE = 80_000
 
 
@@ -30,9 +32,9 @@ def is_wanted(model: Path) -> bool:
     return case in ALWAYS or ("." not in case and model.stat().st_size <= LARGEST_ARCHIVE)
 
 
-def main(binary: str, output: str) -> None:
+def main(binary: str, output: str, *archives: str) -> None:
     with tempfile.TemporaryDirectory() as folder, tarfile.open(output, "w:xz") as stored:
-        for name in ["shapes", "edges"]:
+        for name in archives:
             with tarfile.open(CASES / f"{name}.tar.xz") as cases:
                 cases.extractall(folder, filter="data")
         for model in filter(is_wanted, sorted(Path(folder).rglob("model.pt2"))):

@@ -24,6 +24,14 @@ def test_the_readme_example_runs(tmp_path, monkeypatch):
     assert backends_of(depute.load("model.dpt")) == ["cpu"]
 
 
+@pytest.mark.parametrize(("position", "artifact"), [(0, "cnn.dpt"), (1, "mlp.dpt")])
+def test_the_quantization_examples_run(position, artifact, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (Path(__file__).parents[2] / "docs/quantization.md").read_text()
+    exec(re.findall(r"```python\n(.*?)```", page, re.S)[position], {})
+    assert backends_of(depute.load(artifact)) == ["cpu"]
+
+
 def test_it_takes_an_export_a_path_or_an_earlier_result(tmp_path):
     model, x = LinearSinLinear(), torch.randn(3, 8)
     torch.export.save(exported(model, x), tmp_path / "model.pt2")

@@ -108,6 +108,20 @@ fn every_tile_height_width_and_ragged_depth_gives_the_i32_sums() {
     }
 }
 
+/// AMX takes 16 rows, 16 columns and up to 64 terms at a time, and two of each of the first two together.
+#[test]
+fn whole_and_ragged_matrix_registers_give_the_i32_sums() {
+    let mut random = Rng::with_seed(9);
+    for (rows, depth, columns) in
+        [(4, 16, 16), (15, 64, 40), (16, 196, 33), (33, 128, 112), (49, 96, 7), (215, 20, 130)]
+    {
+        let mut weight = Weight::new(&mut random, &[columns, depth], INT8, depth);
+        check_linear(&mut random, rows, &weight, false);
+        weight.zero_points.fill_with(|| random.i64(-8..8));
+        check_linear(&mut random, rows, &weight, false);
+    }
+}
+
 #[test]
 fn sums_beyond_what_f32_holds_are_rounded_once() {
     let mut random = Rng::with_seed(2);

@@ -10,12 +10,21 @@ use depute::lower::{Declined, PluginError};
 use depute::partitioners::CapabilityPartitioner;
 use depute::runtime::artifact;
 use depute::{Backend, Backends, Program};
-use depute_tests::{Case, case, fixture, lower, reloaded, unpack};
+use depute_tests::{Case, case, fixture, lower, quantized_case, reloaded, unpack};
 use once_cell::sync::Lazy;
 
-/// By format version, from 1.
-static STORED: Lazy<Vec<Vec<Case>>> =
-    Lazy::new(|| (1..=artifact::FORMAT_VERSION).map(|version| unpack(&format!("format-{version}.tar.xz"))).collect());
+struct Stored {
+    format: usize,
+    folders: Vec<Case>,
+    /// Gives the case of a folder's name.
+    answers: fn(&str) -> &'static Case,
+}
+
+static STORED: Lazy<Vec<Stored>> = Lazy::new(|| {
+    let floats = |format| Stored { format, folders: unpack(&format!("format-{format}.tar.xz")), answers: case };
+    let quantized = Stored { format: 2, folders: unpack("format-2-quantized.tar.xz"), answers: quantized_case };
+    (1..=artifact::FORMAT_VERSION as usize).map(floats).chain([quantized]).collect()
+});
 
 fn format_of(file: &Storage) -> usize {
     file.bytes().unwrap()[8].into()
@@ -24,15 +33,15 @@ fn format_of(file: &Storage) -> usize {
 /// Every stored artifact of this name, with the case that has PyTorch's answers for it.
 fn stored(file: &str) -> Vec<(&'static Case, Program)> {
     let mut all = Vec::new();
-    for (index, folders) in STORED.iter().enumerate() {
+    for Stored { format, folders, answers } in STORED.iter() {
         let before = all.len();
         for folder in folders {
             let Some(bytes) = folder.files.get(file) else { continue };
-            assert_eq!(format_of(bytes), index + 1);
+            assert_eq!(format_of(bytes), *format);
             artifact::check_weights(bytes).unwrap();
-            all.push((case(&folder.name), artifact::read(bytes).unwrap()));
+            all.push((answers(&folder.name), artifact::read(bytes).unwrap()));
         }
-        assert!(all.len() >= before + 5, "format {} has too few of {file}", index + 1);
+        assert!(all.len() >= before + 5, "format {format} has too few of {file}");
     }
     all
 }
