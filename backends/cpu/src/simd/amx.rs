@@ -50,6 +50,15 @@ struct Configuration {
     rows: [u8; 16],
 }
 
+/// Which of the two by two registers of sums are used.
+#[derive(Clone, Copy)]
+pub struct TileExtent {
+    /// Whether there is a second register of left rows.
+    pub is_tall: bool,
+    /// Whether there is a second panel.
+    pub is_wide: bool,
+}
+
 /// This thread's registers, set up for one shape of product. A thread has one at a time.
 pub struct TileRegisters {
     is_bf16: bool,
@@ -93,17 +102,12 @@ impl TileRegisters {
         unsafe { amx!("tilezero tmm0", "tilezero tmm1", "tilezero tmm2", "tilezero tmm3") }
     }
 
-    /// Adds the products of `DOWN` registers of left rows and `ACROSS` panels. Each count is one or two.
+    /// Adds the products of the registers of left rows with the panels.
     /// # Safety
-    /// The first `DOWN` of `left` hold the configured rows, `stride` bytes apart, and the first `ACROSS` of `right` hold
-    /// the configured rows of a panel.
+    /// As far as `extent` uses them, `left` hold the configured rows, `stride` bytes apart, and `right` hold the
+    /// configured rows of a panel.
     #[inline(always)]
-    pub unsafe fn step<const DOWN: usize, const ACROSS: usize>(
-        &self,
-        left: [*const u8; 2],
-        stride: usize,
-        right: [*const u8; 2],
-    ) {
+    pub unsafe fn step(&self, extent: TileExtent, left: [*const u8; 2], stride: usize, right: [*const u8; 2]) {
         macro_rules! multiply_add {
             ($registers:literal) => {
                 if self.is_bf16 {
@@ -118,15 +122,15 @@ impl TileRegisters {
             amx!("tileloadd tmm4, [{} + {}]", in(reg) left[0], in(reg) stride);
             amx!("tileloaddt1 tmm6, [{} + {}]", in(reg) right[0], in(reg) ROW_BYTES);
             multiply_add!("tmm0, tmm4, tmm6");
-            if ACROSS > 1 {
+            if extent.is_wide {
                 amx!("tileloaddt1 tmm7, [{} + {}]", in(reg) right[1], in(reg) ROW_BYTES);
                 multiply_add!("tmm1, tmm4, tmm7");
             }
-            if DOWN > 1 {
+            if extent.is_tall {
                 amx!("tileloadd tmm5, [{} + {}]", in(reg) left[1], in(reg) stride);
                 multiply_add!("tmm2, tmm5, tmm6");
             }
-            if DOWN > 1 && ACROSS > 1 {
+            if extent.is_tall && extent.is_wide {
                 multiply_add!("tmm3, tmm5, tmm7");
             }
         }
@@ -134,19 +138,19 @@ impl TileRegisters {
 
     /// Stores the sums of each register of left rows, with its panels side by side.
     /// # Safety
-    /// The first `DOWN` of `to` have room for the configured rows, `stride` bytes apart, of `ACROSS` panels.
+    /// As far as `extent` uses them, `to` have room for the configured rows, `stride` bytes apart.
     #[inline(always)]
-    pub unsafe fn store_sums<const DOWN: usize, const ACROSS: usize>(&self, to: [*mut i32; 2], stride: usize) {
+    pub unsafe fn store_sums(&self, extent: TileExtent, to: [*mut i32; 2], stride: usize) {
         // SAFETY: the registers are configured, and the caller answers for the pointers.
         unsafe {
             amx!("tilestored [{} + {}], tmm0", in(reg) to[0], in(reg) stride);
-            if ACROSS > 1 {
+            if extent.is_wide {
                 amx!("tilestored [{} + {} + 64], tmm1", in(reg) to[0], in(reg) stride);
             }
-            if DOWN > 1 {
+            if extent.is_tall {
                 amx!("tilestored [{} + {}], tmm2", in(reg) to[1], in(reg) stride);
             }
-            if DOWN > 1 && ACROSS > 1 {
+            if extent.is_tall && extent.is_wide {
                 amx!("tilestored [{} + {} + 64], tmm3", in(reg) to[1], in(reg) stride);
             }
         }

@@ -15,7 +15,7 @@ mod x86_dots;
 
 use std::ops::{Add, Div, Mul, Sub};
 
-pub use amx::{REGISTER_ROWS, TileRegisters};
+pub use amx::{REGISTER_ROWS, TileExtent, TileRegisters};
 pub use dot::{ByteDot, DotRoutine};
 pub use micro_kernel::{Factors, FloatKernel, MicroKernel, ProductRoutine, StoredWeight};
 

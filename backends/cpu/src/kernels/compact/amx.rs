@@ -3,18 +3,20 @@
 //! The windows of an image are so only along each line. A register therefore also takes what lies between the end of one
 //! line and the start of the next, and those sums are thrown away. Each of its places, used or not, is a *slot*.
 
-use super::tile::{ColumnScaling, PANEL_ROW, STRIP, Strip};
+use super::last_pass::{BYTE_RESIDUAL, BytePass, NO_RESIDUAL, RowSink};
+use super::tile::{ColumnScaling, PANEL_ROW, STRIP, STRIP_PANELS, Strip};
 use crate::fused::PANEL;
 use crate::simd::{
-    ByteDot, CacheLevel, DotRoutine, Factors, InstructionSet, REGISTER_ROWS, TileRegisters, Vector, prefetch,
+    ByteDot, CacheLevel, DotRoutine, Factors, InstructionSet, REGISTER_ROWS, TileExtent, TileRegisters, Vector,
+    prefetch,
 };
 
 /// With fewer rows in a register, or fewer words in a step, vectors are as fast.
 const LEAST_ROWS: usize = 4;
 const LEAST_WORDS: usize = 4;
 
-/// The words of scratch for the sums of two registers down and a strip across.
-pub const SUMS_SCRATCH: usize = 2 * REGISTER_ROWS * STRIP;
+/// The words of scratch for the sums of two registers down and a strip across, twice.
+pub const SUMS_SCRATCH: usize = 2 * 2 * REGISTER_ROWS * STRIP;
 
 /// How a product's left matrix goes into the registers.
 #[derive(Clone, Copy)]
@@ -89,9 +91,34 @@ impl<'a> Slots<'a> {
         room: usize,
         sums: *mut i32,
     ) -> usize {
+        let sink = ToFloats { first: strip.output, panels: strip.panels };
         // SAFETY: the caller answers for the pointers.
-        unsafe { self.registers.run(&AmxProduct { slots: self, strip, scaling, top: &mut top, room, sums }) };
+        unsafe { self.registers.run(&AmxProduct { slots: self, strip, scaling, top: &mut top, room, sums, sink }) };
         top
+    }
+
+    /// Multiplies all the rows by a whole strip, and takes them through `pass` with no block of floats between.
+    /// # Safety
+    /// As for [`multiply`](Self::multiply), and `pass` holds the rows and the strip's columns.
+    pub unsafe fn multiply_to_bytes(
+        &self,
+        strip: &mut Strip<'_>,
+        scaling: &ColumnScaling,
+        sums: *mut i32,
+        pass: BytePass,
+    ) {
+        // SAFETY: the caller answers for the pointers.
+        unsafe {
+            self.registers.run(&AmxProduct {
+                slots: self,
+                strip,
+                scaling,
+                top: &mut 0,
+                room: usize::MAX,
+                sums,
+                sink: pass,
+            })
+        }
     }
 
     /// The register that starts with the row `top`, or as little before it as keeps its last slot among the rows.
@@ -117,117 +144,159 @@ impl<'a> Slots<'a> {
     }
 }
 
-/// The work of [`Slots::multiply`], two registers of rows at a time.
-struct AmxProduct<'a, 'b> {
+/// Rows of `panels * PANEL` floats, back to back.
+#[derive(Clone, Copy)]
+struct ToFloats {
+    first: *mut f32,
+    panels: usize,
+}
+
+impl<V: Vector> RowSink<V> for ToFloats {
+    #[inline(always)]
+    unsafe fn put(&self, row: usize, values: [V; STRIP_PANELS]) {
+        unrolled!(panel in [0 1 2 3] {
+            if panel < self.panels {
+                // SAFETY: the caller answers for the row.
+                unsafe { values[panel].store(self.first.add((row * self.panels + panel) * PANEL)) }
+            }
+        });
+    }
+}
+
+/// The rows from `*top` on, two registers at a time, while `room` rows of the sink hold them.
+struct AmxProduct<'a, 'b, S> {
     slots: &'a Slots<'a>,
     strip: *mut Strip<'b>,
     scaling: &'a ColumnScaling,
     top: *mut usize,
     room: usize,
     sums: *mut i32,
+    sink: S,
 }
 
-impl DotRoutine for AmxProduct<'_, '_> {
+impl DotRoutine for AmxProduct<'_, '_, ToFloats> {
     #[inline(always)]
     unsafe fn run<D: ByteDot>(&self) {
-        // SAFETY: each call is given as many registers and panels as are left, and the output has room for their rows.
+        // SAFETY: as for this routine.
+        unsafe { self.pour_into::<D>(self.sink) }
+    }
+}
+
+impl DotRoutine for AmxProduct<'_, '_, BytePass> {
+    #[inline(always)]
+    unsafe fn run<D: ByteDot>(&self) {
+        // SAFETY: as for this routine.
         unsafe {
-            let strip = &mut *self.strip;
-            let top = &mut *self.top;
-            let end = *top + self.room;
-            let mut output = strip.output;
-            while *top < self.slots.rows.len() && *top + 2 * REGISTER_ROWS <= end {
-                let upper = self.slots.load_from(*top);
-                let loads = [upper, self.slots.load_from(*top + upper.row_count())];
-                for panel in (0..strip.panels).step_by(2) {
-                    match (loads[1].used != 0, panel + 1 < strip.panels) {
-                        (true, true) => self.multiply::<2, 2>(strip, loads, panel),
-                        (true, false) => self.multiply::<2, 1>(strip, loads, panel),
-                        (false, true) => self.multiply::<1, 2>(strip, loads, panel),
-                        (false, false) => self.multiply::<1, 1>(strip, loads, panel),
-                    }
-                }
-                let used = loads[0].used | loads[1].used << REGISTER_ROWS;
-                for panel in (0..strip.panels).step_by(2) {
-                    match panel + 1 < strip.panels {
-                        true => self.scale::<D, 2>(used, panel, output, strip.panels * PANEL),
-                        false => self.scale::<D, 1>(used, panel, output, strip.panels * PANEL),
-                    }
-                }
-                *top += used.count_ones() as usize;
-                output = output.add(used.count_ones() as usize * strip.panels * PANEL);
+            match (self.sink.has_round_trip(), self.sink.has_residual()) {
+                (false, false) => self.pour_into::<D>(self.sink.rows::<_, false, NO_RESIDUAL>()),
+                (false, true) => self.pour_into::<D>(self.sink.rows::<_, false, BYTE_RESIDUAL>()),
+                (true, false) => self.pour_into::<D>(self.sink.rows::<_, true, NO_RESIDUAL>()),
+                (true, true) => self.pour_into::<D>(self.sink.rows::<_, true, BYTE_RESIDUAL>()),
             }
         }
     }
 }
 
-impl AmxProduct<'_, '_> {
-    /// Leaves the sums of every slot in scratch.
+impl<S> AmxProduct<'_, '_, S> {
+    /// AMX works beside the vector units, so one pair of registers' rows go to the sink between the next pair's steps.
     #[inline(always)]
-    unsafe fn multiply<const DOWN: usize, const ACROSS: usize>(
-        &self,
-        strip: &mut Strip<'_>,
-        loads: [Load; 2],
-        panel: usize,
-    ) {
-        let Slots { registers, spacing: Spacing { stride, words }, .. } = self.slots;
-        let Strip { left, segments, depth, panel_bytes, mut ahead, ahead_step, .. } = *strip;
-        let mut right = strip.right.wrapping_add(panel * panel_bytes);
-        registers.clear_sums();
-        // SAFETY: every slot lies between two rows of the task, and the steps divide each segment.
+    unsafe fn pour_into<D: ByteDot>(&self, sink: impl RowSink<D::Floats>) {
+        let Slots { registers, spacing: Spacing { stride, words }, rows, .. } = self.slots;
+        // SAFETY: every slot lies between two rows of the task, the steps divide each segment, and the scratch holds the
+        // sums of two pairs.
         unsafe {
-            for segment in segments {
-                for word in (0..depth).step_by(*words) {
-                    let rows = loads.map(|load| left.wrapping_add(load.start + segment + 4 * word));
-                    registers.step::<DOWN, ACROSS>(rows, *stride, [right, right.wrapping_add(panel_bytes)]);
-                    right = right.wrapping_add(words * PANEL_ROW);
-                    for _ in 0..ahead_step / PANEL_ROW {
-                        prefetch(ahead, CacheLevel::Second);
-                        ahead = ahead.wrapping_add(PANEL_ROW);
+            let Strip { left, segments, depth, right, panel_bytes, panels, mut ahead, ahead_step, .. } = *self.strip;
+            let rows_per_step = (2 * REGISTER_ROWS * words).div_ceil(panels.div_ceil(2) * segments.len() * depth);
+            let mut waiting = Waiting::<D>::new(self.scaling, registers.is_bf16());
+            let mut halves = [self.sums, self.sums.add(SUMS_SCRATCH / 2)];
+            let mut top = *self.top;
+            while top < rows.len() && top - *self.top + 2 * REGISTER_ROWS <= self.room {
+                let upper = self.slots.load_from(top);
+                let lower = self.slots.load_from(top + upper.row_count());
+                for panel in (0..panels).step_by(2) {
+                    let extent = TileExtent { is_tall: lower.used != 0, is_wide: panel + 1 < panels };
+                    let mut right = right.wrapping_add(panel * panel_bytes);
+                    registers.clear_sums();
+                    for segment in segments {
+                        let mut word = 0;
+                        while word < depth {
+                            let starts = [upper, lower].map(|load| left.wrapping_add(load.start + segment + 4 * word));
+                            registers.step(extent, starts, *stride, [right, right.wrapping_add(panel_bytes)]);
+                            right = right.wrapping_add(words * PANEL_ROW);
+                            word += words;
+                            for _ in 0..ahead_step / PANEL_ROW {
+                                prefetch(ahead, CacheLevel::Second);
+                                ahead = ahead.wrapping_add(PANEL_ROW);
+                            }
+                            waiting.pour(rows_per_step, &sink);
+                        }
                     }
+                    let sums = halves[0].add(panel * PANEL);
+                    registers.store_sums(extent, [sums, sums.add(REGISTER_ROWS * STRIP)], STRIP * size_of::<i32>());
                 }
+                waiting.used = upper.used | lower.used << REGISTER_ROWS;
+                waiting.sums = halves[0];
+                halves.swap(0, 1);
+                top += upper.row_count() + lower.row_count();
             }
-            let upper = self.sums.add(panel * PANEL);
-            registers.store_sums::<DOWN, ACROSS>([upper, upper.add(REGISTER_ROWS * STRIP)], STRIP * size_of::<i32>());
+            waiting.pour(2 * REGISTER_ROWS, &sink);
+            *self.top = top;
+            (*self.strip).ahead = ahead;
         }
-        strip.ahead = ahead;
+    }
+}
+
+/// Sums in scratch that have yet to go to the sink. A vector spans a panel.
+struct Waiting<D: ByteDot> {
+    /// A row of [`STRIP`] sums for each slot of two registers.
+    sums: *const i32,
+    /// A bit for each slot that is left.
+    used: u32,
+    /// The sink's row for the first of those.
+    row: usize,
+    are_floats: bool,
+    starts: [D::Words; STRIP_PANELS],
+    scales: [D::Floats; STRIP_PANELS],
+    biases: [D::Floats; STRIP_PANELS],
+}
+
+impl<D: ByteDot> Waiting<D> {
+    #[inline(always)]
+    fn new(scaling: &ColumnScaling, are_floats: bool) -> Waiting<D> {
+        let mut starts = [D::splat(0); STRIP_PANELS];
+        let mut scales = [D::Floats::splat(0.0); STRIP_PANELS];
+        let mut biases = scales;
+        unrolled!(panel in [0 1 2 3] {
+            // SAFETY: the scaling spans a whole strip.
+            unsafe {
+                starts[panel] = D::load(scaling.starts.as_ptr().add(panel * PANEL));
+                scales[panel] = D::Floats::load(scaling.scales.as_ptr().add(panel * PANEL));
+                biases[panel] = D::Floats::load(scaling.biases.as_ptr().add(panel * PANEL));
+            }
+        });
+        Waiting { sums: std::ptr::null(), used: 0, row: 0, are_floats, starts, scales, biases }
     }
 
-    /// Turns the sums of the slots that are `used` into consecutive rows of floats. A vector spans a panel.
+    /// Scales up to `count` rows and hands them on.
     #[inline(always)]
-    unsafe fn scale<D: ByteDot, const ACROSS: usize>(
-        &self,
-        mut used: u32,
-        panel: usize,
-        mut output: *mut f32,
-        stride: usize,
-    ) {
-        let ColumnScaling { starts, scales, biases } = self.scaling;
-        let is_bf16 = self.slots.registers.is_bf16();
-        // SAFETY: the scaling and the sums span a whole strip, and the output has a row for each slot that is used.
-        unsafe {
-            let mut terms = [(D::splat(0), D::Floats::splat(0.0), D::Floats::splat(0.0)); ACROSS];
-            for (index, terms) in terms.iter_mut().enumerate() {
-                let column = (panel + index) * PANEL;
-                *terms = (
-                    D::load(starts.as_ptr().add(column)),
-                    D::Floats::load(scales.as_ptr().add(column)),
-                    D::Floats::load(biases.as_ptr().add(column)),
-                );
-            }
-            while used != 0 {
-                let sums = self.sums.add(used.trailing_zeros() as usize * STRIP);
-                for (index, (start, scale, bias)) in terms.iter().enumerate() {
-                    let column = (panel + index) * PANEL;
-                    let sum = match is_bf16 {
-                        true => D::Floats::load(sums.add(column).cast()),
-                        false => D::to_floats(D::add(D::load(sums.add(column)), *start)),
+    unsafe fn pour(&mut self, mut count: usize, sink: &impl RowSink<D::Floats>) {
+        while count > 0 && self.used != 0 {
+            let mut values = self.scales;
+            // SAFETY: each slot has a whole strip of sums, and the sink has a row for each that is used.
+            unsafe {
+                let sums = self.sums.add(self.used.trailing_zeros() as usize * STRIP);
+                unrolled!(panel in [0 1 2 3] {
+                    let sum = match self.are_floats {
+                        true => D::Floats::load(sums.add(panel * PANEL).cast()),
+                        false => D::to_floats(D::add(D::load(sums.add(panel * PANEL)), self.starts[panel])),
                     };
-                    sum.mul_add(*scale, *bias).store(output.add(column));
-                }
-                used &= used - 1;
-                output = output.wrapping_add(stride);
+                    values[panel] = sum.mul_add(self.scales[panel], self.biases[panel]);
+                });
+                sink.put(self.row, values);
             }
+            self.used &= self.used - 1;
+            self.row += 1;
+            count -= 1;
         }
     }
 }

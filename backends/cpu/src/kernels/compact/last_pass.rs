@@ -2,7 +2,7 @@
 
 use crate::kernels::elementwise::quantize::{Dequantize, Quantize};
 use crate::kernels::walk::Grid;
-use crate::simd::{Routine, Vector, math};
+use crate::simd::{CacheLevel, Routine, Vector, math, prefetch};
 
 /// `quantize(clamp(round_trip(x) + residual))`, where any stage may be missing.
 ///
@@ -22,9 +22,9 @@ pub struct LastPass {
     pub to: Grid,
 }
 
-const NO_RESIDUAL: u8 = 0;
+pub const NO_RESIDUAL: u8 = 0;
 const FLOAT_RESIDUAL: u8 = 1;
-const BYTE_RESIDUAL: u8 = 2;
+pub const BYTE_RESIDUAL: u8 = 2;
 
 impl Routine for LastPass {
     #[inline(always)]
@@ -83,12 +83,19 @@ impl<V: Vector, const ROUNDS: bool, const RESIDUAL: u8> Terms<V, ROUNDS, RESIDUA
     }
 
     /// # Safety
-    /// `from` holds a vector at `at`, and the residual holds `count` values there, or a whole vector if that is fewer.
+    /// `from` holds a vector at `at`, and the residual is as for [`sum_with`](Self::sum_with).
     #[inline(always)]
     unsafe fn sum(self, from: *const f32, residual: *const u8, at: usize, count: usize) -> V {
         // SAFETY: the caller answers for the pointers.
+        unsafe { self.sum_with(V::load(from.add(at)), residual, at, count) }
+    }
+
+    /// # Safety
+    /// The residual holds `count` values at `at`, or a whole vector if that is fewer.
+    #[inline(always)]
+    unsafe fn sum_with(self, mut x: V, residual: *const u8, at: usize, count: usize) -> V {
+        // SAFETY: the caller answers for the pointer.
         unsafe {
-            let mut x = V::load(from.add(at));
             if ROUNDS {
                 x = (x * self.inverse_scale).round().max(self.bounds[0]).min(self.bounds[1]);
             }
@@ -150,6 +157,79 @@ impl LastPass {
                     in_steps.store(terms.sum(from, residual, whole, columns - whole), to.add(whole), columns - whole);
                 }
             }
+        }
+    }
+}
+
+/// Takes the rows of a block one at a time, each as four vectors.
+pub trait RowSink<V> {
+    /// # Safety
+    /// The row is one of the block's.
+    unsafe fn put(&self, row: usize, values: [V; 4]);
+}
+
+/// A pass from bytes and to bytes, for a product that hands over its rows in registers. Its `from` is not used.
+#[derive(Clone, Copy)]
+pub struct BytePass {
+    pass: LastPass,
+    quantize: Quantize,
+}
+
+impl BytePass {
+    /// `None` if the result or the residual is in floats.
+    pub fn of(pass: LastPass) -> Option<BytePass> {
+        let quantize = pass.quantize?;
+        let quantize = pass.clamp.map_or(quantize, |(low, high)| quantize.after_clamp(low, high));
+        pass.residual.is_none_or(|(_, scheme)| scheme.is_some()).then_some(BytePass { pass, quantize })
+    }
+
+    pub fn has_round_trip(&self) -> bool {
+        self.pass.round_trip.is_some()
+    }
+
+    pub fn has_residual(&self) -> bool {
+        self.pass.residual.is_some()
+    }
+
+    /// The parameters must say which stages it has.
+    #[inline(always)]
+    pub fn rows<V: Vector, const ROUNDS: bool, const RESIDUAL: u8>(&self) -> impl RowSink<V> {
+        ByteRows {
+            terms: Terms::<V, ROUNDS, RESIDUAL>::of(&self.pass),
+            residual: self.pass.residual.map_or(Grid::UNUSED, |(grid, _)| grid),
+            zero_point: self.quantize.zero_point as u8,
+            range: [self.quantize.low as u8, self.quantize.high as u8],
+            to: self.pass.to,
+        }
+    }
+}
+
+struct ByteRows<V, const ROUNDS: bool, const RESIDUAL: u8> {
+    terms: Terms<V, ROUNDS, RESIDUAL>,
+    residual: Grid,
+    zero_point: u8,
+    range: [u8; 2],
+    to: Grid,
+}
+
+/// Rows are too far apart for the processor to foresee, so they are fetched this many early.
+const ROWS_AHEAD: usize = 8;
+
+impl<V: Vector, const ROUNDS: bool, const RESIDUAL: u8> RowSink<V> for ByteRows<V, ROUNDS, RESIDUAL> {
+    #[inline(always)]
+    unsafe fn put(&self, row: usize, mut values: [V; 4]) {
+        let residual = self.residual.first.wrapping_add(row * self.residual.row_stride);
+        let to = self.to.first.wrapping_add(row * self.to.row_stride);
+        prefetch(to.wrapping_add(ROWS_AHEAD * self.to.row_stride), CacheLevel::First);
+        if RESIDUAL != NO_RESIDUAL {
+            prefetch(residual.wrapping_add(ROWS_AHEAD * self.residual.row_stride), CacheLevel::First);
+        }
+        // SAFETY: the row has four vectors in the residual and in the result.
+        unsafe {
+            unrolled!(next in [0 1 2 3] {
+                values[next] = self.terms.sum_with(values[next], residual, next * V::LANES, V::LANES)
+            });
+            V::store_quantized(values, self.zero_point, self.range, to);
         }
     }
 }

@@ -284,6 +284,14 @@ impl Product for CompactProduct {
                         (&raw mut (*scaling).biases).cast()
                     },
                 });
+                let block_of =
+                    |rows| FloatBlock { values: task.scratch, stride: panels * PANEL, rows, columns: columns.clone() };
+                if let Some(slots) = slots.as_ref().filter(|_| columns.len() == STRIP && self.groups.is_none())
+                    && let Some(pass) = self.requantizer.byte_pass(task.memory, &block_of(part.rows.clone()))
+                {
+                    slots.multiply_to_bytes(&mut strip, &by_column, task.scratch.cast(), pass);
+                    continue;
+                }
                 let mut top = 0;
                 while top < own_rows.len() {
                     let end = match &slots {
@@ -296,9 +304,7 @@ impl Product for CompactProduct {
                             top + strip.rows.len()
                         }
                     };
-                    let rows = part.rows.start + top..part.rows.start + end;
-                    let block =
-                        FloatBlock { values: task.scratch, stride: panels * PANEL, rows, columns: columns.clone() };
+                    let block = block_of(part.rows.start + top..part.rows.start + end);
                     if self.groups.is_some() {
                         self.correct_totals(task, &block, first_panel, &late_biases);
                     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use depute_ir::DType;
 use depute_ir::formula::Binary;
 
-use super::last_pass::LastPass;
+use super::last_pass::{BytePass, LastPass};
 use crate::kernels::elementwise::activation::{Activate, Activation};
 use crate::kernels::elementwise::code::Operation;
 use crate::kernels::elementwise::epilogue::evaluate_block;
@@ -83,6 +83,22 @@ impl Stages {
         }
         matches!(current, Operation::Load(0)).then_some(stages)
     }
+
+    /// All of them but an activation that is no clamp.
+    fn pass(&self, memory: Buffers<'_>, block: &FloatBlock, to: Grid) -> LastPass {
+        let corner = |matrix: &PlannedTensor| memory.grid(matrix).from(block.rows.start, block.columns.start);
+        LastPass {
+            from: block.values,
+            stride: block.stride,
+            rows: block.rows.len(),
+            columns: block.columns.len(),
+            round_trip: self.round_trip,
+            residual: self.residual.as_ref().map(|(matrix, scheme)| (corner(matrix), *scheme)),
+            clamp: if let Some(Activation::Clamp { low, high }) = self.activation { Some((low, high)) } else { None },
+            quantize: self.quantize,
+            to,
+        }
+    }
 }
 
 impl Requantizer {
@@ -129,6 +145,14 @@ impl Requantizer {
         }
     }
 
+    /// What [`finish`](Self::finish) would do to a block, if that can be done to each row while it is in registers.
+    pub fn byte_pass(&self, memory: Buffers<'_>, block: &FloatBlock) -> Option<BytePass> {
+        let Form::Staged(stages) = &self.form else { return None };
+        let output = memory.grid(&self.output).from(block.rows.start, block.columns.start);
+        let only_clamps = matches!(stages.activation, None | Some(Activation::Clamp { .. }));
+        BytePass::of(stages.pass(memory, block, output)).filter(|_| only_clamps)
+    }
+
     unsafe fn store(&self, task: Task<'_>, block: &FloatBlock) {
         let FloatBlock { values, stride, ref rows, ref columns } = *block;
         let corner = |matrix: &PlannedTensor| task.memory.grid(matrix).from(rows.start, columns.start);
@@ -142,22 +166,11 @@ impl Requantizer {
                 return unsafe { evaluate_block(task, code, operands, output, rows.len(), columns.len()) };
             }
         };
-        let mut pass = LastPass {
-            from: values,
-            stride,
-            rows: rows.len(),
-            columns: columns.len(),
-            round_trip: stages.round_trip,
-            residual: stages.residual.as_ref().map(|(matrix, scheme)| (corner(matrix), *scheme)),
-            clamp: None,
-            quantize: stages.quantize,
-            to: output,
-        };
+        let mut pass = stages.pass(task.memory, block, output);
         // SAFETY: the block lies in the scratch, the residual and the output.
         unsafe {
             match stages.activation {
-                None => {}
-                Some(Activation::Clamp { low, high }) => pass.clamp = Some((low, high)),
+                None | Some(Activation::Clamp { .. }) => {}
                 Some(activation) => {
                     if pass.round_trip.is_some() || pass.residual.is_some() {
                         task.instructions.run(&LastPass { quantize: None, to: floats, ..pass });
