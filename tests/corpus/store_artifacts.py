@@ -15,7 +15,8 @@ CASES = Path(__file__).parent.parent / "cases"
 LEFT_OUT_OF_A_CUT = "aten.sin,aten.relu,aten.tanh,aten.add,aten.mul,aten.sum"
 ON_CUDA = ["attention-forms", "cond", "convolutions", "dynamic-batch", "key-value-cache", "linear-sin-linear"]
 ON_CUDA += ["tiny-8da4w", "tiny-conv", "tiny-embedding-int4", "tiny-int8-dynamic", "tiny-int8-weights"]
-ALWAYS = [*ON_CUDA, "convolution-stack", "tied-weights", "tiny-add", "tiny-depthwise", "tiny-pools", "tiny-tied-pickled"]
+ALWAYS = [*ON_CUDA, "convolution-stack", "tied-weights"]
+ALWAYS += ["tiny-add", "tiny-depthwise", "tiny-pools", "tiny-tied-pickled"]
 LARGEST_ARCHIVE = 80_000
 
 
