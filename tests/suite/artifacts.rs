@@ -52,5 +52,6 @@ fn a_later_format_asks_for_an_upgrade() {
 fn a_weight_in_two_delegates_is_stored_once() {
     let program = reloaded(&lower(&case("module-called-twice").program(), &["cpu:except_op=aten.sin"]));
     let [first, second] = program.graph().delegates()[..] else { panic!("expected two delegates") };
-    assert_eq!(first.compiled.constants[0].key(), second.compiled.constants[0].key());
+    let [first, second] = [first, second].map(|own| own.compiled.constants.iter().max_by_key(|stored| stored.size()));
+    assert_eq!(first.unwrap().key(), second.unwrap().key());
 }

@@ -45,7 +45,7 @@ fn with_the_default_arithmetic_whole_and_cut() {
 #[test]
 fn a_mistyped_option_is_refused() {
     let program = corners()[0].program();
-    for (option, complaint) in [("exact=yes", "`true` or `false`"), ("exakt=true", "the only one is `exact`")] {
+    for (option, complaint) in [("exact=yes", "`true` or `false`"), ("exakt=true", "there are `exact`, ")] {
         let target = Target::parse(&format!("cpu:option={option}")).unwrap();
         let error = depute::to_backend(&program, &target.partitioner(&Backends::default()).unwrap()).unwrap_err();
         assert!(error.to_string().contains(complaint), "{error}");

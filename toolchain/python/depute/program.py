@@ -165,7 +165,8 @@ class Program:
         differences = _native.differences(inputs, actual, expected, eager_if_accepted)
         if problems := [f"output {at} {difference}" for at, difference in enumerate(differences) if difference]:
             culprits = self._culprits(*arguments(inputs))
-            if culprits or not self._is_within_noise(*arguments(inputs), actual, expected):
+            own_args, own_kwargs = arguments(inputs)
+            if culprits or not self._is_within_noise(own_args, own_kwargs, actual, expected):
                 raise CheckError("\n  ".join(["the results differ from PyTorch's:", *problems, *culprits]))
 
     def _is_within_noise(

@@ -128,7 +128,7 @@ impl Product<'_> {
         let &[rows, width] = output.matrix.shape() else { return Err(malformed("a product's result")) };
         let batches = left.batches.len();
         let per_word = self.weight.format.per_word();
-        if rows != left.rows.len() || width % batches != 0 || left.length % per_word != 0 {
+        if rows != left.rows.len() || width % batches != 0 || !left.length.is_multiple_of(per_word) {
             return Err(mismatch(&self.input, shape));
         }
         let words = left.segments.len() * left.length / per_word;
