@@ -36,6 +36,19 @@ impl Weight {
         }
     }
 
+    /// Makes most values small, as trained weights are. AVX2 then multiplies only the large pairs apart.
+    fn with_few_large_pairs(mut self, random: &mut Rng) -> Weight {
+        let mut values = self.integers.to_vec::<i64>().unwrap();
+        for run in values.chunks_mut(12) {
+            match random.usize(..150) {
+                kind @ 0..4 => run.fill([-128, 127, 64, -65][kind]),
+                _ => run.iter_mut().for_each(|value| *value /= 2),
+            }
+        }
+        self.integers = Tensor::from_values(DType::I8, self.integers.shape(), &values).unwrap();
+        self
+    }
+
     /// The dequantized values, which are whole numbers.
     fn values(&self) -> Vec<i32> {
         let value =
@@ -123,6 +136,15 @@ fn whole_and_ragged_matrix_registers_give_the_i32_sums() {
 }
 
 #[test]
+fn a_few_large_pairs_of_weights_do_not_saturate() {
+    let mut random = Rng::with_seed(10);
+    for (rows, depth, columns) in [(16, 64, 200), (23, 259, 70), (61, 1000, 33), (215, 36, 130)] {
+        let weight = Weight::new(&mut random, &[columns, depth], INT8, depth).with_few_large_pairs(&mut random);
+        check_linear(&mut random, rows, &weight, false);
+    }
+}
+
+#[test]
 fn sums_beyond_what_f32_holds_are_rounded_once() {
     let mut random = Rng::with_seed(2);
     let mut weight = Weight::new(&mut random, &[3, 9001], [-128, -120], 9001);
@@ -168,6 +190,7 @@ fn random_convolutions_give_the_i32_sums() {
         let image = integers(&mut random, steps.dtype, &[2, groups * taken, size[0], size[1]], steps.range());
         let taps = kernel[0] * kernel[1];
         let weight = Weight::new(&mut random, &[groups * given, taken, kernel[0], kernel[1]], INT8, taken * taps);
+        let weight = if case % 4 == 1 { weight.with_few_large_pairs(&mut random) } else { weight };
 
         let mut builder = Builder::new();
         let x = builder.input("x", image.tensor_type());

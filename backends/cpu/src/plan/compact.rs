@@ -147,8 +147,15 @@ impl Product<'_> {
         let mut touched = vec![left.value.clone(), output.matrix.clone()];
         let parts = weight.parts().chain(self.scheme.iter().flat_map(RowScheme::parts));
         touched.extend(parts.chain(&bias).chain(&output.extras).cloned());
-        let kernel =
-            CompactProduct::new(self.factors, left, self.scheme, weight, bias, output.requantizer()?, planner.threads);
+        let kernel = CompactProduct::new(
+            self.factors,
+            left,
+            self.scheme,
+            weight,
+            bias,
+            output.requantizer()?,
+            (planner.threads, planner.source.instructions),
+        );
         planner.push(kernel, &touched)?;
         Ok(output.whole)
     }

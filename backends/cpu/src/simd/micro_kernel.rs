@@ -17,6 +17,8 @@ pub trait MicroKernel {
     const PHASES: usize = 1;
     /// The most rows in a tile whose sums stay in registers.
     const TILE_ROWS: usize = 6;
+    /// Whether it is exact only on weights whose [`Excess`](super::Excess) has been taken out.
+    const SATURATES: bool = false;
 
     fn zeros() -> Self::Sums;
     /// # Safety

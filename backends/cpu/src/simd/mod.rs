@@ -5,6 +5,7 @@
 
 mod amx;
 mod dot;
+mod excess;
 pub mod math;
 mod micro_kernel;
 mod portable;
@@ -17,6 +18,7 @@ use std::ops::{Add, Div, Mul, Sub};
 
 pub use amx::{REGISTER_ROWS, TileExtent, TileRegisters};
 pub use dot::{ByteDot, DotRoutine};
+pub use excess::{Excess, PANEL_HALVES, PanelSplit};
 pub use micro_kernel::{Factors, FloatKernel, MicroKernel, ProductRoutine, StoredWeight};
 
 /// The bits of `1 / sqrt(2)`, from which [`Vector::split_exponent`] counts.
@@ -294,6 +296,37 @@ impl InstructionSet {
             Set::Avx512 { has_bf16, .. } => has_bf16,
             _ => false,
         }
+    }
+
+    /// Whether its fastest product of bytes saturates, and so needs a [`PanelSplit`].
+    pub(crate) fn saturates_bytes(self) -> bool {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512 { has_vnni, .. } | Set::Avx2 { has_vnni } => !has_vnni,
+            _ => false,
+        }
+    }
+
+    /// # Safety
+    /// The set [saturates](Self::saturates_bytes), and the pointers are valid.
+    pub(crate) unsafe fn split_panel(self, split: &PanelSplit<'_>) -> [usize; PANEL_HALVES] {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: such a set has AVX2, and the caller answers for the rest.
+        return unsafe { split.with_avx2() };
+        #[cfg(not(target_arch = "x86_64"))]
+        unreachable!("no set saturates here, so nothing splits {:?}", split.from)
+    }
+
+    /// # Safety
+    /// The set [saturates](Self::saturates_bytes), and the routine's pointers are valid.
+    pub(crate) unsafe fn multiply_split_bytes(self, routine: &impl ProductRoutine) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: such a set has AVX2, and the caller answers for the rest.
+        unsafe {
+            x86_dots::with_avx2_saturating(routine)
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = routine;
     }
 
     /// Whether [`TileRegisters`] can multiply these factors.

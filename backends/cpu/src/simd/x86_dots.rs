@@ -41,6 +41,15 @@ pub unsafe fn with_avx512_bf16(routine: &impl ProductRoutine) {
     unsafe { routine.run::<Avx512Bf16>() }
 }
 
+/// # Safety
+/// The processor must have these features, and the routine's pointers must be valid.
+#[inline(never)]
+#[target_feature(enable = "avx2,fma,f16c")]
+pub unsafe fn with_avx2_saturating(routine: &impl ProductRoutine) {
+    // SAFETY: the caller answers for both.
+    unsafe { routine.run::<Avx2Saturating>() }
+}
+
 const UPPER_NIBBLES: i32 = 0xf0f0_f0f0_u32 as i32;
 
 struct Avx512Vnni;
@@ -167,6 +176,29 @@ impl ByteDot for Avx2Widened {
             let with_even = _mm256_add_epi32(sums, _mm256_madd_epi16(unsigned[0], signed[0]));
             _mm256_add_epi32(with_even, _mm256_madd_epi16(unsigned[1], signed[1]))
         }
+    }
+}
+
+/// AVX2's own product of bytes, for weights that cannot make it saturate.
+struct Avx2Saturating;
+
+impl MicroKernel for Avx2Saturating {
+    type Floats = Avx2;
+    type Left = __m256i;
+    type Right = __m256i;
+    type Sums = __m256i;
+    const TILE_ROWS: usize = 4;
+    const SATURATES: bool = true;
+
+    intrinsics! {
+        fn zeros() -> __m256i { _mm256_setzero_si256() }
+        unsafe fn load_sums(from: *const i32) -> __m256i { _mm256_loadu_si256(from.cast()) }
+        unsafe fn left(from: *const u8) -> __m256i { _mm256_set1_epi32(from.cast::<i32>().read_unaligned()) }
+        unsafe fn right(from: *const u8, _phase: usize) -> __m256i { _mm256_loadu_si256(from.cast()) }
+        fn multiply_add(left: __m256i, right: __m256i, sums: __m256i) -> __m256i {
+            _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_maddubs_epi16(left, right), _mm256_set1_epi16(1)))
+        }
+        fn to_floats(sums: __m256i) -> Avx2 { Avx2(_mm256_cvtepi32_ps(sums)) }
     }
 }
 

@@ -12,4 +12,5 @@ pub mod lookup;
 pub mod pool;
 pub mod product;
 pub mod requantize;
+mod split;
 mod tile;

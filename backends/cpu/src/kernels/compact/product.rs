@@ -8,13 +8,14 @@ use depute_ir::{DType, Result};
 use super::amx::{SUMS_SCRATCH, Slots, Spacing};
 use super::groups::CorrectTotals;
 use super::requantize::{FloatBlock, Requantizer};
+use super::split;
 use super::tile::{ColumnScaling, GroupScaling, PANEL_ROW, STRIP, STRIP_PANELS, Strip, StripProduct};
 use crate::fused::PANEL;
 use crate::kernels::gemm::tasks::{Extents, Part, Tasks};
 use crate::kernels::gemm::tile::TILE_ROWS;
 use crate::kernels::movement::copy::copy_run;
 use crate::kernels::{Buffers, CpuKernel, ExtremesLog, Left, Machine, PlannedTensor, Product, Task};
-use crate::simd::{Factors, Routine, Vector};
+use crate::simd::{Factors, InstructionSet, Routine, Vector};
 
 /// The rows of a whole strip that are multiplied before they are requantized. Their floats stay in the first-level cache.
 const BLOCK_ROWS: usize = 8 * TILE_ROWS;
@@ -68,6 +69,8 @@ pub struct CompactProduct {
     stretch_rows: usize,
     /// `None` unless AMX suits it.
     spacing: Option<Spacing>,
+    /// Whether the scratch has room to [`split`] a strip.
+    may_split: bool,
 }
 
 impl CompactProduct {
@@ -79,7 +82,7 @@ impl CompactProduct {
         weight: CompactPanels,
         bias: Option<PlannedTensor>,
         requantizer: Requantizer,
-        threads: usize,
+        (threads, instructions): (usize, InstructionSet),
     ) -> CompactProduct {
         let width = left.value.dtype.size();
         left.batches.iter_mut().chain(&mut left.rows).chain(&mut left.segments).for_each(|offset| *offset *= width);
@@ -93,7 +96,9 @@ impl CompactProduct {
         };
         let groups = weight.groups();
         let stretch_rows = weight.panels.shape()[2] / groups.unwrap_or(left.segments.len());
+        let is_by_column = factors == Factors::U8ByInt8 && groups.is_none_or(|count| count == 1);
         CompactProduct {
+            may_split: is_by_column && split::pays(instructions, left.rows.len(), weight.panels.shape()[2]),
             stretch_rows,
             spacing: Spacing::of(&left.rows, stretch_rows).filter(|_| groups.is_none_or(|count| count == 1)),
             factors,
@@ -116,6 +121,11 @@ impl CompactProduct {
         self.groups.filter(|_| self.weight.zero_points.is_some()).map_or(0, |groups| BLOCK_ROWS * groups)
     }
 
+    /// The floats of scratch that come before a split strip.
+    fn block_scratch(&self) -> usize {
+        BLOCK_ROWS * STRIP + self.left_sum_count().max(self.requantizer.scratch()).max(SUMS_SCRATCH)
+    }
+
     unsafe fn multiply_in_vectors(
         &self,
         task: Task<'_>,
@@ -126,6 +136,7 @@ impl CompactProduct {
         // SAFETY: the caller answers for the strip, and the scales fill whole panels.
         unsafe {
             match self.groups {
+                _ if strip.excess.is_some() => task.instructions.multiply_split_bytes(&StripProduct(strip, by_column)),
                 None | Some(1) => task.instructions.multiply(self.factors, &StripProduct(strip, by_column)),
                 Some(count) => {
                     let scales = from_panel(task.memory, &self.weight.scales, first_panel);
@@ -255,6 +266,7 @@ impl Product for CompactProduct {
             let first_panel = part.batch * self.weight.panels.shape()[1] + first / PANEL;
             let right = task.memory.first::<u8>(&self.weight.panels).wrapping_add(first_panel * panel_bytes);
             let mut strip = Strip {
+                excess: None,
                 left,
                 rows: &[],
                 segments: &self.left.segments,
@@ -284,6 +296,14 @@ impl Product for CompactProduct {
                         (&raw mut (*scaling).biases).cast()
                     },
                 });
+                let splits = self.may_split && split::pays(task.instructions, own_rows.len(), self.panel_rows());
+                let split = splits
+                    .then(|| split::split(task.instructions, &strip, task.scratch.add(self.block_scratch())))
+                    .flatten();
+                if let Some((copy, excess)) = &split {
+                    strip.right = *copy;
+                    strip.excess = Some(excess);
+                }
                 let block_of =
                     |rows| FloatBlock { values: task.scratch, stride: panels * PANEL, rows, columns: columns.clone() };
                 if let Some(slots) = slots.as_ref().filter(|_| columns.len() == STRIP && self.groups.is_none())
@@ -368,7 +388,7 @@ impl Routine for ScaleColumns<'_> {
 
 impl CpuKernel for CompactProduct {
     fn scratch(&self) -> usize {
-        BLOCK_ROWS * STRIP + self.left_sum_count().max(self.requantizer.scratch()).max(SUMS_SCRATCH)
+        self.block_scratch() + if self.may_split { split::scratch(self.panel_rows()) } else { 0 }
     }
 
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {

@@ -1,8 +1,9 @@
 //! Some rows times a few panels of compact weights, scaled to f32.
 
+use super::split::ExcessSteps;
 use crate::fused::PANEL;
 use crate::kernels::gemm::step::{MOST_VECTORS, step};
-use crate::simd::{CacheLevel, MicroKernel, ProductRoutine, Vector, prefetch};
+use crate::simd::{CacheLevel, MicroKernel, PANEL_HALVES, ProductRoutine, Vector, prefetch};
 
 /// The most panels that are multiplied together.
 pub const STRIP_PANELS: usize = 4;
@@ -22,6 +23,8 @@ pub struct Strip<'a> {
     pub right: *const u8,
     pub panel_bytes: usize,
     pub panels: usize,
+    /// What was taken out of the weights for a kernel that would saturate.
+    pub excess: Option<&'a ExcessSteps<'a>>,
     /// It has a row of `panels * PANEL` floats for each row.
     pub output: *mut f32,
     /// Each row of a panel that a tile reads also fetches a line from here on, this many bytes after the one before.
@@ -84,6 +87,9 @@ impl Scaling for &ColumnScaling {
             }
             for segment in tile.strip.segments {
                 tile.accumulate::<K, ROWS, WIDTH>(&mut sums, *segment, &mut right);
+            }
+            if K::SATURATES {
+                tile.add_excess::<K, ROWS, WIDTH>(&mut sums);
             }
             for vector in 0..WIDTH / lanes {
                 let scale = K::Floats::load(self.scales.as_ptr().add(column + vector * lanes));
@@ -209,6 +215,27 @@ impl Tile<'_> {
     #[inline(always)]
     fn first_weights(&self) -> *const u8 {
         self.strip.right.wrapping_add(self.panel * self.strip.panel_bytes)
+    }
+
+    #[inline(always)]
+    unsafe fn add_excess<K: MicroKernel, const ROWS: usize, const WIDTH: usize>(
+        &self,
+        sums: &mut [[K::Sums; MOST_VECTORS]; ROWS],
+    ) {
+        let Some(excess) = self.strip.excess else { return };
+        for vector in 0..WIDTH / K::Floats::LANES {
+            for step in excess[self.panel * PANEL_HALVES + vector] {
+                // SAFETY: the offset is that of a word in one of the strip's segments.
+                unsafe {
+                    let weights = K::right(step.weights.as_ptr(), 0);
+                    for row in 0..ROWS {
+                        let left =
+                            self.strip.left.wrapping_add(self.strip.rows.get_unchecked(self.top + row) + step.offset);
+                        sums[row][vector] = K::multiply_add(K::left(left), weights, sums[row][vector]);
+                    }
+                }
+            }
+        }
     }
 
     /// Adds the products of one segment or group, which starts `offset` bytes into each row.
