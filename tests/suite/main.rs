@@ -3,6 +3,7 @@
 mod allocations;
 mod answers;
 mod artifacts;
+mod backend_kit;
 mod corners;
 mod cuda;
 mod damage;
@@ -13,11 +14,13 @@ mod file_forms;
 #[cfg(unix)]
 mod forks;
 mod growth;
+mod identities;
 mod integer_kernels;
 mod interrupts;
 mod joined_kernels;
 mod lossy_weights;
 mod meter;
+mod npu_example;
 mod operators;
 #[cfg(unix)]
 mod overwritten_files;
@@ -40,6 +43,7 @@ mod surface;
 mod text_form;
 mod unused_weights;
 mod verification;
+mod whole_layers;
 
 /// Compares text with its file in the top-level `snapshots` folder.
 fn snapshot(name: &str, text: impl ToString) {

@@ -125,7 +125,7 @@ fn a_lossy_backend_is_held_to_its_promise_layer_by_layer() {
 #[test]
 fn the_kit_draws_quantized_ops_and_fails_a_backend_that_truncates() {
     let outcome = depute_conformance::check(&altered(|rewriter, node| shifted(rewriter, node, -0.5), None), "sim");
-    assert_eq!(outcome.quantized.len(), 12, "{outcome}");
+    assert_eq!(outcome.quantized.len(), 19, "{outcome}");
     for op in ["linear", "conv2d", "add", "max_pool2d", "avg_pool2d"] {
         assert!(outcome.failures.iter().any(|failure| failure.contains(&format!("aten.{op}."))), "{op}");
     }

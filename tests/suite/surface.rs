@@ -7,7 +7,7 @@ use quote::{ToTokens, quote};
 use syn::{Attribute, ImplItem, Item, TraitItem, UseTree, Visibility};
 
 /// Each crate, and those of ours that it may use. `docs/architecture.md` says why.
-const CRATES: [(&str, &[&str]); 13] = [
+const CRATES: [(&str, &[&str]); 14] = [
     ("core/ir", &[]),
     ("core/pt2", &["ir"]),
     ("core/lower", &["ir"]),
@@ -17,9 +17,10 @@ const CRATES: [(&str, &[&str]); 13] = [
     ("backends/fusion", &["ir"]),
     ("backends/cpu", &["fusion", "ir", "lower", "runtime"]),
     ("backends/cuda", &["fusion", "ir", "lower", "runtime"]),
-    ("toolchain/depute", &["cpu", "cuda", "ir", "lower", "partitioners", "pt2", "runtime", "sharding"]),
+    ("toolchain/depute", &["cpu", "cuda", "fusion", "ir", "lower", "partitioners", "pt2", "runtime", "sharding"]),
     ("tests/conformance", &["depute"]),
     ("backends/example", &["depute"]),
+    ("backends/npu", &["depute"]),
     ("toolchain/python", &["depute"]),
 ];
 
@@ -193,7 +194,7 @@ fn definition(item: &Item) -> Option<(String, Vec<String>)> {
 fn the_rust_surface_is_as_promised() {
     let folders = CRATES.map(|(folder, _)| folder);
     let mut listing = String::new();
-    let has_no_api = ["backends/fusion", "backends/example", "toolchain/python"];
+    let has_no_api = ["backends/example", "backends/npu", "toolchain/python"];
     for folder in folders.into_iter().filter(|folder| !has_no_api.contains(folder)) {
         let surface = Surface::of(folder);
         for (name, modules) in &surface.exported {

@@ -39,6 +39,11 @@ impl Backend for Toy {
         Ok(())
     }
 
+    /// With this, `--to toy` and the conformance kit keep to the review below.
+    fn own_partitioner(&self, _: &Options) -> Option<Box<dyn Partitioner + '_>> {
+        Some(Box::new(Toy))
+    }
+
     fn compile(&self, region: &Program, _: &Options) -> Result<Compiled, PluginError> {
         let graph = region.graph();
         let mut code = Vec::new();

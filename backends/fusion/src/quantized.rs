@@ -1,13 +1,11 @@
 //! Prepares a quantized region for a target's integer kernels.
 
-use std::sync::Arc;
-
-use depute_ir::ops::{Args, KeepWhole};
+use depute_ir::ops::Args;
 use depute_ir::quantization::{canonicalize, is_dequantize, is_quantize};
-use depute_ir::{Graph, Result, passes, rewrite};
+use depute_ir::{Graph, Result, passes};
 
 use crate::recognize::{require_values, wants_whole};
-use crate::simplify;
+use crate::{fold_constants, simplify};
 
 /// The region with all but its conversions, linears and embeddings decomposed; `None` if nothing in it is quantized.
 pub(crate) fn with_whole_conversions(region: &Graph) -> Result<Option<Graph>> {
@@ -34,10 +32,5 @@ fn with_weights_quantized(graph: Graph) -> Result<Graph> {
     if !graph.nodes().any(quantizes_weight) {
         return Ok(graph);
     }
-    let all_the_way: KeepWhole = Arc::new(|_| false);
-    let expanded = rewrite(&graph, |rewriter, node| match quantizes_weight(node) {
-        true => rewriter.expand_call(node, &all_the_way),
-        false => rewriter.keep(node).map(drop),
-    })?;
-    simplify(&expanded)
+    fold_constants(&graph)
 }

@@ -45,9 +45,14 @@ impl Error {
 }
 
 /// Runs a plugin's code, and reports a panic in it as its error.
+///
+/// A hook that cannot return an error, and calls code in another language, unwinds with that code's boxed error.
 #[doc(hidden)]
 pub fn guarded<T, E: From<String>>(run: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(run)).unwrap_or_else(|panic| {
+        if let Some(error) = panic.downcast_ref::<Box<dyn std::error::Error + Send + Sync>>() {
+            return Err(error.to_string().into());
+        }
         let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(format!("it panicked: {}", message.unwrap_or("no message")).into())
     })

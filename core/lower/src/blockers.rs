@@ -3,23 +3,32 @@
 use std::collections::BTreeMap;
 
 use depute_ir::{Graph, NodeId};
+use hashbrown::HashMap;
 
 use crate::components::Components;
 use crate::partition::Partition;
 use crate::regions::{self, Fate};
 use crate::{Blocker, Reason, RegionView, Report};
 
+/// What one op keeps out of the regions.
+#[derive(Default)]
+struct Blocked {
+    calls: Vec<NodeId>,
+    followers: Vec<NodeId>,
+}
+
 /// The blockers of one graph.
 pub(crate) fn of(graph: &Graph, partition: &Partition) -> Vec<Blocker> {
     let taken = partition.taken();
-    let mut by_op = BTreeMap::<&str, Vec<NodeId>>::new();
+    let mut by_op = BTreeMap::<&str, Blocked>::new();
     for node in graph.nodes().filter(|node| !taken[node.id().index()] && node.bodies().next().is_none()) {
         let is_own_fault =
             matches!(partition.reasons[node.id().index()], None | Some(Reason::Declined(_) | Reason::NotSelected(_)));
         if let Some(op) = node.op().filter(|_| is_own_fault && node.defines().is_empty()) {
-            by_op.entry(op.family()).or_default().push(node.id());
+            by_op.entry(op.family()).or_default().calls.push(node.id());
         }
     }
+    add_their_groups(graph, partition, &mut by_op);
     let components = Components::new(&partition.edges.with_getitems_tied(graph));
     let outcome = |extra: &[NodeId]| {
         let mut fates: Vec<Fate> =
@@ -32,16 +41,30 @@ pub(crate) fn of(graph: &Graph, partition: &Partition) -> Vec<Blocker> {
         )
     };
     let (regions, bytes) = outcome(&[]);
-    let blocker = |(op, nodes): (&str, Vec<NodeId>)| {
-        let after = outcome(&nodes);
+    let blocker = |(op, Blocked { calls, followers }): (&str, Blocked)| {
+        let after = outcome(&[&calls[..], &followers].concat());
         Blocker {
             op: op.to_owned(),
-            nodes: nodes.len(),
+            nodes: calls.len(),
             regions_saved: regions - after.0,
             bytes_saved: (bytes - after.1) as i64,
         }
     };
     by_op.into_iter().map(blocker).collect()
+}
+
+/// The nodes that were left only because a member of their group was would come along with it.
+fn add_their_groups(graph: &Graph, partition: &Partition, by_op: &mut BTreeMap<&str, Blocked>) {
+    let mut followers = HashMap::<&str, Vec<NodeId>>::new();
+    for (node, reason) in graph.nodes().zip(&partition.reasons) {
+        if let Some(Reason::GroupBroken { by, .. }) = reason {
+            followers.entry(by).or_default().push(node.id());
+        }
+    }
+    for blocked in by_op.values_mut() {
+        let of_calls = blocked.calls.iter().filter_map(|id| followers.get(&*graph.node(*id).name));
+        blocked.followers = of_calls.flatten().copied().collect();
+    }
 }
 
 /// Adds up the graphs' blockers by op, and ranks them.

@@ -25,6 +25,10 @@ impl Edges {
         Edges { starts, targets }
     }
 
+    pub fn none(node_count: usize) -> Edges {
+        Edges { starts: vec![0; node_count + 1], targets: Vec::new() }
+    }
+
     pub fn node_count(&self) -> usize {
         self.starts.len() - 1
     }

@@ -9,7 +9,6 @@ use depute_ir::quantization::is_quantize;
 use depute_ir::{Graph, NodeId, NodeView, Rewriter};
 use hashbrown::{HashMap, HashSet};
 
-use crate::components::Edges;
 use crate::partition::Partition;
 use crate::regions::{Assignment, regions_of};
 use crate::ties::{can_lead, with_choose};
@@ -126,6 +125,6 @@ fn make(graph: &Graph, partition: &Partition, sides: &Assignment, copies: &Copie
     let graph = rewriter.finish(graph)?;
     let mut regions = regions_of(&graph, &assignment);
     regions.retain(|region| !region.nodes.is_empty());
-    let partition = Partition { regions, edges: Edges::of(&graph), reasons, judged_whole: HashSet::new() };
+    let partition = Partition::new(&graph, regions, reasons, partition.groups.clone());
     Ok((graph, partition))
 }

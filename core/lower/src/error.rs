@@ -29,7 +29,7 @@ pub enum Error {
     Compile {
         /// Its name.
         backend: String,
-        /// The op that fails on its own, with its source line, or else the region.
+        /// The op or group that fails on its own, with its source line, or else the region.
         region: String,
         /// Its own error.
         cause: PluginError,
@@ -37,4 +37,12 @@ pub enum Error {
     /// A pass gave a malformed program.
     #[error(transparent)]
     Program(#[from] depute_ir::Error),
+    /// The backend's own passes failed, or gave a graph that cannot stand for the one that they got.
+    #[error("the passes of `{backend}` failed: {cause}")]
+    Passes {
+        /// Its name.
+        backend: String,
+        /// What went wrong.
+        cause: PluginError,
+    },
 }

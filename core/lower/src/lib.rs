@@ -2,7 +2,7 @@
 //! compiles.
 //!
 //! ```text
-//! canonicalize -> partition -> form regions -> review -> outline and compile -> export pass -> verify
+//! canonicalize -> backend's passes -> partition -> form regions -> review -> outline and compile -> export pass
 //! ```
 //!
 //! A delegate call and its getitems have no source_fn, module stack or stack trace. They are also never offered to a
@@ -14,10 +14,13 @@ mod components;
 mod copies;
 mod cost;
 mod error;
+mod identities;
 mod late;
 mod limits;
+mod matches;
 mod outline;
 mod partition;
+mod passes;
 mod plugin;
 mod regions;
 mod report;
@@ -26,6 +29,7 @@ mod split;
 mod tags;
 mod ties;
 mod to_backend;
+mod turn;
 mod units;
 mod view;
 
@@ -34,7 +38,7 @@ pub use error::Error;
 use error::Result;
 #[allow(deprecated, reason = "release 1 exported it")]
 pub use outline::isolate;
-pub use plugin::{Backend, Declined, Partitioner, PluginError, Settings};
+pub use plugin::{Backend, Declined, Matcher, Partitioner, PluginError, Settings, Tolerance};
 pub use report::{Blocker, FloatNode, LeftNode, Reason, RegionReport, Report};
 pub use split::{split_module, with_regions_as_pieces};
 pub use tags::Tags;
@@ -44,8 +48,9 @@ pub use view::{GraphView, RegionView};
 // For depute's own crates.
 #[doc(hidden)]
 pub use {
+    claims::Capability,
     outline::{Excerpt, excerpt},
     regions::levels,
     to_backend::draft,
-    units::CompileUnit,
+    units::{CompileUnit, Groups},
 };

@@ -1,9 +1,10 @@
 //! What a plugin implements.
 
+use std::any::Any;
 use std::fmt;
 
 use depute_ir::quantization::QuantizedOp;
-use depute_ir::{Compiled, Graph, NodeView, Options, Program};
+use depute_ir::{Compiled, Graph, NodeId, NodeView, Options, Program};
 
 use crate::{DeviceProfile, GraphView, RegionView, Tags, Work};
 
@@ -27,18 +28,73 @@ impl fmt::Display for Declined {
     }
 }
 
+/// Finds small graphs. `depute::partitioners::Pattern` is one.
+pub trait Matcher: Any + Send + Sync {
+    /// The calls of each match whose result is `node`, the preferred one first.
+    fn matches_at(&self, node: NodeView<'_>) -> Vec<Vec<NodeId>>;
+}
+
+/// How far a right backend's result of one op or layer may be from the reference's, beyond what its dtype allows.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Tolerance {
+    /// For floats, as a share of the element's size plus its tensor's scale.
+    pub relative: f64,
+    /// For quantized integers.
+    pub steps: u32,
+}
+
+impl Tolerance {
+    /// For a device that computes in less precision than its tensors have: about 1e-2 for f16.
+    pub fn with_relative(self, relative: f64) -> Tolerance {
+        Tolerance { relative, ..self }
+    }
+
+    /// For a device that requantizes roughly, as with a short fixed-point multiplier.
+    pub fn with_steps(self, steps: u32) -> Tolerance {
+        Tolerance { steps, ..self }
+    }
+}
+
 /// The ahead-of-time half of a backend. It needs no device.
 pub trait Backend: Send + Sync {
     /// The name under which the runtime finds the other half.
     fn name(&self) -> &str;
 
     /// Whether this call can be compiled. It should read metadata, never weights.
+    ///
+    /// It is not asked about the calls of a match of its [`patterns`](Self::patterns).
     fn supports(&self, node: NodeView<'_>) -> Result<(), Declined>;
 
     /// Whether a quantized op can be compiled as a whole. With `None`, [`supports`](Self::supports) is asked about each
     /// of its nodes, and must accept them all.
     fn supports_quantized(&self, _graph: &Graph, _op: &QuantizedOp) -> Option<Result<(), Declined>> {
         None
+    }
+
+    /// The layers that it compiles as a whole, such as a convolution with its batch norm and activation.
+    ///
+    /// Each match is one group under every partitioner, selector and limit. Of matches that overlap, the one that ends
+    /// latest wins, and then the longest. A match counts only if nothing outside it reads a value from its middle.
+    fn patterns(&self) -> Vec<Box<dyn Matcher>> {
+        Vec::new()
+    }
+
+    /// Whether a match of its [`patterns`](Self::patterns) can be compiled. If not, shorter matches are tried.
+    fn supports_match(&self, _graph: &Graph, _calls: &[NodeId]) -> Result<(), Declined> {
+        Ok(())
+    }
+
+    /// Its own way of choosing nodes, which then holds whichever partitioner asks for them: the backend gets only what
+    /// this one claims, its groups stay whole, and its settings and its review apply.
+    fn own_partitioner(&self, _options: &Options) -> Option<Box<dyn Partitioner + '_>> {
+        None
+    }
+
+    /// Rewrites each graph before it is partitioned. The result must compute the same, and keep earlier delegates.
+    /// It is dropped if the backend then gets nothing of that graph.
+    fn run_passes(&self, _graph: &Graph, _options: &Options) -> Result<Option<Graph>, PluginError> {
+        Ok(None)
     }
 
     /// Compiles a region. Its weights are constants of `region`; its inputs and outputs must keep their order.
@@ -61,6 +117,11 @@ pub trait Backend: Send + Sync {
     fn least_snr_db(&self, _options: &Options) -> Option<f64> {
         None
     }
+
+    /// What `verify` and the conformance kit allow each of its ops and layers, element by element.
+    fn tolerance(&self, _options: &Options) -> Tolerance {
+        Tolerance::default()
+    }
 }
 
 /// How a partitioner's claims become delegates. The default fuses as much as it can.
@@ -77,6 +138,20 @@ pub struct Settings {
     pub connected: bool,
     /// Passed to the backend, and kept with each delegate in the artifact.
     pub options: Options,
+}
+
+impl Settings {
+    /// The stricter of each limit. These options go before `other`'s.
+    pub(crate) fn within(mut self, mut other: Settings) -> Settings {
+        other.options.append(&mut self.options);
+        Settings {
+            min_nodes: self.min_nodes.max(other.min_nodes),
+            max_regions: self.max_regions.into_iter().chain(other.max_regions).min(),
+            max_weight_bytes: self.max_weight_bytes.into_iter().chain(other.max_weight_bytes).min(),
+            connected: self.connected || other.connected,
+            options: other.options,
+        }
+    }
 }
 
 /// Chooses the nodes that go to a backend.

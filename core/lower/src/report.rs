@@ -3,6 +3,8 @@ use std::sync::Arc;
 
 use depute_ir::{Options, Origin, Program};
 
+use crate::Groups;
+
 /// What one call of [`to_backend`](crate::to_backend()) decided.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -15,6 +17,8 @@ pub struct Report {
     pub regions: Vec<RegionReport>,
     /// The paths of the declined ops that were taken apart, so that their parts could be delegated.
     pub expanded: Vec<String>,
+    /// Those of them that did nothing, such as dropouts, and are gone.
+    pub identities: Vec<String>,
     /// After a [dry run](crate::Mode::dry_run), the ops that were left, those whose support would gain most first.
     pub blockers: Vec<Blocker>,
     /// Every call that was offered and stayed where it was.
@@ -25,6 +29,9 @@ pub struct Report {
     pub warnings: Vec<String>,
     /// After a dry run, the partitioner's [notes](crate::Partitioner::notes).
     pub notes: Vec<String>,
+    /// The program as it came, if the backend's passes have changed it.
+    #[doc(hidden)]
+    pub before_passes: Option<Program>,
 }
 
 /// A region that became a delegate. Its amounts are for [typical](depute_ir::Dim::typical) sizes.
@@ -43,6 +50,9 @@ pub struct RegionReport {
     pub weight_bytes: u64,
     /// What the backend was given.
     pub program: Program,
+    /// Which of its calls were claimed together.
+    #[doc(hidden)]
+    pub groups: Groups,
 }
 
 /// What delegating one more op would gain. A gain can be negative.

@@ -4,7 +4,8 @@ use crate::{Declined, Reason};
 
 /// A partitioner's choices for one graph. A refusal outweighs any claim, and takes the node's groups with it.
 ///
-/// A [quantized op](depute_ir::quantization::QuantizedOp) is a group, which is claimed by claiming its float op.
+/// A [quantized op](depute_ir::quantization::QuantizedOp) is a group, which is claimed by claiming its float op. So is a
+/// backend's own [layer](crate::Backend::patterns), by its convolution or matrix product if it has one.
 #[derive(Clone, Debug, Default)]
 pub struct Tags {
     pub(crate) singles: Vec<NodeId>,
@@ -54,7 +55,7 @@ impl Tags {
         self.refusals.push((node, Reason::NotSelected(why.into())));
     }
 
-    /// Like [`exclude`](Self::exclude), but the node still goes along with a quantized op that it is tied to.
+    /// Like [`exclude`](Self::exclude), but the node still goes along with a quantized op or a layer that it is in.
     #[doc(hidden)]
     pub fn pass_over(&mut self, node: NodeId, why: impl Into<String>) {
         self.passed_over.push((node, Reason::NotSelected(why.into())));

@@ -1,33 +1,46 @@
-//! Which nodes of a quantized model belong together.
+//! Which nodes belong together whatever is claimed: those of a quantized op, and those of a backend's own group.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use depute_ir::quantization::{QuantizedOp, Scheme, is_choose, is_dequantize, is_quantize};
+use depute_ir::quantization::{QuantizedOp, Scheme, is_choose, is_dequantize, is_product, is_quantize};
 use depute_ir::{Graph, NodeId, NodeView};
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
+use crate::components::{Components, Edges};
 use crate::late::Roots;
+use crate::tags::Group;
 use crate::view::holds_delegate;
 
-/// A float graph has none.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Ties {
     pub ops: Vec<TiedOp>,
     /// Each comes after those that it follows.
     pub conversions: Vec<LooseConversion>,
 }
 
-/// A quantized op, or what late decomposition has made of one.
+/// A quantized op, what late decomposition has made of one, or a backend's own group.
+#[derive(Clone)]
 pub(crate) struct TiedOp {
-    /// The float op, or its parts. Whoever claims that claims the rest.
+    /// The float op or its parts, or a group's products. Whoever claims one claims the rest.
     pub heads: Vec<NodeId>,
     /// All its calls, the heads too.
     pub nodes: Vec<NodeId>,
-    /// `None` if one of its nodes has been taken apart.
-    pub whole: Option<QuantizedOp>,
+    /// The quantized ops in it of which no node has been taken apart.
+    pub quantized: Vec<QuantizedOp>,
+    pub is_own_group: bool,
+    /// Whether it gets a region to itself.
+    pub alone: bool,
+}
+
+impl TiedOp {
+    fn quantized(heads: Vec<NodeId>, nodes: Vec<NodeId>, whole: Option<QuantizedOp>) -> TiedOp {
+        TiedOp { heads, nodes, quantized: Vec::from_iter(whole), is_own_group: false, alone: false }
+    }
 }
 
 /// A quantize or a dequantize that is no one op's own. It goes where the floats are, so that the integers cross.
+#[derive(Clone)]
 pub(crate) struct LooseConversion {
     /// Its call with its choose op, or their parts.
     pub nodes: Vec<NodeId>,
@@ -56,7 +69,7 @@ impl Ties {
         let mut is_tied = vec![false; graph.node_count()];
         for op in QuantizedOp::all(graph) {
             op.nodes.iter().for_each(|id| is_tied[id.index()] = true);
-            ties.ops.push(TiedOp { heads: vec![op.op], nodes: op.nodes.clone(), whole: Some(op) });
+            ties.ops.push(TiedOp::quantized(vec![op.op], op.nodes.clone(), Some(op)));
         }
         for node in graph.nodes().rev().filter(|node| !is_tied[node.id().index()]) {
             ties.conversions.extend(LooseConversion::of(node));
@@ -87,7 +100,7 @@ impl Ties {
             let heads = Some(parts_of(&op.heads)).filter(|heads| !heads.is_empty()).unwrap_or_else(|| nodes.clone());
             let Some(head) = heads.first() else { continue };
             let whole = still_whole.remove(head).filter(|whole| whole.nodes == nodes);
-            ties.ops.push(TiedOp { heads, nodes, whole });
+            ties.ops.push(TiedOp::quantized(heads, nodes, whole));
         }
         for LooseConversion { nodes, follows, .. } in &self.conversions {
             ties.conversions.push(LooseConversion {
@@ -97,6 +110,43 @@ impl Ties {
             });
         }
         ties.find_neighbours(graph);
+        ties
+    }
+
+    /// These ties and a backend's own `groups`. Ops, conversions and groups that share a node become one.
+    pub fn with_groups(&self, graph: &Graph, groups: &[Group]) -> Ties {
+        let sets = groups.iter().map(|group| &group.nodes[..]);
+        let sets = sets.chain(self.ops.iter().map(|op| &op.nodes[..]));
+        let sets = sets.chain(self.conversions.iter().map(|conversion| &conversion.nodes[..]));
+        let merged = Components::new(&Edges::none(graph.node_count()).with_rings(sets));
+        let members: Vec<&[NodeId]> = merged.iter().collect();
+        let mut own = BTreeMap::<usize, TiedOp>::new();
+        for (group, first) in groups.iter().filter_map(|group| Some((group, *group.nodes.first()?))) {
+            let op = own.entry(merged.of(first)).or_insert_with(|| {
+                let nodes = members[merged.of(first)].to_vec();
+                let heads = nodes.iter().copied().filter(|id| is_product(graph.node(*id))).collect();
+                TiedOp { heads, nodes, quantized: Vec::new(), is_own_group: true, alone: false }
+            });
+            op.alone |= group.alone;
+        }
+        let in_groups: HashSet<NodeId> = own.values().flat_map(|op| &op.nodes).copied().collect();
+        let mut ties = Ties::default();
+        for op in &self.ops {
+            let Some(group) = own.get_mut(&merged.of(op.nodes[0])) else {
+                ties.ops.push(op.clone());
+                continue;
+            };
+            group.heads.extend(&op.heads);
+            group.quantized.extend_from_slice(&op.quantized);
+        }
+        for mut group in own.into_values() {
+            if group.heads.is_empty() {
+                group.heads.clone_from(&group.nodes);
+            }
+            ties.ops.push(group);
+        }
+        let is_loose = |conversion: &&LooseConversion| !conversion.nodes.iter().any(|id| in_groups.contains(id));
+        ties.conversions.extend(self.conversions.iter().filter(is_loose).cloned());
         ties
     }
 

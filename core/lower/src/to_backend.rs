@@ -1,17 +1,19 @@
 use std::sync::Arc;
 
-use depute_ir::quantization::{QuantizedOp, canonicalize};
+use depute_ir::quantization::QuantizedOp;
 use depute_ir::{Builder, Compiled, Delegate, DelegatedOp, Draft, Graph, NodeId, NodeView, Program, Rewriter};
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashSet;
 
 use crate::late::{self, Settled};
 use crate::outline::{Replacer, extract, outline};
-use crate::partition::{Partition, Turn, failure};
+use crate::partition::Partition;
+use crate::passes::{self, Offered};
 use crate::sharing::SharedWeights;
+use crate::turn::Turn;
 use crate::view::Region;
 use crate::{
-    CompileUnit, Error, FloatNode, GraphView, LeftNode, Partitioner, PluginError, Reason, RegionReport, RegionView,
-    Report, Result, blockers, copies,
+    CompileUnit, Error, FloatNode, GraphView, Groups, LeftNode, Partitioner, PluginError, Reason, RegionReport,
+    RegionView, Report, Result, blockers, copies,
 };
 use depute_ir::guarded;
 
@@ -31,7 +33,7 @@ pub struct Lowered {
 pub struct Mode {
     /// Compiles nothing, so it needs no weights, and gives delegates that cannot run. It also ranks the blockers.
     pub dry_run: bool,
-    /// Goes on without an op that its backend claimed but cannot compile, where that would be an error.
+    /// Goes on without an op or a group that its backend claimed but cannot compile, where that would be an error.
     pub skip_uncompilable: bool,
 }
 
@@ -42,7 +44,8 @@ impl Mode {
 
 /// Delegates what `partitioner` claims, in control-flow bodies too, and leaves earlier delegates as they are.
 ///
-/// The partitioner and the backend see quantized ops in their [canonical](canonicalize) form, and each as one group.
+/// The partitioner and the backend see quantized ops in their [canonical](depute_ir::quantization::canonicalize)
+/// form, and each as one group. The backend's own passes, patterns and partitioner apply whatever `partitioner` is.
 ///
 /// If the backend declines a composite op, it is offered that op's parts. The op stays whole unless one is taken.
 pub fn to_backend(program: &Program, partitioner: &dyn Partitioner) -> Result<Lowered> {
@@ -63,7 +66,7 @@ pub fn to_backends(program: &Program, partitioners: &[&dyn Partitioner], mode: M
     Ok((program, reports))
 }
 
-/// [`to_backend`] without its last unit, the export pass. It shows the new nodes as outlining leaves them.
+/// [`to_backend`] without its last step, the export pass. It shows the new nodes as outlining leaves them.
 pub fn draft(program: &Program, partitioner: &dyn Partitioner) -> Result<(Draft, Report)> {
     attempt(program, partitioner, &[], Mode::default())
 }
@@ -74,35 +77,46 @@ fn attempt(
     later: &[&dyn Partitioner],
     mode: Mode,
 ) -> Result<(Draft, Report)> {
-    let backend = partitioner.backend().name().to_owned();
-    let notes = || if mode.dry_run { partitioner.notes(program) } else { Vec::new() };
-    let asked = guarded(|| Ok((partitioner.warnings(program), notes(), partitioner.settings())));
-    let (warnings, notes, settings) = asked.map_err(|cause| failure(partitioner, cause))?;
-    let mut request = Turn { partitioner, later, settings, uncompilable: HashMap::new() };
+    let mut turn = Turn::new(partitioner)?;
+    let later = later.iter().map(|partitioner| Turn::new(*partitioner)).collect::<Result<Vec<_>>>()?;
+    let blank_report = Report {
+        backend: partitioner.backend().name().to_owned(),
+        options: turn.settings.options.clone(),
+        warnings: turn.warnings(program)?,
+        notes: if mode.dry_run { turn.notes(program)? } else { Vec::new() },
+        ..Report::default()
+    };
     loop {
-        let names = program.graph().delegates().into_iter().map(|delegate| delegate.name.clone()).collect();
-        let backend = backend.clone();
-        let warnings = warnings.clone();
-        let options = request.settings.options.clone();
-        let report = Report { backend, warnings, notes: notes.clone(), options, ..Report::default() };
-        let mut lowering = Lowering { request: &request, mode, names, report, planned: 0, culprits: Vec::new() };
+        let mut lowering = Lowering {
+            turn: &turn,
+            later: &later,
+            mode,
+            names: program.graph().delegates().into_iter().map(|delegate| delegate.name.clone()).collect(),
+            report: blank_report.clone(),
+            planned: 0,
+            ran_passes: false,
+            culprits: Vec::new(),
+        };
         let graph = lowering.graph(GraphView { graph: program.graph(), enclosing: &[], path: "" })?;
-        let Lowering { mut report, culprits, .. } = lowering;
+        let Lowering { mut report, culprits, ran_passes, .. } = lowering;
         if culprits.is_empty() {
             blockers::merge(&mut report);
+            report.before_passes = ran_passes.then(|| program.clone());
             return Ok((Draft::new(graph, program), report));
         }
-        request.uncompilable.extend(culprits);
+        turn.uncompilable.extend(culprits);
     }
 }
 
 struct Lowering<'a> {
-    request: &'a Turn<'a>,
+    turn: &'a Turn<'a>,
+    later: &'a [Turn<'a>],
     mode: Mode,
     names: HashSet<String>,
     report: Report,
     /// The regions of the graphs that have been partitioned so far.
     planned: usize,
+    ran_passes: bool,
     /// The paths of the nodes that did not compile, with the backend's words.
     culprits: Vec<(String, String)>,
 }
@@ -112,18 +126,19 @@ struct Outlining<'a, 'l> {
     lowering: &'a mut Lowering<'l>,
     view: GraphView<'a>,
     reasons: Vec<Option<Reason>>,
+    groups: Groups,
     shared: SharedWeights,
 }
 
 impl Lowering<'_> {
     fn graph(&mut self, original: GraphView<'_>) -> Result<Graph> {
-        let allowed = self.request.settings.max_regions.map(|most| most.saturating_sub(self.planned));
-        let canonical = canonicalize(original.graph)?;
-        let offered = GraphView { graph: canonical.as_ref().unwrap_or(original.graph), ..original };
+        let allowed = self.turn.settings.max_regions.map(|most| most.saturating_sub(self.planned));
+        let Offered { graph: prepared, ran_passes } = passes::offered(original.graph, self.turn)?;
+        let offered = GraphView { graph: prepared.as_ref().unwrap_or(original.graph), ..original };
         for (id, reason) in QuantizedOp::left_in_float(offered.graph) {
             self.report.in_float.push(FloatNode { name: offered.path_of(offered.graph.node(id)), reason });
         }
-        let Settled { graph, partition, expanded } = late::settle(offered, self.request, allowed)?;
+        let Settled { graph, partition, expanded, identities } = late::settle(offered, self.turn, self.later, allowed)?;
         let view = GraphView { graph: graph.as_ref().unwrap_or(offered.graph), ..original };
         log::debug!(
             "{}: {} regions in a graph of {} nodes",
@@ -136,13 +151,13 @@ impl Lowering<'_> {
         if self.mode.dry_run {
             self.report.blockers.extend(blockers::of(view.graph, &partition));
         }
-        if canonical.is_some() && partition.regions.is_empty() {
-            // The canonical form is for backends. The reference kernels gain nothing by it.
+        if prepared.is_some() && partition.regions.is_empty() {
+            // That form is for this backend. Later ones and the reference kernels gain nothing by it.
             return self.outline(original, partition.without_regions(view.graph, original.graph));
         }
-        let partitioner = self.request.partitioner;
-        let copied = guarded(|| Ok(copies::of_shared_quantizes(view.graph, &partition, partitioner.backend())));
-        match copied.map_err(|cause| failure(partitioner, cause))?? {
+        self.ran_passes |= ran_passes;
+        self.report.identities.extend(identities);
+        match self.turn.ask(|| Ok(copies::of_shared_quantizes(view.graph, &partition, self.turn.backend())))?? {
             Some((graph, partition)) => self.outline(GraphView { graph: &graph, ..original }, partition),
             None => self.outline(view, partition),
         }
@@ -150,7 +165,8 @@ impl Lowering<'_> {
 
     fn outline(&mut self, view: GraphView<'_>, partition: Partition) -> Result<Graph> {
         let shared = SharedWeights::of(view.graph, &partition.regions);
-        let mut outlining = Outlining { lowering: self, view, reasons: partition.reasons, shared };
+        let mut outlining =
+            Outlining { lowering: self, view, reasons: partition.reasons, groups: partition.groups, shared };
         outline(view.graph, &partition.edges, &partition.regions, &mut outlining)
     }
 
@@ -162,34 +178,42 @@ impl Lowering<'_> {
     }
 
     fn compile(&self, region: &Program) -> Result<Compiled, PluginError> {
-        guarded(|| self.request.partitioner.backend().compile(region, &self.request.settings.options))
+        guarded(|| self.turn.backend().compile(region, &self.turn.settings.options))
     }
 }
 
 impl Outlining<'_, '_> {
-    /// Narrows a failure to the ops that fail on their own. It is an error unless they are to be skipped.
+    /// Narrows a failure to the ops or groups that fail on their own. It is an error unless they are to be skipped.
     fn blame(&mut self, region: &Program, name: &str, cause: PluginError) -> Result<Compiled> {
-        let lowering = &mut *self.lowering;
-        let view = self.view;
-        let mut failing = CompileUnit::all(region.graph()).into_iter().filter_map(|unit| {
-            let cause = lowering.compile(&unit.excerpt(region).ok()?.program).err()?;
-            Some((region.graph().node(unit.op), cause))
-        });
-        let found: Vec<_> =
-            if lowering.mode.skip_uncompilable { failing.collect() } else { failing.next().into_iter().collect() };
-        let backend = lowering.report.backend.clone();
-        if lowering.mode.skip_uncompilable && !found.is_empty() {
-            lowering.culprits.extend(found.into_iter().map(|(node, cause)| (view.path_of(node), cause.to_string())));
-            return Ok(Compiled::default());
+        let graph = region.graph();
+        let first_error = cause.to_string();
+        let skips = self.lowering.mode.skip_uncompilable;
+        let compile = |part: &Program| self.lowering.compile(part).map(drop);
+        let mut culprits = Vec::new();
+        for culprit in CompileUnit::culprits(region, &self.groups, &first_error, &compile) {
+            let is_enough = culprit.explains_region && !skips;
+            culprits.push(culprit);
+            if is_enough {
+                break;
+            }
         }
-        Err(match found.into_iter().next() {
-            Some((node, cause)) => Error::Compile { backend, region: format!("{} in {name}", node.describe()), cause },
-            None => Error::Compile {
-                backend,
-                region: format!("{name}, although each of its ops compiles on its own"),
-                cause,
-            },
-        })
+        if culprits.iter().any(|culprit| culprit.explains_region) {
+            culprits.retain(|culprit| culprit.explains_region);
+        }
+        let region = match culprits.first() {
+            Some(_) if skips => {
+                for culprit in culprits {
+                    self.lowering.culprits.push((self.view.path_of(graph.node(culprit.unit.op)), culprit.message));
+                }
+                return Ok(Compiled::default());
+            }
+            Some(culprit) if culprit.explains_region => format!("{} in {name}", culprit.unit.describe(graph)),
+            Some(culprit) => {
+                format!("{name} (on its own, {} fails otherwise: {})", culprit.unit.describe(graph), culprit.message)
+            }
+            None => format!("{name}, although each of its ops compiles on its own"),
+        };
+        Err(Error::Compile { backend: self.lowering.report.backend.clone(), region, cause })
     }
 }
 
@@ -205,11 +229,8 @@ impl Replacer for Outlining<'_, '_> {
             types(&region.outputs),
         );
         delegate.symbols = program.graph().free_symbols().to_vec();
-        delegate.options = self.lowering.request.settings.options.clone();
-        program.graph().walk(&mut |node| {
-            let op = node.op().map(|op| DelegatedOp::new(node.name.clone(), op.name().into(), node.origin.clone()));
-            delegate.ops.extend(op);
-        });
+        delegate.options = self.lowering.turn.settings.options.clone();
+        delegate.ops = DelegatedOp::all(program.graph());
         delegate.flops = program.graph().nodes().map(NodeView::flops).fold(0, u64::saturating_add);
         if !self.lowering.mode.dry_run {
             delegate.compiled = self.lowering.compile(&program).or_else(|cause| self.blame(&program, &name, cause))?;
@@ -225,6 +246,7 @@ impl Replacer for Outlining<'_, '_> {
             boundary_bytes,
             weight_bytes,
             program,
+            groups: self.groups.clone(),
         });
         Ok(builder.call_delegate(Arc::new(delegate), operands))
     }

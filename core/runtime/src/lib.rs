@@ -33,16 +33,11 @@ pub use exec::inputs::arrange;
 pub use exec::module::{Module, Runtime};
 pub use exec::session::{Outputs, Session};
 pub use exec::workers::Workers;
+pub use plan::slots::{Arena, Lifetime};
 pub use plugin::backend::{BackendError, Context, Executable, Loader, Prepared};
 pub use plugin::device::{Address, Device, DeviceCall, Queue};
 pub use plugin::profile::{Event, Profile};
 
 // For depute's own crates.
 #[doc(hidden)]
-pub use {
-    exec::fork,
-    exec::frame::recycle,
-    exec::session::Owned,
-    exec::session_cell::SessionCell,
-    plan::slots::{Lifetime, Slots},
-};
+pub use {exec::fork, exec::frame::recycle, exec::session::Owned, exec::session_cell::SessionCell, plan::slots::Slots};

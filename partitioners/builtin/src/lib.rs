@@ -21,3 +21,7 @@ pub use cuts::Cuts;
 pub use pattern::{Pattern, PatternPartitioner};
 pub use restricted::Restricted;
 pub use source_fn::{SourceCall, SourceFnPartitioner, source_calls};
+
+// For depute's own crates.
+#[doc(hidden)]
+pub use {cost::cheapest_sides, pattern::Sketch};

@@ -22,7 +22,7 @@ pub struct Restricted<P> {
 enum Exclusion {
     /// The user has asked to leave the node.
     Named(String),
-    /// The user has asked for others. It may still be part of a quantized op that is among them.
+    /// The user has asked for others. It may still be part of a quantized op or a layer that is among them.
     NotChosen(&'static str),
 }
 

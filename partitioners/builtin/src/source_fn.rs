@@ -52,7 +52,7 @@ impl Partitioner for SourceFnPartitioner {
             );
         }
         let warning = |name: &String| {
-            let mut matcher = Matcher::new(name);
+            let mut matcher = SourceMatcher::new(name);
             unmatched("source_fn", name, &origins, &known, |_, origin| {
                 origin.and_then(|origin| matcher.call_of(origin)).is_some()
             })
@@ -78,7 +78,7 @@ pub struct SourceCall {
 /// Every call of `name` among a graph's candidates. [`SourceFnPartitioner`] says what a name can be.
 pub fn source_calls(view: GraphView<'_>, name: &str) -> Vec<SourceCall> {
     let graph = view.graph();
-    let mut matcher = Matcher::new(name);
+    let mut matcher = SourceMatcher::new(name);
     let mut calls = Vec::<SourceCall>::new();
     let mut numbers = HashMap::new();
     let mut owner = vec![None; graph.node_count()];
@@ -114,7 +114,7 @@ enum CallKey<'a> {
     Source(&'a SourceFn),
 }
 
-struct Matcher {
+struct SourceMatcher {
     name: String,
     is_class: bool,
     function: String,
@@ -122,13 +122,13 @@ struct Matcher {
     verdicts: HashMap<Arc<str>, bool>,
 }
 
-impl Matcher {
-    fn new(typed: &str) -> Matcher {
+impl SourceMatcher {
+    fn new(typed: &str) -> SourceMatcher {
         let last = typed.trim().rsplit('.').next().unwrap_or(typed);
         let is_stock = ["torch.nn.modules.", "nn."].iter().any(|prefix| typed.trim().starts_with(prefix));
         let name = if is_stock { format!("torch.nn.{last}") } else { typed.trim().to_owned() };
         let is_class = last.trim_start_matches('_').starts_with(char::is_uppercase);
-        Matcher { is_class, function: function_key(last), name, verdicts: HashMap::new() }
+        SourceMatcher { is_class, function: function_key(last), name, verdicts: HashMap::new() }
     }
 
     fn call_of<'a>(&mut self, origin: &'a Origin) -> Option<CallKey<'a>> {

@@ -1,24 +1,19 @@
 //! What a plugin author calls from tests.
 //!
-//! - [`check`] draws samples from the op table, quantized ops and awkward boundary shapes, and checks that whatever a
-//!   backend claims of them compiles, and gives the reference kernels' results.
+//! - [`check`] runs the [conformance kit](depute::conformance) on a backend. [`Conformance`] has more choices.
 //! - [`assert_partition!`] compares a partition with its insta snapshot.
 //! - [`Simulator`] is an accelerator with memory of its own, for testing partitioners and tools with no hardware.
 
-mod boundaries;
 mod device;
-mod quantized;
-mod samples;
 mod simulator;
 
 use std::collections::BTreeSet;
 use std::fmt;
 
+pub use depute::conformance::{Conformance, Coverage};
 use depute::explain::Explanation;
 use depute::lower::{Mode, to_backends};
-use depute::partitioners::CapabilityPartitioner;
-use depute::quantization::QuantizedOp;
-use depute::{Backends, Partitioner, Program, Tensor, verify};
+use depute::{Backends, Partitioner, Program};
 pub use device::Transfers;
 #[doc(hidden)]
 pub use insta;
@@ -35,6 +30,10 @@ pub struct Outcome {
     pub claimed: usize,
     /// The ops that it was checked on.
     pub ops: BTreeSet<String>,
+    /// The groups of float ops that it was checked on, such as `conv2d + batch_norm + relu`.
+    pub layers: BTreeSet<String>,
+    /// Those of its patterns that it took no sample of.
+    pub untested_patterns: Vec<String>,
     /// The kinds of quantized op that it was checked on, such as `dynamic linear`.
     pub quantized: BTreeSet<&'static str>,
     /// Each failure, with its sample in the text form.
@@ -51,63 +50,35 @@ impl Outcome {
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Outcome { samples, claimed, ops, quantized, failures } = self;
-        writeln!(f, "claimed {} ops in {claimed} of {samples} samples; {} failed", ops.len(), failures.len())?;
-        if !quantized.is_empty() {
-            writeln!(f, "quantized: {}", Vec::from_iter(quantized.iter().copied()).join(", "))?;
-        }
-        failures.iter().take(10).try_for_each(|failure| writeln!(f, "\n{failure}"))
+        let Outcome { samples, claimed, ops, layers, untested_patterns, quantized, failures } = self.clone();
+        let mut coverage = Coverage::default();
+        coverage.samples = samples;
+        coverage.claimed = claimed;
+        coverage.ops = ops;
+        coverage.layers = layers;
+        coverage.untested_patterns = untested_patterns;
+        coverage.quantized = quantized;
+        coverage.failures = failures;
+        coverage.fmt(f)
     }
 }
 
-/// The programs that [`check`] uses. They are the same on every run.
+impl From<Coverage> for Outcome {
+    fn from(coverage: Coverage) -> Outcome {
+        let Coverage { samples, claimed, ops, layers, untested_patterns, quantized, failures, .. } = coverage;
+        Outcome { samples, claimed, ops, layers, untested_patterns, quantized, failures }
+    }
+}
+
+/// The programs that [`check`] offers every backend. They are the same on every run.
 pub fn samples() -> Vec<Program> {
-    named_samples().map(|(_, program)| program).collect()
+    depute::conformance::samples()
 }
 
-/// A quantized one comes with the name of its kind.
-fn named_samples() -> impl Iterator<Item = (Option<&'static str>, Program)> {
-    let floats = boundaries::all().into_iter().chain(samples::all()).map(|program| (None, program));
-    floats.chain(quantized::all().into_iter().map(|(kind, program)| (Some(kind), program)))
-}
-
-/// Checks the backend `name` of `backends`.
+/// Checks the backend `name` of `backends`. The name may be a [target](depute::Target) with options.
 pub fn check(backends: &Backends, name: &str) -> Outcome {
-    let mut outcome = Outcome::default();
-    for (kind, program) in named_samples() {
-        outcome.samples += 1;
-        if let Err(problem) = check_one(&program, kind, backends, name, &mut outcome) {
-            outcome.failures.push(format!("{problem}, in\n{program}"));
-        }
-    }
-    outcome
-}
-
-fn check_one(
-    program: &Program,
-    quantized_kind: Option<&'static str>,
-    backends: &Backends,
-    name: &str,
-    outcome: &mut Outcome,
-) -> Result<(), depute::Error> {
-    let (planned, reports) = to_backends(program, &[&CapabilityPartitioner::new(backends.get(name)?)], Mode::DRY_RUN)?;
-    let delegates = planned.graph().delegates();
-    outcome.claimed += usize::from(!delegates.is_empty());
-    outcome.ops.extend(delegates.iter().flat_map(|delegate| &delegate.ops).map(|op| op.target.to_string()));
-    let mut regions = reports.iter().flat_map(|report| &report.regions);
-    let has_op = regions.any(|region| !QuantizedOp::all(region.program.graph()).is_empty());
-    outcome.quantized.extend(quantized_kind.filter(|_| has_op));
-    let inputs = verify::generated_inputs(program)?;
-    let verdicts = verify::delegates(
-        &planned,
-        &reports,
-        backends,
-        &inputs.iter().map(Tensor::as_ref).collect::<Result<Vec<_>, _>>()?,
-    )?;
-    verdicts
-        .into_iter()
-        .find_map(|verdict| verdict.mismatch)
-        .map_or(Ok(()), |mismatch| Err(depute::Error::Check(mismatch)))
+    let failed = |error: depute::Error| Outcome { failures: vec![error.to_string()], ..Outcome::default() };
+    Conformance::new(name).run(backends).map_or_else(failed, Outcome::from)
 }
 
 /// A line for each call: where `partitioner` puts it, or why it is left. Nothing is compiled.
@@ -138,3 +109,7 @@ struct Tutorial;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/quantized-backends.md")]
 struct QuantizedTutorial;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/backend-kit.md")]
+struct KitTutorial;

@@ -31,7 +31,11 @@ mod auto;
 #[cfg(feature = "cli")]
 pub mod cli;
 #[cfg(feature = "lower")]
+pub mod conformance;
+#[cfg(feature = "lower")]
 pub mod explain;
+#[cfg(feature = "lower")]
+pub mod kit;
 #[cfg(feature = "pt2")]
 mod npz;
 #[cfg(feature = "lower")]

@@ -76,8 +76,11 @@ impl Plan {
     /// Fails, listing the differences, unless `reports` group the same nodes in the same way for the same backends.
     pub fn check(&self, reports: &[Report]) -> Result<()> {
         let made = Plan::of(reports);
-        let planned = self.places();
-        let actual = made.places();
+        let actual = made.places(&|_| true);
+        // An identity that a plan names is no loss.
+        let identities: HashSet<&str> =
+            reports.iter().flat_map(|report| &report.identities).map(String::as_str).collect();
+        let planned = self.places(&|node| actual.contains_key(node) || !identities.contains(node));
         let reasons: HashMap<&str, String> =
             reports.iter().flat_map(|report| &report.left).map(|node| (&*node.name, node.reason.to_string())).collect();
         let mut differences = Vec::new();
@@ -100,16 +103,17 @@ impl Plan {
     }
 
     /// Each node's region, named by its backend, its options and its first node in the alphabet, so that order is free.
-    fn places(&self) -> HashMap<&str, String> {
+    fn places(&self, counts: &dyn Fn(&str) -> bool) -> HashMap<&str, String> {
         let mut places = HashMap::new();
         for (step, region) in self.steps.iter().flat_map(|step| step.regions.iter().map(move |region| (step, region))) {
+            let region: Vec<&str> = region.iter().map(String::as_str).filter(|node| counts(node)).collect();
             let options: String = step.options.iter().map(|(name, value)| format!(":{name}={value}")).collect();
             let place = format!(
                 "the {}{options} region of `{}`",
                 step.backend.to_lowercase(),
-                region.iter().min().map_or("", String::as_str)
+                region.iter().min().unwrap_or(&"")
             );
-            places.extend(region.iter().map(|node| (node.as_str(), place.clone())));
+            places.extend(region.iter().map(|node| (*node, place.clone())));
         }
         places
     }

@@ -1,6 +1,5 @@
 //! The passes that run ahead of time.
 
-mod affine;
 mod compact;
 mod products;
 mod quantized;

@@ -1,12 +1,11 @@
 //! Turns matrix products and convolutions into fused ops with packed weights.
 
-use depute_fusion::{EpilogueLoop, FusedCall, FusedOp, Windows};
+use depute_fusion::{Affine, Channels, EpilogueLoop, FusedCall, FusedOp, Windows, only_readers, per_channel};
 use depute_ir::ops::{Args, Convolution};
 use depute_ir::{
     Builder, DType, Dim, Graph, NodeId, NodeView, Result, Rewriter, Strided, Tensor, TensorType, args, passes, rewrite,
 };
 
-use super::affine::{Affine, Channels, only_readers, per_channel};
 use super::compact::CompactWeights;
 use super::storage::{Freedom, WeightUses, constant_argument, looked_up_table, right_matrix};
 use super::{call_fused, is_finite_constant, is_tuned};
@@ -19,6 +18,9 @@ use crate::{panels, plan};
 
 /// A table with fewer rows, such as one of positions, is little to store and much to lose, so it keeps eight bits.
 const FEWEST_INT4_ROWS: usize = 4096;
+
+/// Sums start from the shift, so a larger one would take the low bits of every term. It is added afterwards instead.
+const LARGEST_SHIFT: f64 = 256.0;
 
 struct ProductSelector {
     readers: Vec<Option<NodeId>>,
@@ -66,7 +68,8 @@ impl ProductSelector {
         let can_scale = weight.is_some_and(|weight| {
             weight.dtype() == DType::F32 && self.weights.freedom(weight) == Freedom::PackAndScale
         });
-        Channels { count, are_last, can_scale, arithmetic: self.options.arithmetic }
+        let is_exact = self.options.arithmetic == Arithmetic::Exact;
+        Channels { count, are_last, can_reshape: true, can_scale, is_exact, largest_shift: LARGEST_SHIFT }
     }
 
     /// The panels of `columns`, which is a view of a weight as [`panels::packed`] takes it.

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use depute_ir::{DType, Error, NodeId, NodeView, Result, Sizes, Strided, Tensor};
-use depute_runtime::{Lifetime, Slots};
+use depute_runtime::{Arena, Lifetime};
 
 use super::join::join;
 use super::red_zones::RED_ZONE;
@@ -253,19 +253,13 @@ impl<'a> CpuPlanner<'a> {
         }
         let temporaries: Vec<usize> = (0..self.buffers.len()).filter(|buffer| of_buffer[*buffer].is_some()).collect();
         let lifetimes: Vec<Lifetime> = of_buffer.into_iter().flatten().collect();
-        let slots = Slots::plan(&lifetimes);
-        let mut starts = Vec::new();
-        let mut end = 0;
-        for bytes in &slots.bytes {
-            starts.push(end);
-            end += bytes.next_multiple_of(LINE);
-        }
-        for (buffer, slot) in temporaries.into_iter().zip(slots.of_value) {
+        let arena = Arena::plan(&lifetimes, LINE);
+        for (value, buffer) in temporaries.into_iter().enumerate() {
             // Threads split a value evenly. With every value centred in its slot, each thread keeps writing to lines
             // that it wrote last, which matters where cores do not share a cache.
-            let margin = (slots.bytes[slot] - self.buffers[buffer].bytes) / 2 / LINE * LINE;
-            self.buffers[buffer].home = Home::Scratch(starts[slot] + margin);
+            let margin = (arena.rooms[value] - self.buffers[buffer].bytes) / 2 / LINE * LINE;
+            self.buffers[buffer].home = Home::Scratch(arena.offsets[value] + margin);
         }
-        end
+        arena.bytes
     }
 }

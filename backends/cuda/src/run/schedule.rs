@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use depute_fusion::FusedOp;
 use depute_ir::{Dim, NodeId, NodeKind, NodeView, Sizes, TensorMut, TensorRef};
-use depute_runtime::{Address, BackendError, Context, DeviceCall, Lifetime, Prepared, Slots};
+use depute_runtime::{Address, Arena, BackendError, Context, DeviceCall, Lifetime, Prepared};
 
 use super::gpu::DeviceMemory;
 use super::loaded::CudaProgram;
@@ -170,19 +170,15 @@ impl CudaSchedule {
                 }
             });
         }
-        let slots = Slots::plan(&temporaries.iter().map(|(_, lifetime)| *lifetime).collect::<Vec<_>>());
+        let lifetimes: Vec<Lifetime> = temporaries.iter().map(|(_, lifetime)| *lifetime).collect();
+        let arena = Arena::plan(&lifetimes, ALIGNMENT);
         // cuBLASLt's workspace comes first.
-        let mut starts = vec![if steps.iter().any(|step| matches!(step.work, LaunchKind::Product(_))) {
-            WORKSPACE_BYTES
-        } else {
-            0
-        }];
-        slots.bytes.iter().for_each(|bytes| starts.push(starts[starts.len() - 1] + bytes.next_multiple_of(ALIGNMENT)));
-        temporaries
-            .iter()
-            .zip(slots.of_value)
-            .for_each(|((id, _), slot)| homes[id.index()] = DeviceHome::Scratch(starts[slot]));
-        let scratch_bytes = starts[starts.len() - 1];
+        let has_products = steps.iter().any(|step| matches!(step.work, LaunchKind::Product(_)));
+        let workspace_bytes = if has_products { WORKSPACE_BYTES } else { 0 };
+        for ((id, _), offset) in temporaries.iter().zip(arena.offsets) {
+            homes[id.index()] = DeviceHome::Scratch(workspace_bytes + offset);
+        }
+        let scratch_bytes = workspace_bytes + arena.bytes;
         Ok(CudaSchedule {
             steps,
             homes,

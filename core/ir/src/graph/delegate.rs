@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use crate::error::unsupported;
-use crate::{Origin, Storage, Symbol, TensorType};
+use crate::{Graph, Origin, Storage, Symbol, TensorType};
 
 /// Settings for a backend's compiler, by name.
 pub type Options = std::collections::BTreeMap<String, String>;
@@ -65,6 +65,16 @@ impl DelegatedOp {
     /// What is kept of one call.
     pub fn new(name: Arc<str>, target: Arc<str>, origin: Option<Arc<Origin>>) -> DelegatedOp {
         DelegatedOp { name, target, origin }
+    }
+
+    /// What is kept of a region's calls, those in control-flow bodies included.
+    #[doc(hidden)]
+    pub fn all(region: &Graph) -> Vec<DelegatedOp> {
+        let mut ops = Vec::new();
+        region.walk(&mut |node| {
+            ops.extend(node.op().map(|op| DelegatedOp::new(node.name.clone(), op.name().into(), node.origin.clone())));
+        });
+        ops
     }
 }
 

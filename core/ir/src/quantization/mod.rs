@@ -34,9 +34,9 @@ mod op;
 mod scheme;
 
 pub use canonical::canonicalize;
-#[doc(hidden)]
-pub use op::is_product;
 pub use op::{Activation, Operand, QuantizedOp};
+#[doc(hidden)]
+pub use op::{activation, is_product};
 pub use scheme::{Choice, Granularity, Parameters, Scheme, is_choose, is_dequantize, is_quantize};
 
 use crate::{Graph, Op};

@@ -64,7 +64,7 @@ pub struct Operand {
     pub scheme: Option<Scheme>,
 }
 
-/// A function of each element of a [`QuantizedOp`]'s result.
+/// A function of each element of a layer's result.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Activation {
@@ -114,7 +114,8 @@ fn operand(node: NodeView<'_>) -> Operand {
     }
 }
 
-fn activation(node: NodeView<'_>) -> Option<Activation> {
+/// The activation that this call is, if it is one.
+pub fn activation(node: NodeView<'_>) -> Option<Activation> {
     let args = node.args().filter(|_| node.operands().len() == 1)?;
     let bound = |name, default| if args.has(name) { args.float(name).ok() } else { Some(default) };
     let clamp = match args.op().family() {

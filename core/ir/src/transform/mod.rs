@@ -2,6 +2,7 @@
 
 pub(crate) mod autocast;
 pub(crate) mod functionalize;
+mod identities;
 pub(crate) mod nested_updates;
 pub mod passes;
 pub(crate) mod rewrite;

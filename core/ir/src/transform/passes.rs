@@ -1,9 +1,12 @@
-//! Passes that are useful to any backend or tool. Each recurses into control-flow bodies.
+//! Passes that are useful to any backend or tool. Unless it says otherwise, each recurses into control-flow bodies.
 
 use std::sync::Arc;
 
 use crate::ops::{Args, KeepWhole};
 use crate::quantization::outlasts_decomposition;
+#[doc(hidden)]
+pub use crate::transform::identities::identity_operand;
+pub use crate::transform::identities::remove_identities;
 #[doc(hidden)]
 pub use crate::transform::nested_updates::merge_nested_updates;
 use crate::{Arg, Graph, Node, NodeId, NodeKind, Op, Program, Result, rewrite};

@@ -1,27 +1,31 @@
 //! Decides which of a partitioner's claims stand.
 
-mod quantized;
+mod own;
+mod tied;
 
 use std::sync::Arc;
 
-use depute_ir::{Graph, NodeId, guarded};
+use depute_ir::{Graph, NodeId};
 use hashbrown::{HashMap, HashSet};
 
 use crate::components::{Components, Edges};
-use crate::partition::failure;
 use crate::regions::Fate;
 use crate::tags::Group;
 use crate::ties::Ties;
+use crate::turn::Turn;
 use crate::view::holds_delegate;
 use crate::{Backend, Error, GraphView, Partitioner, Reason, Result, Tags};
+pub use own::Capability;
+use own::{OwnWay, Verdicts};
 
 /// The claims that still stand.
 pub(crate) struct Claims<'a> {
     graph: &'a Graph,
     pub tags: Tags,
     pub reasons: Vec<Option<Reason>>,
-    /// The nodes of the quantized ops that the backend has accepted or declined as a whole.
-    pub judged_whole: HashSet<NodeId>,
+    pub verdicts: Verdicts,
+    /// The groups that the backend compiles only as a whole.
+    pub own_groups: Vec<Vec<NodeId>>,
     /// The nodes whose reason is only that they were not chosen for their own sake.
     passed_over: HashSet<NodeId>,
 }
@@ -47,48 +51,57 @@ fn check_tags(graph: &Graph, tags: &mut Tags, backend: &str) -> Result<()> {
     Ok(())
 }
 
+fn tags_of(view: GraphView<'_>, partitioner: &dyn Partitioner, turn: &Turn<'_>) -> Result<Tags> {
+    let mut tags = Tags::default();
+    turn.ask(|| partitioner.partition(view, &mut tags))?;
+    check_tags(view.graph, &mut tags, turn.backend().name())?;
+    Ok(tags)
+}
+
 impl<'a> Claims<'a> {
-    pub fn of(
-        view: GraphView<'a>,
-        ties: &Ties,
-        partitioner: &dyn Partitioner,
-        uncompilable: &HashMap<String, String>,
-    ) -> Result<Self> {
-        let graph = view.graph;
-        let backend = partitioner.backend();
-        let mut tags = Tags::default();
-        guarded(|| partitioner.partition(view, &mut tags)).map_err(|cause| failure(partitioner, cause))?;
-        check_tags(graph, &mut tags, backend.name())?;
-        let mut claims = Claims {
-            graph,
-            tags,
-            reasons: vec![None; graph.node_count()],
-            judged_whole: HashSet::new(),
-            passed_over: HashSet::new(),
-        };
-        for (node, reason) in std::mem::take(&mut claims.tags.refusals) {
-            claims.reasons[node.index()].get_or_insert(reason);
+    pub fn of(view: GraphView<'a>, ties: &Ties, turn: &Turn<'_>) -> Result<Self> {
+        let mut tags = tags_of(view, turn.partitioner, turn)?;
+        if !turn.uncompilable.is_empty() {
+            let failures = view.candidates().filter_map(|node| {
+                let why = turn.uncompilable.get(&view.path_of(node))?;
+                Some((node.id(), Reason::Uncompilable(why.clone())))
+            });
+            tags.refusals.splice(..0, failures);
         }
-        for node in view.candidates().filter(|_| !uncompilable.is_empty()) {
-            let failure = uncompilable.get(&view.path_of(node)).map(|why| Reason::Uncompilable(why.clone()));
-            claims.reasons[node.id().index()] = failure.or(claims.reasons[node.id().index()].take());
+        let OwnWay { ties, verdicts } = OwnWay::of(view, ties, turn)?;
+        let mut claims = Claims::new(view.graph, tags, verdicts);
+        claims.weigh(&ties, turn)?;
+        claims.own_groups = ties.ops.iter().filter(|op| op.is_own_group).map(|op| op.nodes.clone()).collect();
+        Ok(claims)
+    }
+
+    /// A node's first refusal is its reason.
+    fn new(graph: &'a Graph, mut tags: Tags, verdicts: Verdicts) -> Self {
+        let mut reasons = vec![None; graph.node_count()];
+        for (node, reason) in std::mem::take(&mut tags.refusals) {
+            reasons[node.index()].get_or_insert(reason);
         }
-        for (node, reason) in std::mem::take(&mut claims.tags.passed_over) {
-            if claims.reasons[node.index()].is_none() {
-                claims.reasons[node.index()] = Some(reason);
-                claims.passed_over.insert(node);
+        let mut passed_over = HashSet::new();
+        for (node, reason) in std::mem::take(&mut tags.passed_over) {
+            if reasons[node.index()].is_none() {
+                reasons[node.index()] = Some(reason);
+                passed_over.insert(node);
             }
         }
-        let asked = guarded(|| {
-            claims.collapse_ops(ties, backend);
-            claims.ask_about_claimed(backend);
-            claims.drop_broken_groups();
-            claims.restore_ops(ties);
-            claims.place_conversions(ties, backend);
+        Claims { graph, tags, reasons, verdicts, own_groups: Vec::new(), passed_over }
+    }
+
+    /// Drops the claims that the backend declines, and makes the rest keep to the ties.
+    fn weigh(&mut self, ties: &Ties, turn: &Turn<'_>) -> Result<()> {
+        let backend = turn.backend();
+        turn.ask(|| {
+            self.collapse_ops(ties, backend);
+            self.ask_about_claimed(backend);
+            self.drop_broken_groups();
+            self.restore_ops(ties);
+            self.place_conversions(ties, backend);
             Ok(())
-        });
-        asked.map_err(|cause| failure(partitioner, cause))?;
-        Ok(claims)
+        })
     }
 
     fn ask_about_claimed(&mut self, backend: &dyn Backend) {
@@ -104,15 +117,18 @@ impl<'a> Claims<'a> {
         let reason = &mut self.reasons[id.index()];
         if reason.is_none() {
             *reason = match node.defines() {
-                [] if self.judged_whole.contains(&id) => None,
-                [] => backend.supports(node).err().map(|why| Reason::Declined(why.to_string())),
+                [] if self.verdicts.refused.contains_key(&id) => self.verdicts.refused.get(&id).cloned(),
+                [] if self.verdicts.judged_whole.contains(&id) => None,
+                [] => backend.supports(node).err().map(|why| {
+                    Reason::Declined(self.verdicts.of_declined_matches.get(&id).unwrap_or(&why).to_string())
+                }),
                 _ => Some(Reason::SizeDependsOnData),
             };
         }
     }
 
     /// For each node, whether it is claimed.
-    fn claimed(&self) -> Vec<bool> {
+    pub fn claimed(&self) -> Vec<bool> {
         let mut claimed = vec![false; self.graph.node_count()];
         self.tags.claimed().for_each(|id| claimed[id.index()] = true);
         claimed

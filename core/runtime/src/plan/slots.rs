@@ -52,9 +52,45 @@ impl Slots {
     }
 }
 
+/// One block of memory, in which values that are never live together share places.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Arena {
+    /// Where each value starts.
+    pub offsets: Vec<usize>,
+    /// The room that each value has from there, which is at least its size.
+    pub rooms: Vec<usize>,
+    /// The size of the whole.
+    pub bytes: usize,
+}
+
+impl Arena {
+    /// Places each value at a multiple of `alignment`, in n log n time. An output of a step never shares memory with
+    /// one of that step's inputs.
+    pub fn plan(values: &[Lifetime], alignment: usize) -> Arena {
+        let slots = Slots::plan(values);
+        let mut starts = Vec::new();
+        let mut bytes = 0usize;
+        for size in &slots.bytes {
+            starts.push(bytes);
+            bytes = bytes.saturating_add(size.next_multiple_of(alignment.max(1)));
+        }
+        let offsets = slots.of_value.iter().map(|slot| starts[*slot]).collect();
+        let rooms = slots.of_value.iter().map(|slot| slots.bytes[*slot]).collect();
+        Arena { offsets, rooms, bytes }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_arena_is_aligned_and_reuses_what_is_dead() {
+        let chain = [100, 30, 70].into_iter().zip(0..).map(|(bytes, first)| Lifetime { bytes, first, last: first + 1 });
+        let arena = Arena::plan(&chain.collect::<Vec<_>>(), 64);
+        assert_eq!((arena.offsets, arena.bytes), (vec![0, 128, 0], 192));
+    }
 
     #[test]
     fn a_chain_needs_two_slots_and_live_values_never_share() {

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use depute_ir::{NodeView, Origin};
+use depute_ir::{DelegatedOp, NodeView, Origin};
 
 /// The timings of a session that is being profiled.
 pub struct Profile {
@@ -35,6 +35,14 @@ impl Profile {
     /// Records that a delegate has worked on `node` from `start` until now.
     pub fn record(&mut self, node: NodeView<'_>, start: Instant) {
         self.push(node, start, true);
+    }
+
+    /// Records a time that a device has measured for one of the [delegate's ops](depute_ir::Delegate::ops). It then
+    /// counts for that op's module and source line.
+    pub fn record_op(&mut self, op: &DelegatedOp, start: Instant, duration: Duration) {
+        let start = start.saturating_duration_since(self.began);
+        let origin = op.origin.clone();
+        self.events.push(Event { name: op.target.to_string(), backend: None, is_inner: true, origin, start, duration });
     }
 
     pub(crate) fn record_step(&mut self, node: NodeView<'_>, start: Instant) {

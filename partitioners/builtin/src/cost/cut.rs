@@ -5,7 +5,7 @@ use petgraph::algo::dinics;
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, EdgeRef};
 
-use super::problem::PlacementProblem;
+use super::problem::{Flow, PlacementProblem};
 
 /// The search stops when its cuts have seen this many nodes in all. That keeps lowering quick and repeatable.
 const PATIENCE: usize = 60_000;
@@ -52,6 +52,14 @@ fn cut(problem: &PlacementProblem, allowed: &[bool], rent: f64) -> Vec<bool> {
         sides.get_mut(node.index()).into_iter().for_each(|side| *side = true);
     }
     sides
+}
+
+/// The cheapest way to put each node on side `false` or `true`. `costs` has a node's cost on each, of which at most one
+/// is infinite. Each of `sets` costs its price once if its nodes are not all on one side.
+pub fn cheapest_sides(costs: &[[f64; 2]], sets: Vec<(Vec<usize>, f64)>) -> Vec<bool> {
+    let [host, device] = [0, 1].map(|side| costs.iter().map(|cost| cost[side]).collect());
+    let flows = sets.into_iter().map(|(ends, seconds)| Flow { ends, seconds }).collect();
+    cut(&PlacementProblem { host, device, flows, held: Vec::new(), budget: f64::INFINITY }, &[], 0.0)
 }
 
 struct CutSearch<'a> {

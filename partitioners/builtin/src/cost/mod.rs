@@ -10,6 +10,7 @@ use depute_ir::quantization::{QuantizedOp, canonicalize};
 use depute_ir::{Graph, NodeView, Program};
 use depute_lower::{Backend, DeviceProfile, GraphView, Partitioner, PluginError, Tags, Work};
 
+pub use cut::cheapest_sides;
 use problem::PlacementProblem;
 pub use problem::Prediction;
 
@@ -54,19 +55,6 @@ impl Priced {
             }
         }
         seconds
-    }
-
-    /// For each node, whether the backend can run it. It can run all the nodes of a quantized op, or none.
-    pub(crate) fn supported(&self, graph: &Graph) -> Vec<bool> {
-        let is_supported = |node: NodeView<'_>| node.op().is_some() && self.backend.supports(node).is_ok();
-        let mut supported: Vec<bool> = graph.nodes().map(is_supported).collect();
-        for quantized in QuantizedOp::all(graph) {
-            let verdict = self.backend.supports_quantized(graph, &quantized).map(|verdict| verdict.is_ok());
-            let is_whole = verdict.unwrap_or_else(|| quantized.nodes.iter().all(|id| supported[id.index()]));
-            quantized.nodes.iter().for_each(|id| supported[id.index()] = is_whole);
-            quantized.shared_nodes.iter().for_each(|id| supported[id.index()] |= verdict == Some(true));
-        }
-        supported
     }
 }
 

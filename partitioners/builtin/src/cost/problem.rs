@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use depute_ir::quantization::QuantizedOp;
 use depute_ir::{Graph, NodeId, NodeKind, NodeView};
+use depute_lower::Capability;
 
 use super::Priced;
 
@@ -58,9 +58,11 @@ impl PlacementProblem {
         let mut on_host = host.seconds_by_node(graph);
         let mut on_device = device.seconds_by_node(graph);
         let mut ends: Vec<Vec<usize>> = graph.nodes().map(|node| vec![node.producer().id().index()]).collect();
-        let device_supports = device.supported(graph);
+        // A backend that fails here fails again when the claims are weighed, and that is reported.
+        let capability = Capability::of(graph, &*device.backend).ok();
         for node in graph.nodes() {
-            if !device_supports[node.id().index()] || !node.defines().is_empty() || node.bodies().next().is_some() {
+            let is_supported = capability.as_ref().is_some_and(|capability| capability.takes[node.id().index()]);
+            if !is_supported || node.bodies().next().is_some() {
                 on_device[node.id().index()] = f64::INFINITY;
             } else if node.op().is_some_and(|op| op.is_opaque()) && host.backend.supports(node).is_err() {
                 on_host[node.id().index()] = NO_KERNEL;
@@ -97,9 +99,9 @@ impl PlacementProblem {
             }
             flows.extend((ends.len() > 1).then(|| Flow { ends, seconds: device.profile.transfer_seconds(bytes) }));
         }
-        // No transfer is worth taking a quantized op apart.
-        for quantized in QuantizedOp::all(graph) {
-            flows.push(Flow { ends: quantized.nodes.iter().map(|id| id.index()).collect(), seconds: f64::INFINITY });
+        // No transfer is worth taking a quantized op or a layer apart.
+        for group in capability.iter().flat_map(|capability| &capability.groups) {
+            flows.push(Flow { ends: group.iter().map(|id| id.index()).collect(), seconds: f64::INFINITY });
         }
         on_host.push(0.0);
         on_device.push(f64::INFINITY);

@@ -2,6 +2,7 @@
 
 mod backends;
 mod bench;
+mod conformance;
 mod decompose;
 mod explain;
 mod lower;
@@ -58,6 +59,8 @@ enum Command {
     Shard(shard::Shard),
     /// Say which backends are built in and usable here, and why not
     Backends(backends::List),
+    /// Check a backend on the conformance kit's samples
+    Conformance(conformance::CheckBackend),
 }
 
 #[derive(clap::Args)]
@@ -120,7 +123,7 @@ impl Command {
             Command::Decompose(command) => vec![&command.output],
             Command::Split(command) => vec![&command.output],
             Command::Backends(command) => command.measure.iter().collect(),
-            Command::Show(_) | Command::Verify(_) | Command::Shard(_) => Vec::new(),
+            Command::Show(_) | Command::Verify(_) | Command::Shard(_) | Command::Conformance(_) => Vec::new(),
         }
     }
 
@@ -143,6 +146,7 @@ impl Command {
             Command::Split(command) => command.run(backends, out)?,
             Command::Shard(command) => command.run(out)?,
             Command::Backends(command) => command.run(backends, out)?,
+            Command::Conformance(command) => command.run(backends, out)?,
         }
         Ok(out.flush()?)
     }

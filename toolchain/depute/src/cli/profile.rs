@@ -18,6 +18,7 @@ pub(super) struct ProfileSummary {
     delegates: Vec<ProfileRow>,
     modules: Vec<ProfileRow>,
     ops: Vec<ProfileRow>,
+    sources: Vec<ProfileRow>,
 }
 
 #[derive(serde::Serialize)]
@@ -44,6 +45,10 @@ fn module(event: &Event) -> String {
         .to_owned()
 }
 
+fn source(event: &Event) -> String {
+    event.origin.as_ref().and_then(|origin| origin.source_line()).unwrap_or_else(|| "(unknown)".to_owned())
+}
+
 impl ProfileSummary {
     pub fn of(events: &[Event]) -> ProfileSummary {
         let steps = events.iter().filter(|event| !event.is_inner);
@@ -54,11 +59,13 @@ impl ProfileSummary {
             }),
             modules: totals(work(), module),
             ops: totals(work(), |event| event.name.clone()),
+            sources: totals(work(), source),
         }
     }
 
     pub fn print(&self, out: &mut dyn Write) -> std::io::Result<()> {
-        for (heading, rows) in [("delegate", &self.delegates), ("module", &self.modules), ("op", &self.ops)] {
+        let tables = [&self.delegates, &self.modules, &self.ops, &self.sources];
+        for (heading, rows) in ["delegate", "module", "op", "source line"].into_iter().zip(tables) {
             writeln!(out, "by {heading}, in one call:")?;
             rows.iter().take(MOST_ROWS).try_for_each(|row| writeln!(out, "{:10.3} ms  {}", row.ms, row.name))?;
             if let Some(rest) = rows.get(MOST_ROWS..).filter(|rest| !rest.is_empty()) {
@@ -73,7 +80,7 @@ impl ProfileSummary {
 pub(super) fn write_trace(path: &Path, events: &[Event]) -> Result<()> {
     let entry = |event: &Event| {
         let [start, duration] = [event.start, event.duration].map(|time| time.as_secs_f64() * 1e6);
-        let args = json!({"module": module(event)});
+        let args = json!({"module": module(event), "source": source(event)});
         json!({"name": event.name, "ph": "X", "pid": 0, "tid": 0, "ts": start, "dur": duration, "args": args})
     };
     PendingFile::write(path, |sink| {

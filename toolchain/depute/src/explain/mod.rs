@@ -1,5 +1,6 @@
 //! Where each node went and why, as data. It prints as text, serializes as JSON and renders as a page.
 
+mod drawing;
 mod text;
 
 use std::collections::HashMap;
@@ -9,6 +10,15 @@ use depute_lower::{Reason, Report};
 use serde::Serialize;
 
 use crate::{Error, Result};
+use drawing::Drawing;
+
+const SCRIPT: &str = concat!(
+    include_str!("page/tree.js"),
+    include_str!("page/layout.js"),
+    include_str!("page/draw.js"),
+    include_str!("page/panel.js"),
+    include_str!("page/main.js"),
+);
 
 /// A lowered program with the reports of the calls that made it.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -24,6 +34,10 @@ pub struct Explanation {
     pub warnings: Vec<String>,
     /// The partitioners' notes, such as predicted times. Only a dry run gives these.
     pub notes: Vec<String>,
+    /// The calls that did nothing, such as dropouts, and were removed rather than make a delegate or a boundary.
+    pub identities: Vec<String>,
+    #[serde(skip)]
+    drawing: Drawing,
 }
 
 /// A delegate.
@@ -82,7 +96,7 @@ type Reasons<'a> = HashMap<&'a str, Vec<ExplainedReason>>;
 impl Explanation {
     /// Explains `program`, which the calls with these `reports` gave.
     pub fn new(program: &Program, reports: &[Report]) -> Explanation {
-        let mut explanation = Explanation::default();
+        let mut explanation = Explanation { drawing: Drawing::of(program, reports), ..Explanation::default() };
         let mut reasons = Reasons::new();
         for report in reports {
             for node in &report.left {
@@ -103,6 +117,7 @@ impl Explanation {
             }));
             explanation.warnings.extend_from_slice(&report.warnings);
             explanation.notes.extend_from_slice(&report.notes);
+            explanation.identities.extend_from_slice(&report.identities);
         }
         explanation.add(program.graph(), "", &mut reasons);
         // Only the first call saw the whole model.
@@ -157,7 +172,7 @@ impl Explanation {
         if left.is_empty() {
             return Ok(());
         }
-        let lines = text::left_lines(&left).into_iter().chain(text::blocker_lines(self));
+        let lines = text::left_lines(&left).into_iter().chain(text::blocker_lines(self, &left));
         Err(Error::Check(listing(
             &format!("{} of {} nodes are not delegated", left.len(), self.nodes.len()),
             lines.collect(),
@@ -167,8 +182,10 @@ impl Explanation {
     /// One self-contained page. Whatever came from the model is only ever shown as text.
     pub fn to_html(&self, title: &str) -> String {
         // With no `<` in it, the data cannot end its script element.
-        let data = serde_json::json!({"title": title, "report": self}).to_string().replace('<', "\\u003c");
-        include_str!("page.html").replacen("/*DATA*/", &data, 1)
+        let data = serde_json::json!({"title": title, "report": self, "drawing": self.drawing});
+        let data = data.to_string().replace('<', "\\u003c");
+        let page = include_str!("page/page.html").replacen("/*STYLE*/", include_str!("page/style.css"), 1);
+        page.replacen("/*SCRIPT*/", SCRIPT, 1).replacen("/*DATA*/", &data, 1)
     }
 }
 

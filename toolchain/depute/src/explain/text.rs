@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
 use indicatif::DecimalBytes;
@@ -29,8 +29,9 @@ impl fmt::Display for Explanation {
         for (heading, lines) in [
             ("left", left_lines(&left)),
             ("passed over", passed_over(self)),
+            ("removed", removed(self)),
             ("in float", in_float(self)),
-            ("blockers", blocker_lines(self)),
+            ("blockers", blocker_lines(self, &Vec::from_iter(&self.nodes))),
             ("notes", self.notes.clone()),
         ] {
             if !lines.is_empty() {
@@ -103,15 +104,17 @@ fn place_of(node: &ExplainedNode) -> &str {
     node.module.as_deref().filter(|path| !path.is_empty()).unwrap_or(&node.name)
 }
 
-/// Only the ops that no backend got.
-pub(super) fn blocker_lines(explanation: &Explanation) -> Vec<String> {
-    let is_left = |op: &str| {
-        explanation
-            .nodes
-            .iter()
-            .any(|node| node.delegate.is_none() && node.op.strip_prefix(op).is_some_and(|rest| rest.starts_with('.')))
-    };
-    let blockers = explanation.blockers.iter().filter(|blocker| is_left(&blocker.op)).take(MOST_BLOCKERS);
+fn removed(explanation: &Explanation) -> Vec<String> {
+    let names: Vec<&str> = explanation.identities.iter().map(String::as_str).collect();
+    Vec::from_iter((!names.is_empty()).then(|| format!("{} x identity: {}", names.len(), abridged(names, 3))))
+}
+
+/// For each backend, its greatest blockers among the ops of `nodes`, whether or not a later backend got them.
+pub(super) fn blocker_lines(explanation: &Explanation, nodes: &[&ExplainedNode]) -> Vec<String> {
+    let ops: HashSet<&str> = nodes.iter().filter_map(|node| Some(node.op.rsplit_once('.')?.0)).collect();
+    let by_backend = explanation.blockers.chunk_by(|a, b| a.backend == b.backend);
+    let blockers =
+        by_backend.flat_map(|all| all.iter().filter(|blocker| ops.contains(&*blocker.op)).take(MOST_BLOCKERS));
     let lines = blockers.map(|blocker| {
         let before = blocker.delegates_before;
         let after = blocker.delegates_after;

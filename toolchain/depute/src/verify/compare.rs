@@ -41,7 +41,7 @@ pub(super) fn epsilon(dtype: DType) -> f64 {
 /// That is relative to the element plus the tensor's scale. The scale is its median size or, if that is less, a
 /// sixteenth of its largest, up to 1.
 pub fn difference(actual: TensorRef<'_>, expected: TensorRef<'_>) -> Option<String> {
-    difference_at_scale(actual, expected, 0.0)
+    difference_at_scale(actual, expected, 0.0, 0.0)
 }
 
 /// The [`difference`] of each result of one call, allowing for cancellation.
@@ -54,11 +54,22 @@ pub fn differences(
     inputs: &[TensorRef<'_>],
     actual: &[TensorRef<'_>],
     expected: &[TensorRef<'_>],
+    reference: impl FnMut(&[Tensor]) -> Option<Vec<Tensor>>,
+) -> Vec<Option<String>> {
+    differences_beyond(0.0, inputs, actual, expected, reference)
+}
+
+/// [`differences`], with `relative` in place of each dtype's tolerance that is less.
+pub(super) fn differences_beyond(
+    relative: f64,
+    inputs: &[TensorRef<'_>],
+    actual: &[TensorRef<'_>],
+    expected: &[TensorRef<'_>],
     mut reference: impl FnMut(&[Tensor]) -> Option<Vec<Tensor>>,
 ) -> Vec<Option<String>> {
     let compare = |scales: &[f64]| -> Vec<_> {
         let results = actual.iter().zip(expected).zip(scales);
-        results.map(|((actual, expected), scale)| difference_at_scale(*actual, *expected, *scale)).collect()
+        results.map(|((actual, expected), scale)| difference_at_scale(*actual, *expected, *scale, relative)).collect()
     };
     let precisions = inputs.iter().chain(expected).filter_map(|tensor| Precision::of(tensor.dtype));
     let step = precisions.map(|precision| precision.epsilon).fold(0.0, f64::max);
@@ -80,7 +91,12 @@ pub fn differences(
     found
 }
 
-fn difference_at_scale(actual: TensorRef<'_>, expected: TensorRef<'_>, size_of_terms: f64) -> Option<String> {
+fn difference_at_scale(
+    actual: TensorRef<'_>,
+    expected: TensorRef<'_>,
+    size_of_terms: f64,
+    relative: f64,
+) -> Option<String> {
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape) {
         return Some(format!("is {}{:?}, not {}{:?}", actual.dtype, actual.shape, expected.dtype, expected.shape));
     }
@@ -93,7 +109,7 @@ fn difference_at_scale(actual: TensorRef<'_>, expected: TensorRef<'_>, size_of_t
     positions.find_map(|at| {
         let got = actual.get::<f64>(at);
         let want = expected.get::<f64>(at);
-        let allowed = (tolerance * (scale + want.abs())).max(underflow);
+        let allowed = (tolerance.max(relative) * (scale + want.abs())).max(underflow);
         let is_close = want.is_finite() && (got - want).abs() <= allowed;
         let is_same = got == want || got.is_nan() && want.is_nan();
         (!is_close && !is_same).then(|| format!("has {got} at element {at}, not {want}"))

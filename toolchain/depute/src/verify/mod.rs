@@ -1,8 +1,9 @@
-//! Compares delegates with the reference kernels, and narrows a mismatch to the first op that is wrong.
+//! Compares delegates with the reference kernels, and narrows a mismatch to the first op or group that is wrong.
 
 mod compare;
 mod inputs;
 mod noise;
+mod passes;
 mod region;
 mod rounding;
 
@@ -11,7 +12,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use depute_ir::{Delegate, NodeView, Program, Sizes, Tensor, TensorMut, TensorRef};
 use depute_lower::Report;
-use depute_runtime::{BackendError, Context, Executable, Loader, Prepared};
+use depute_runtime::{BackendError, Context, Executable, Loader, Prepared, Runtime};
 use serde::Serialize;
 
 use crate::{Backends, Result};
@@ -19,7 +20,7 @@ pub use compare::difference;
 #[doc(hidden)]
 pub use compare::differences;
 pub use inputs::generated_inputs;
-use noise::{Liberties, snr_db};
+use noise::{Accuracy, Liberties, snr_db};
 use region::{Findings, RegionCheck};
 
 /// A delegate in a loop is compared on its first few calls only.
@@ -29,7 +30,7 @@ const MOST_CALLS: usize = 3;
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Verdict {
-    /// The delegate's name.
+    /// The delegate's name, or `its passes` for a backend whose passes changed the program's results.
     pub delegate: String,
     /// Its backend's name.
     pub backend: String,
@@ -68,6 +69,18 @@ impl Layer {
 }
 
 impl Verdict {
+    fn new(delegate: &str, report: &Report) -> Verdict {
+        Verdict {
+            delegate: delegate.to_owned(),
+            backend: report.backend.clone(),
+            calls: 0,
+            mismatch: None,
+            snr_db: f64::INFINITY,
+            promised_db: None,
+            layers: Vec::new(),
+        }
+    }
+
     fn add(&mut self, mut findings: Findings) {
         for (layer, earlier) in findings.layers.iter_mut().zip(&self.layers) {
             layer.snr_db = layer.snr_db.min(earlier.snr_db);
@@ -90,21 +103,11 @@ pub fn delegates(
     backends: &Backends,
     inputs: &[TensorRef<'_>],
 ) -> Result<Vec<Verdict>> {
-    let mut runtime = backends.runtime().clone();
     let mut checks = Vec::new();
     for report in reports {
         for region in &report.regions {
-            let check =
-                RegionCheck::new(&region.program, backends.get(&report.backend)?, &report.options, backends.runtime())?;
-            let verdict = Verdict {
-                delegate: region.name.clone(),
-                backend: report.backend.clone(),
-                calls: 0,
-                mismatch: None,
-                snr_db: f64::INFINITY,
-                promised_db: check.promised_db,
-                layers: Vec::new(),
-            };
+            let check = RegionCheck::new(region, backends.get(&report.backend)?, &report.options, backends.runtime())?;
+            let verdict = Verdict { promised_db: check.accuracy.promised_db, ..Verdict::new(&region.name, report) };
             checks.push(Checked(Arc::new((check, Mutex::new(verdict)))));
         }
     }
@@ -116,11 +119,16 @@ pub fn delegates(
             "{name} is compiled already and its ops are gone; verify the .pt2 that it came from"
         )));
     }
-    for report in reports {
-        runtime = runtime.with_backend(Checking { name: report.backend.clone(), checks: by_name.clone() });
+    let runtime = |compares: bool| {
+        let stand_in = |report: &Report| Checking { name: report.backend.clone(), checks: by_name.clone(), compares };
+        reports.iter().map(stand_in).fold(backends.runtime().clone(), Runtime::with_backend)
+    };
+    let results = runtime(true).load(planned)?.session()?.run(inputs)?.to_tensors()?;
+    let mut verdicts: Vec<Verdict> = checks.iter().map(|checked| checked.verdict().clone()).collect();
+    if reports.iter().any(|report| report.before_passes.is_some()) {
+        verdicts.extend(passes::wrong_ones(reports, backends, &runtime(false), inputs, results)?);
     }
-    runtime.load(planned)?.session()?.run(inputs)?;
-    Ok(checks.iter().map(|checked| checked.verdict().clone()).collect())
+    Ok(verdicts)
 }
 
 /// Whether results that differ from another implementation's are explained by values that may round either way, or
@@ -134,9 +142,9 @@ pub fn is_within_noise(
     actual: &[Tensor],
     expected: &[Tensor],
 ) -> Result<bool> {
-    let promises =
-        reports.iter().filter_map(|report| backends.get(&report.backend).ok()?.least_snr_db(&report.options));
-    let liberties = Liberties::of(source.graph(), promises.reduce(f64::min));
+    let accuracy = |report: &Report| Some(Accuracy::of(&*backends.get(&report.backend).ok()?, &report.options));
+    let liberties =
+        Liberties::of(source.graph(), reports.iter().filter_map(accuracy).fold(Accuracy::default(), Accuracy::worse));
     if !liberties.reach(source.graph()).contains(&true) || actual.len() != source.graph().outputs().len() {
         return Ok(false);
     }
@@ -165,6 +173,8 @@ impl Checked {
 struct Checking {
     name: String,
     checks: HashMap<String, Checked>,
+    /// Otherwise its delegates only give the reference's results.
+    compares: bool,
 }
 
 impl Loader for Checking {
@@ -173,31 +183,37 @@ impl Loader for Checking {
     }
 
     fn load(&self, delegate: &Delegate) -> Result<Box<dyn Executable>, BackendError> {
-        Ok(Box::new(self.checks.get(&delegate.name).ok_or("it is in no report")?.clone()))
+        let checked = self.checks.get(&delegate.name).ok_or("it is in no report")?.clone();
+        Ok(Box::new(StandIn { checked, compares: self.compares, sizes: Sizes::new() }))
     }
 }
 
-impl Executable for Checked {
+#[derive(Clone)]
+struct StandIn {
+    checked: Checked,
+    compares: bool,
+    sizes: Sizes,
+}
+
+impl Executable for StandIn {
     fn prepare(&self, sizes: &Sizes, _: usize) -> Result<Box<dyn Prepared>, BackendError> {
-        Ok(Box::new(SizedCheck(self.clone(), sizes.clone())))
+        Ok(Box::new(StandIn { sizes: sizes.clone(), ..self.clone() }))
     }
 }
 
-struct SizedCheck(Checked, Sizes);
-
-impl Prepared for SizedCheck {
+impl Prepared for StandIn {
     fn run(
         &mut self,
         inputs: &[TensorRef<'_>],
         outputs: &mut [TensorMut<'_>],
         _: Context<'_>,
     ) -> Result<(), BackendError> {
-        let check = &self.0.0.0;
-        let mut verdict = self.0.verdict();
+        let check = &self.checked.0.0;
+        let mut verdict = self.checked.verdict();
         let inputs = inputs.iter().map(|input| Tensor::copy_of(*input)).collect::<Result<Vec<_>, _>>()?;
-        let expected = check.reference(&self.1, &inputs)?;
-        if verdict.calls < MOST_CALLS && verdict.mismatch.is_none() {
-            verdict.add(check.compare(&self.1, &inputs, &expected)?);
+        let expected = check.reference(&self.sizes, &inputs)?;
+        if self.compares && verdict.calls < MOST_CALLS && verdict.mismatch.is_none() {
+            verdict.add(check.compare(&self.sizes, &inputs, &expected)?);
         }
         for (output, tensor) in outputs.iter_mut().zip(&expected) {
             output.bytes.copy_from_slice(tensor.as_ref()?.bytes);

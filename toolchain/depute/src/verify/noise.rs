@@ -4,13 +4,16 @@
 //! model, so it is measured: the reference is run again with a little noise wherever a backend may differ.
 
 use depute_ir::quantization::{is_product, is_quantize};
-use depute_ir::{Builder, DType, Graph, NodeId, NodeView, Program, Tensor, args, rewrite};
+use depute_ir::{Builder, DType, Graph, NodeId, NodeView, Options, Program, Tensor, args, rewrite};
+use depute_lower::{Backend, Tolerance};
 
 use super::compare::epsilon;
 use crate::Result;
 
 /// The relative noise before a rounding. It moves a few values in a hundred to the next integer.
 const BEFORE_ROUNDING: f64 = 1e-3;
+/// About the size of one step of an 8-bit tensor, relative to its values.
+const ONE_STEP: f64 = 0.02;
 /// A backend may have twice the noise that was measured.
 const MARGIN_DB: f64 = 6.0;
 /// This always passes, since in a small tensor the noise may happen to move nothing.
@@ -39,17 +42,40 @@ pub(super) fn is_layer(node: NodeView<'_>) -> bool {
     is_product(node) || ["aten.addmm", "aten.scaled_dot_product_attention"].iter().any(|op| node.is(op))
 }
 
+/// What a backend says of its own accuracy.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Accuracy {
+    /// The ratio that it promises for each layer, if it is lossy.
+    pub promised_db: Option<f64>,
+    pub tolerance: Tolerance,
+}
+
+impl Accuracy {
+    pub fn of(backend: &dyn Backend, options: &Options) -> Accuracy {
+        Accuracy { promised_db: backend.least_snr_db(options), tolerance: backend.tolerance(options) }
+    }
+
+    /// The worse of the two in each respect.
+    pub fn worse(self, other: Accuracy) -> Accuracy {
+        let relative = self.tolerance.relative.max(other.tolerance.relative);
+        let steps = self.tolerance.steps.max(other.tolerance.steps);
+        Accuracy {
+            promised_db: self.promised_db.into_iter().chain(other.promised_db).reduce(f64::min),
+            tolerance: Tolerance::default().with_relative(relative).with_steps(steps),
+        }
+    }
+}
+
 /// Where a right backend may differ from the reference by more than a rounding error.
 pub(super) struct Liberties {
-    /// The ratio that it promises for each layer, if it is lossy.
-    promised_db: Option<f64>,
+    accuracy: Accuracy,
     has_8_bit_values: bool,
 }
 
 impl Liberties {
-    pub fn of(graph: &Graph, promised_db: Option<f64>) -> Liberties {
+    pub fn of(graph: &Graph, accuracy: Accuracy) -> Liberties {
         let has_8_bit_values = graph.nodes().any(|node| node.tensor().is_some_and(|tensor| tensor.dtype.is_8_bit()));
-        Liberties { promised_db, has_8_bit_values }
+        Liberties { accuracy, has_8_bit_values }
     }
 
     /// A quantize that has been taken apart shows as a `round`.
@@ -58,8 +84,11 @@ impl Liberties {
         is_quantize(node) || is_fake || self.has_8_bit_values && node.is("aten.round")
     }
 
-    fn is_lossy(&self, node: NodeView<'_>) -> bool {
-        self.promised_db.is_some() && is_layer(node)
+    /// The relative noise that this node's result may have.
+    fn loss(&self, node: NodeView<'_>) -> f64 {
+        let promised = self.accuracy.promised_db.filter(|_| is_layer(node)).map_or(0.0, |db| 10f64.powf(-db / 20.0));
+        let computes = !node.is_leaf() && node.tensor().is_some_and(|tensor| tensor.dtype.is_float());
+        promised.max(if computes { self.accuracy.tolerance.relative } else { 0.0 })
     }
 
     /// For each node, whether noise can reach it.
@@ -67,7 +96,7 @@ impl Liberties {
         let mut is_reached: Vec<bool> = Vec::with_capacity(graph.node_count());
         for node in graph.nodes() {
             let is_fed = node.operands().iter().any(|id| is_reached[id.index()]);
-            is_reached.push(is_fed || self.rounds(node) || self.is_lossy(node));
+            is_reached.push(is_fed || self.rounds(node) || self.loss(node) > 0.0);
         }
         is_reached
     }
@@ -105,6 +134,7 @@ impl Liberties {
         Ok(rewrite(graph, |rewriter, node| {
             if let Some(source) = node.inputs().next().filter(|_| self.rounds(node)) {
                 let amount = BEFORE_ROUNDING.max(source.tensor().map_or(0.0, |tensor| epsilon(tensor.dtype)));
+                let amount = amount.max(f64::from(self.accuracy.tolerance.steps) * ONE_STEP);
                 let clean = rewriter.get(source.id())?;
                 let noisy = add_noise(rewriter.builder(), clean, amount, frequency)?;
                 rewriter.replace(source.id(), noisy);
@@ -113,8 +143,8 @@ impl Liberties {
                 return Ok(());
             }
             let kept = rewriter.keep(node)?;
-            if let Some(promised_db) = self.promised_db.filter(|_| is_layer(node)) {
-                let noisy = add_noise(rewriter.builder(), kept, 10f64.powf(-promised_db / 20.0), frequency)?;
+            if self.loss(node) > 0.0 {
+                let noisy = add_noise(rewriter.builder(), kept, self.loss(node), frequency)?;
                 rewriter.replace(node.id(), noisy);
             }
             Ok::<_, depute_ir::Error>(())

@@ -47,20 +47,20 @@ impl ReferenceValues<'_> {
         self.values.get(&id).or(self.graph.node(id).node().as_constant())
     }
 
-    /// Whether `actual` is the result of `unit` but for values that may round either way.
-    pub fn allows(&self, unit: &CompileUnit, actual: &Tensor, expected: &Tensor) -> bool {
+    /// Whether `actual` is the result of `unit` but for values that may round either way, or are `steps` further off.
+    pub fn allows(&self, unit: &CompileUnit, actual: &Tensor, expected: &Tensor, steps: u32) -> bool {
         let least_db = unit.quantized.as_ref().and_then(|op| self.least_db_of_dynamic_operands(op));
         least_db.is_some_and(|least| snr_db(actual, expected, zero_of(unit)) >= least)
-            || self.rounds_alike(unit, actual, expected) == Some(true)
+            || self.rounds_alike(unit, actual, expected, steps) == Some(true)
     }
 
-    fn rounds_alike(&self, unit: &CompileUnit, actual: &Tensor, expected: &Tensor) -> Option<bool> {
+    fn rounds_alike(&self, unit: &CompileUnit, actual: &Tensor, expected: &Tensor, steps: u32) -> Option<bool> {
         let quantize = Some(self.graph.node(*unit.calls.last()?)).filter(|last| is_quantize(*last))?;
         let scheme = Scheme::of(quantize)?;
         let floats = self.value(*quantize.operands().first()?)?;
-        let parameters = self.parameters(&scheme, floats)?;
+        let parameters = self.parameters(&scheme, floats).filter(|_| floats.shape() == actual.shape())?;
         let bias_error = unit.quantized.as_ref().and_then(|op| self.bias_error(op)).unwrap_or(0.0);
-        let slack = NEARLY_HALFWAY + MOST_STEPS * epsilon(floats.dtype());
+        let slack = f64::from(steps) + NEARLY_HALFWAY + MOST_STEPS * epsilon(floats.dtype());
         let [floats, actual, expected] = [floats, actual, expected].map(|tensor| tensor.to_vec::<f64>().ok());
         let [floats, actual, expected] = [floats?, actual?, expected?];
         let is_right = |at: usize| {

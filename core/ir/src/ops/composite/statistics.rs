@@ -102,6 +102,7 @@ fn scaled_variance(c: CompositeCall<'_>) -> (Term<'_>, Term<'_>) {
 }
 
 fn variance(c: CompositeCall<'_>) -> Term<'_> {
+    c.require(c.input().dtype().is_float(), "a variance needs floats");
     if c.input().dtype() != DType::F32 {
         return c.input().widened(|x| mean_square(c, x));
     }
@@ -110,6 +111,7 @@ fn variance(c: CompositeCall<'_>) -> Term<'_> {
 }
 
 fn standard_deviation(c: CompositeCall<'_>) -> Term<'_> {
+    c.require(c.input().dtype().is_float(), "a standard deviation needs floats");
     if c.input().dtype() != DType::F32 {
         return c.input().widened(|x| mean_square(c, x).sqrt());
     }

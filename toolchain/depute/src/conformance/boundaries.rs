@@ -1,6 +1,6 @@
 //! Regions whose edges are awkward. They use common ops, so that most backends claim them.
 
-use depute::Program;
+use crate::Program;
 
 const PROGRAMS: [&str; 11] = [
     "# One value is read twice, and one is returned twice.

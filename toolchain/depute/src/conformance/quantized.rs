@@ -1,14 +1,14 @@
 //! Quantized ops in the spellings of PyTorch's flows, with odd sizes and zero points that are not zero.
 
-use depute::ir::{Arg, Builder, DType, NodeId, Result, TensorType, args};
-use depute::{Program, Tensor};
+use crate::{Program, Tensor};
+use depute_ir::{Arg, Builder, DType, NodeId, Result, TensorType, args};
 
-use crate::samples::Dice;
+use super::samples::Dice;
 
 type Recipe = fn(&mut Sample) -> Result<NodeId>;
 
 /// Each is drawn with signed and with unsigned activations.
-const RECIPES: [(&str, Recipe); 12] = [
+const RECIPES: [(&str, Recipe); 19] = [
     ("static linear", |sample| sample.static_linear(&[3, 5, 37], true)),
     ("static linear with one weight scale", |sample| sample.static_linear(&[1, 70], false)),
     ("dynamic linear", Sample::dynamic_linear),
@@ -18,6 +18,13 @@ const RECIPES: [(&str, Recipe); 12] = [
     ("add", Sample::add),
     ("max pool", |sample| sample.pool("aten.max_pool2d")),
     ("average pool", |sample| sample.pool("aten.avg_pool2d")),
+    ("strided stem and its pool", Sample::stem),
+    ("pointwise convolution", |sample| sample.image_layer(24, 1, 1)),
+    ("grouped convolution", |sample| sample.image_layer(6, 3, 2)),
+    ("bottleneck block", Sample::bottleneck),
+    ("clamp", Sample::clamp),
+    ("global average pool", |sample| sample.classifier(false)),
+    ("classifier", |sample| sample.classifier(true)),
     ("embedding", Sample::embedding),
     ("int4 weights in groups", |sample| sample.int4_linear(false)),
     ("int4 weights in groups with dynamic tokens", |sample| sample.int4_linear(true)),
@@ -97,6 +104,65 @@ impl Sample {
         let x = self.quantized_input(&IMAGE)?;
         let y = self.builder.call(op, args![x, [3, 3], [2, 2], [1, 1]])?;
         self.rounded(y, 0.0173)
+    }
+
+    /// A square convolution that keeps the size, or divides it by the stride.
+    fn conv(&mut self, x: NodeId, filter: [usize; 4], stride: usize, groups: usize) -> Result<NodeId> {
+        let weight = self.int8_weight(&filter, true)?;
+        let bias = self.floats(&filter[..1], -0.5, 0.5)?;
+        self.builder
+            .call("aten.conv2d.default", args![x, weight, bias, [stride; 2], [filter[2] / 2; 2], [1, 1], groups])
+    }
+
+    fn rectified(&mut self, x: NodeId) -> Result<NodeId> {
+        let positive = self.builder.call("aten.relu", args![x])?;
+        self.rounded(positive, 0.0217)
+    }
+
+    fn stem(&mut self) -> Result<NodeId> {
+        let x = self.quantized_input(&[1, 3, 21, 18])?;
+        let y = self.conv(x, [10, 3, 7, 7], 2, 1)?;
+        let y = self.rectified(y)?;
+        let y = self.builder.call("aten.max_pool2d", args![y, [3, 3], [2, 2], [1, 1]])?;
+        self.rounded(y, 0.0217)
+    }
+
+    fn image_layer(&mut self, channels: usize, size: usize, groups: usize) -> Result<NodeId> {
+        let x = self.quantized_input(&[2, 18, 5, 7])?;
+        let y = self.conv(x, [channels, 18 / groups, size, size], 1, groups)?;
+        self.rounded(y, 0.0313)
+    }
+
+    fn bottleneck(&mut self) -> Result<NodeId> {
+        let x = self.quantized_input(&[1, 12, 6, 5])?;
+        let y = self.conv(x, [20, 12, 1, 1], 1, 1)?;
+        let y = self.rectified(y)?;
+        let y = self.conv(y, [20, 1, 3, 3], 1, 20)?;
+        let y = self.rectified(y)?;
+        let y = self.conv(y, [12, 20, 1, 1], 1, 1)?;
+        let y = self.rounded(y, 0.0113)?;
+        let sum = self.builder.call("aten.add.Tensor", args![y, x])?;
+        self.rectified(sum)
+    }
+
+    fn clamp(&mut self) -> Result<NodeId> {
+        let x = self.quantized_input(&IMAGE)?;
+        let y = self.builder.call("aten.hardtanh", args![x, 0.0, 1.5])?;
+        self.rounded(y, 0.0173)
+    }
+
+    fn classifier(&mut self, has_head: bool) -> Result<NodeId> {
+        let x = self.quantized_input(&[2, 37, 3, 4])?;
+        let means = self.builder.call("aten.adaptive_avg_pool2d", args![x, [1, 1]])?;
+        let means = self.rounded(means, 0.0091)?;
+        if !has_head {
+            return Ok(means);
+        }
+        let rows = self.builder.call("aten.flatten.using_ints", args![means, 1])?;
+        let rows = self.rounded(rows, 0.0091)?;
+        let weight = self.int8_weight(&[11, 37], true)?;
+        let scores = self.builder.call("aten.linear", args![rows, weight])?;
+        self.rounded(scores, 0.0131)
     }
 
     fn embedding(&mut self) -> Result<NodeId> {
@@ -181,8 +247,6 @@ impl Sample {
     }
 
     fn floats(&mut self, shape: &[usize], least: f64, greatest: f64) -> Result<NodeId> {
-        let choices = Vec::from_iter((0..=100).map(|percent| least + (greatest - least) * f64::from(percent) / 100.0));
-        let values: Vec<f64> = (0..shape.iter().product()).map(|_| self.dice.pick(&choices)).collect();
-        Ok(self.builder.constant("floats", Tensor::from_values(DType::F32, shape, &values)?))
+        Ok(self.builder.constant("floats", self.dice.floats(DType::F32, shape, least..=greatest)?))
     }
 }

@@ -1,14 +1,17 @@
 //! One-op programs, drawn from the ops' schemas alone. A draw is kept if the reference kernels run it.
 
-use depute::ir::ops::Parameter;
-use depute::ir::{Arg, Builder, DType, Op, TensorType};
-use depute::runtime::Runtime;
-use depute::{Program, Tensor, verify};
+use std::ops::RangeInclusive;
+
+use depute_ir::ops::Parameter;
+use depute_ir::{Arg, Builder, DType, NodeView, Op, Result, TensorType};
+use depute_runtime::Runtime;
+
+use crate::{Program, Tensor, verify};
 
 /// How many samples to keep of each dtype.
 const DTYPES: [(DType, usize); 4] = [(DType::F32, 4), (DType::F16, 1), (DType::I64, 1), (DType::Bool, 1)];
 const DRAWS: usize = 120;
-const SHAPES: [&[usize]; 10] =
+pub const SHAPES: [&[usize]; 10] =
     [&[3, 19], &[4, 4], &[2, 3, 5], &[3, 3, 3], &[2, 2, 5, 4], &[3, 3, 3, 3], &[2, 2, 2, 3, 3], &[6], &[], &[0, 3]];
 
 pub fn all() -> Vec<Program> {
@@ -17,20 +20,33 @@ pub fn all() -> Vec<Program> {
         Op::all().iter().filter(|op| op.control().is_none()).flat_map(|op| DTYPES.map(|dtype| (op, dtype)))
     {
         let mut dice = Dice::seeded_by(&[op.name(), dtype.name()]);
-        let draws =
-            (0..DRAWS).filter_map(|_| Draw { dice: &mut dice, builder: Builder::new(), dtype, shape: &[] }.program(op));
+        let draws = (0..DRAWS).filter_map(|_| program(op, dtype, &mut dice));
         samples.extend(draws.filter(runs).take(count));
     }
     samples
 }
 
-fn runs(program: &Program) -> bool {
+/// The op table does not mind lists that are too long, or a `conv2d` of another rank, but PyTorch exports neither.
+fn has_usual_windows(node: NodeView<'_>) -> bool {
+    let Some(args) = node.args().filter(|args| args.has("stride") && (args.has("weight") || args.has("kernel_size")))
+    else {
+        return true;
+    };
+    let named = (1..=3).find(|dims| args.op().name().contains(&format!("{dims}d")));
+    let of_weight = args.tensor("weight").ok().map(|weight| weight.rank().saturating_sub(2));
+    let Some(dims) = of_weight.or(named) else { return true };
+    let lists = ["kernel_size", "stride", "padding", "output_padding", "dilation"].map(|name| args.list(name).len());
+    named.is_none_or(|named| named == dims) && lists.iter().all(|length| [0, 1, dims].contains(length))
+}
+
+/// Whether PyTorch could have exported it, and the reference kernels run it.
+pub fn runs(program: &Program) -> bool {
     let attempt = || {
         let inputs = verify::generated_inputs(program).ok()?;
         let borrowed = inputs.iter().map(Tensor::as_ref).collect::<Result<Vec<_>, _>>().ok()?;
         Runtime::new().load(program).ok()?.session().ok()?.run(&borrowed).ok().map(drop)
     };
-    attempt().is_some()
+    program.graph().nodes().all(has_usual_windows) && attempt().is_some()
 }
 
 /// Makes the same choices on every run.
@@ -47,14 +63,32 @@ impl Dice {
         self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         choices[(self.0 >> 33) as usize % choices.len()].clone()
     }
+
+    pub fn floats(&mut self, dtype: DType, shape: &[usize], range: RangeInclusive<f64>) -> Result<Tensor> {
+        let (least, greatest) = range.into_inner();
+        let choices = Vec::from_iter((0..=100).map(|percent| least + (greatest - least) * f64::from(percent) / 100.0));
+        let values: Vec<f64> = (0..shape.iter().product()).map(|_| self.pick(&choices)).collect();
+        Tensor::from_values(dtype, shape, &values)
+    }
 }
 
-struct Draw<'a> {
-    dice: &'a mut Dice,
-    builder: Builder,
-    dtype: DType,
+fn program(op: &Op, dtype: DType, dice: &mut Dice) -> Option<Program> {
+    let mut builder = Builder::new();
+    let shape = dice.pick(&SHAPES);
+    let mut draw = Draw { dice, builder: &mut builder, dtype, shape };
+    let args = op.schema().parameters().iter().map(|parameter| draw.arg(parameter)).collect::<Option<_>>()?;
+    let call = builder.call_op(op, args).ok()?;
+    let results = builder.elements(call).ok()?.as_slice().to_vec();
+    Program::new(builder.finish(results)).ok()
+}
+
+/// Draws the arguments of one call.
+pub struct Draw<'a> {
+    pub dice: &'a mut Dice,
+    pub builder: &'a mut Builder,
+    pub dtype: DType,
     /// The first tensor's shape, to which the other arguments are made to relate.
-    shape: &'static [usize],
+    pub shape: &'a [usize],
 }
 
 impl Draw<'_> {
@@ -62,15 +96,7 @@ impl Draw<'_> {
         self.dice.pick(choices)
     }
 
-    fn program(mut self, op: &Op) -> Option<Program> {
-        self.shape = self.pick(&SHAPES);
-        let args = op.schema().parameters().iter().map(|parameter| self.arg(parameter)).collect::<Option<_>>()?;
-        let call = self.builder.call_op(op, args).ok()?;
-        let results = self.builder.elements(call).ok()?.as_slice().to_vec();
-        Program::new(self.builder.finish(results)).ok()
-    }
-
-    fn arg(&mut self, parameter: &Parameter) -> Option<Arg> {
+    pub fn arg(&mut self, parameter: &Parameter) -> Option<Arg> {
         let kind = parameter.kind();
         let name = parameter.name();
         let usual = parameter.default().cloned().or(kind.ends_with('?').then_some(Arg::None));

@@ -1,6 +1,6 @@
-//! Makes claims keep to the [`Ties`] of a quantized model.
+//! Makes claims keep to the [`Ties`].
 //!
-//! While claims are weighed, one node stands for each quantized op. So whatever happens to it happens to all of them.
+//! While claims are weighed, one node stands for each tied op. So whatever happens to it happens to all of them.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::ties::{Follows, LooseConversion, TiedOp, Ties, can_lead};
 use crate::{Backend, Reason};
 
 impl Claims<'_> {
-    /// Moves the claims on each quantized op's nodes to its first head, which is refused if any of them is.
+    /// Moves the claims on each tied op's nodes to its first head, which is refused if any of them is.
     pub(super) fn collapse_ops(&mut self, ties: &Ties, backend: &dyn Backend) {
         if ties.ops.is_empty() {
             return;
@@ -37,7 +37,7 @@ impl Claims<'_> {
         }
     }
 
-    /// Claims all the nodes of each quantized op whose head is still claimed, and gives the others a reason.
+    /// Claims all the nodes of each tied op whose head is still claimed, and gives the others a reason.
     pub(super) fn restore_ops(&mut self, ties: &Ties) {
         if ties.ops.is_empty() {
             return;
@@ -49,12 +49,18 @@ impl Claims<'_> {
         for op in &ties.ops {
             let head = op.heads[0];
             if claimed[head.index()] {
-                self.tags.groups.push(Group { nodes: op.nodes.clone(), alone: false });
+                self.tags.groups.push(Group { nodes: op.nodes.clone(), alone: op.alone });
                 continue;
             }
+            let of_others = match self.reasons[head.index()].clone() {
+                Some(reason @ Reason::NotSelected(_)) if op.is_own_group => {
+                    Some(Reason::GroupBroken { by: self.graph.node(head).name.clone(), reason: Arc::new(reason) })
+                }
+                reason => reason,
+            };
             for id in &op.nodes {
                 if self.reasons[id.index()].is_none() {
-                    self.reasons[id.index()] = self.reasons[head.index()].clone();
+                    self.reasons[id.index()].clone_from(&of_others);
                 }
             }
         }
@@ -118,12 +124,13 @@ impl Claims<'_> {
     }
 
     fn ask_as_a_whole(&mut self, op: &TiedOp, backend: &dyn Backend) {
-        let Some(whole) = &op.whole else { return };
-        let Some(verdict) = backend.supports_quantized(self.graph, whole) else { return };
-        self.judged_whole.extend(&whole.nodes);
-        match verdict {
-            Ok(()) => self.judged_whole.extend(&whole.shared_nodes),
-            Err(why) => _ = self.reasons[whole.op.index()].get_or_insert(Reason::Declined(why.to_string())),
+        for whole in &op.quantized {
+            let Some(verdict) = backend.supports_quantized(self.graph, whole) else { continue };
+            self.verdicts.judged_whole.extend(&whole.nodes);
+            match verdict {
+                Ok(()) => self.verdicts.judged_whole.extend(&whole.shared_nodes),
+                Err(why) => _ = self.reasons[whole.op.index()].get_or_insert(Reason::Declined(why.to_string())),
+            }
         }
     }
 
