@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+from dataclasses import is_dataclass
 from pathlib import Path
 
 
@@ -21,22 +22,25 @@ def lines(module):
             yield f"{module.__name__}.{name}{signature(own)}"
             continue
         yield f"{module.__name__}.{name}({', '.join(base.__name__ for base in own.__bases__)})"
-        yield from (f"    {field}" for field in inspect.get_annotations(own))
+        yield from (f"    {field}" for field in inspect.get_annotations(own) if not field.startswith("_"))
         for member, value in vars(own).items():
             # Users are given these, and never make them.
-            is_made = member == "__init__" and name not in (
-                "Explanation",
-                "Node",
-                "Program",
-                "Region",
-                "Session",
-                "Value",
-            )
+            is_given = name in ("Explanation", "Pattern", "Program", "Session", "Sizes")
+            is_made = member == "__init__" and not is_given and (name == "Tolerance" or not is_dataclass(own))
+            value = getattr(value, "__func__", getattr(value, "fget", value))
             if inspect.isfunction(value) and (is_made or member == "__call__" or not member.startswith("_")):
                 yield f"    {member}{signature(value)}"
 
 
 def test_the_python_surface_is_as_promised():
-    modules = ["depute", "depute.distributed", "depute.executorch", "depute.fx"]
+    modules = [
+        "depute",
+        "depute.distributed",
+        "depute.executorch",
+        "depute.fx",
+        "depute.kit",
+        "depute.onnxruntime",
+        "depute.testing",
+    ]
     listing = [line for module in modules for line in lines(importlib.import_module(module))]
     assert listing == Path(__file__).with_name("surface.txt").read_text().splitlines()

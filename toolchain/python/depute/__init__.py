@@ -16,31 +16,46 @@ from .errors import (
     UnsupportedError,
     UsageError,
 )
-from .lowering import load, split_module, to_backend
-from .plugins import Backend, Declined, Node, Partitioner, Region, Tags, Value
+from .graph import Graph, Pattern
+from .lowering import load, parse, split_module, to_backend
+from .nodes import Activation, Choice, FusedLayer, Node, Operand, QuantizedOp, Scheme, Value
+from .plugins import Backend, Declined, Executable, Partitioner, ProposedRegion, Region, Sizes, Tags, Tolerance
 from .program import Explanation, Program
 from .session import Session
 
 __all__ = [
+    "Activation",
     "Backend",
     "CheckError",
+    "Choice",
     "Declined",
     "DeputeError",
+    "Executable",
     "Explanation",
     "FormatError",
+    "FusedLayer",
+    "Graph",
     "InputError",
     "Node",
+    "Operand",
     "Partitioner",
+    "Pattern",
     "PluginError",
     "Program",
+    "ProposedRegion",
+    "QuantizedOp",
     "Region",
     "RunError",
+    "Scheme",
     "Session",
+    "Sizes",
     "Tags",
+    "Tolerance",
     "UnsupportedError",
     "UsageError",
     "Value",
     "load",
+    "parse",
     "split_module",
     "to_backend",
 ]

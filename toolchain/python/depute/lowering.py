@@ -10,7 +10,8 @@ from typing import Any
 
 from . import _native
 from .errors import UsageError
-from .plugins import Backend, Node, Partitioner
+from .nodes import Node
+from .plugins import Backend, Partitioner
 from .program import FilePath, Lineage, Program
 
 Target = str | Partitioner | Backend
@@ -59,6 +60,18 @@ def _decompositions(names: Iterable[str]) -> dict[Any, Any]:
     return {op: decomposition for op, decomposition in table.items() if decomposition is not None}
 
 
+def _route(
+    targets: Iterable[Any], backends: Iterable[Backend]
+) -> tuple[tuple[str | Partitioner, ...], tuple[Backend, ...]]:
+    """The targets as the native module takes them, and the Python backends that they need."""
+    flat = [one for target in targets or ["cpu"] for one in (target if isinstance(target, list | tuple) else [target])]
+    if strays := [target for target in flat if not isinstance(target, Target)]:
+        raise UsageError(f"a target is text, a Partitioner or a Backend, not {strays[0]!r}")
+    owners = [target.backend if isinstance(target, Partitioner) else target for target in flat]
+    plugins = (*backends, *(owner for owner in owners if isinstance(owner, Backend)))
+    return tuple(target.name if isinstance(target, Backend) else target for target in flat), plugins
+
+
 def to_backend(
     program: Any,
     *targets: Target | Iterable[Target],
@@ -75,12 +88,7 @@ def to_backend(
     PyTorch decomposes any other such op of an ExportedProgram, if it can.
     """
     native, lineage = _opened(program)
-    flat = [one for target in targets or ["cpu"] for one in (target if isinstance(target, list | tuple) else [target])]
-    if strays := [target for target in flat if not isinstance(target, Target)]:
-        raise UsageError(f"a target is text, a Partitioner or a Backend, not {strays[0]!r}")
-    owners = [target.backend if isinstance(target, Partitioner) else target for target in flat]
-    plugins = (*lineage.backends, *backends, *(owner for owner in owners if isinstance(owner, Backend)))
-    route = tuple(target.name if isinstance(target, Backend) else target for target in flat)
+    route, plugins = _route(targets, (*lineage.backends, *backends))
     kernels = {op.replace("::", "."): kernel for op, kernel in {**(lineage.kernels or {}), **(kernels or {})}.items()}
 
     lowered, exported = native.lower(route, plugins, False, skip_uncompilable), program
@@ -106,6 +114,12 @@ def load(
     """Opens an artifact, or a .pt2 archive to run on the reference kernels. The weights are mapped."""
     native, lineage = _opened(path)
     return Program(native, replace(lineage, backends=tuple(backends), kernels=kernels), threads)
+
+
+def parse(text: str) -> Program:
+    """A program in the text form, which is handy in tests."""
+    native = _native.Program.parse(text)
+    return Program(native, Lineage(native), None)
 
 
 def split_module(program: Any, assignment: Callable[[Node], int]) -> Program:

@@ -86,6 +86,16 @@ class Program:
         if self._session is not None:
             self._session.reset()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the artifact, with the Python backends and kernels. State starts again as it was exported."""
+        lineage = self._lineage
+        return _unpickled, (self._native.to_bytes(), lineage.backends, lineage.kernels, self._threads)
+
+    def __copy__(self) -> "Program":
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self))
+        return duplicate
+
     def __str__(self) -> str:
         return self._native.text()
 
@@ -185,3 +195,13 @@ class Program:
             return self._planned().mismatches(inputs, self._lineage.backends)
         except DeputeError as error:
             return [f"the delegates could not be compared with the reference kernels: {error}"]
+
+
+def _unpickled(
+    artifact: bytes,
+    backends: tuple[Backend, ...],
+    kernels: Mapping[str, Callable[..., Any]] | None,
+    threads: int | None,
+) -> Program:
+    native = _native.Program.from_bytes(memoryview(artifact))
+    return Program(native, Lineage(native, backends=backends, kernels=kernels), threads)

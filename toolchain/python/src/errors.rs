@@ -23,6 +23,11 @@ pub fn calling<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, low
     })
 }
 
+/// For the hooks that cannot fail. Their callers catch the unwinding, and report it as that plugin's error.
+pub fn calling_or_unwind<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> T {
+    calling(work).unwrap_or_else(|error| std::panic::resume_unwind(Box::new(error)))
+}
+
 /// Runs the handlers of the signals that have come, and says whether one raised, as Ctrl-C's does.
 pub fn is_interrupted() -> bool {
     calling(|py| py.check_signals()).is_err()

@@ -1,8 +1,12 @@
 //! What the `depute` Python package calls. `depute/_native.pyi` has the signatures.
 
+mod backend;
 mod errors;
+mod graph;
+mod layers;
 mod nodes;
-mod plugins;
+mod partitioner;
+mod patterns;
 mod program;
 mod session;
 mod tensors;
@@ -23,7 +27,7 @@ fn backends(py: Python<'_>) -> PyResult<depute::Backends> {
 
 #[pyfunction]
 fn command_line(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> PyResult<u8> {
-    let backends = backends(py)?;
+    let backends = backend::backends_with(py, &[])?;
     Ok(py.detach(|| depute::cli::run(&backends, arguments)))
 }
 
@@ -40,6 +44,14 @@ fn levels(is_claimed: Vec<bool>, links: Vec<(usize, usize)>) -> PyResult<Vec<u32
 mod _native {
     use pyo3::prelude::*;
 
+    #[pymodule_export]
+    use super::backend::{Sizes, check_backend};
+    #[pymodule_export]
+    use super::graph::{Graph, plan_arena};
+    #[pymodule_export]
+    use super::nodes::Weight;
+    #[pymodule_export]
+    use super::patterns::Pattern;
     #[pymodule_export]
     use super::program::Program;
     #[pymodule_export]

@@ -6,11 +6,14 @@ use std::path::PathBuf;
 use depute::explain::Explanation;
 use depute::ir::{Buffer, NodeKind, Slot, Storage};
 use depute::lower::{Mode, Report, to_backends, with_regions_as_pieces};
+use depute::runtime::artifact::Artifact;
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 
+use crate::backend::backends_with;
 use crate::errors::{detached, exception};
 use crate::nodes;
-use crate::plugins::{backends_with, partitioners};
+use crate::partitioner::partitioners;
 use crate::tensors::Lent;
 
 #[pyclass(frozen, module = "depute._native")]
@@ -55,6 +58,20 @@ impl Program {
         detached(py, || depute::from_storage(&Storage::new(Buffer::copy_of(lent.tensor().bytes)?))).map(Program::from)
     }
 
+    #[staticmethod]
+    fn parse(text: &str) -> PyResult<Program> {
+        let program: depute::Program =
+            text.parse().map_err(|error| exception(depute::Error::Format(format!("{error}"))))?;
+        Ok(program.into())
+    }
+
+    /// Its artifact.
+    fn to_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        let mut bytes = Vec::new();
+        detached(py, || Ok::<_, depute::Error>(Artifact::new(&self.program)?.write(&mut bytes)?))?;
+        Ok(PyBytes::new(py, &bytes))
+    }
+
     fn lower(
         &self,
         py: Python<'_>,
@@ -85,10 +102,7 @@ impl Program {
     }
 
     fn calls<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        nodes::tuple(
-            py,
-            self.program.graph().nodes().filter(|node| node.op().is_some()).map(|node| nodes::call(py, node)),
-        )
+        nodes::calls(py, self.program.graph().nodes())
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {

@@ -6,9 +6,9 @@ use depute::runtime::{self, SessionCell, fork};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
+use crate::backend::backends_with;
 use crate::errors::{calling, detached, exception, is_interrupted};
 use crate::nodes;
-use crate::plugins::backends_with;
 use crate::program::Program;
 use crate::tensors::{self, Lent};
 

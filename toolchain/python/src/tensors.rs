@@ -87,6 +87,11 @@ pub fn copied<'py>(py: Python<'py>, tensor: TensorRef<'_>) -> PyResult<Bound<'py
     array(py, tensor.dtype, tensor.shape, Buffer::copy_of(tensor.bytes).map_err(exception)?)
 }
 
+pub fn dense_copy<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {
+    let dense = tensor.contiguous().map_err(exception)?;
+    copied(py, dense.as_ref().map_err(exception)?)
+}
+
 /// Calls Python code on copies of `inputs`, which it may keep, and takes its results once they are checked.
 pub fn call_on_arrays(
     function: &Bound<'_, PyAny>,
