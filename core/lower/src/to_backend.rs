@@ -1,7 +1,9 @@
 use std::sync::Arc;
 
 use depute_ir::quantization::QuantizedOp;
-use depute_ir::{Builder, Compiled, Delegate, DelegatedOp, Draft, Graph, NodeId, NodeView, Program, Rewriter};
+use depute_ir::{
+    Builder, Compiled, Delegate, DelegatedOp, Draft, Graph, NodeId, NodeView, Program, Rewriter, Weight, WeightKind,
+};
 use hashbrown::HashSet;
 
 use crate::late::{self, Settled};
@@ -232,6 +234,9 @@ impl Replacer for Outlining<'_, '_> {
         delegate.options = self.lowering.turn.settings.options.clone();
         delegate.ops = DelegatedOp::all(program.graph());
         delegate.flops = program.graph().nodes().map(NodeView::flops).fold(0, u64::saturating_add);
+        let is_buffer = |weight: &Weight| weight.kind != WeightKind::Parameter && weight.is_named_by_model();
+        let buffers = depute_ir::passes::constants_read(program.graph(), &is_buffer);
+        delegate.buffers = buffers.into_iter().map(|(_, weight)| weight.name.clone()).collect();
         if !self.lowering.mode.dry_run {
             delegate.compiled = self.lowering.compile(&program).or_else(|cause| self.blame(&program, &name, cause))?;
         }

@@ -33,7 +33,9 @@ pub(crate) struct Archive<'a> {
     zip: Zip,
     /// The folder that holds everything, with its slash.
     root: String,
-    /// The name under which the program was saved.
+    /// The names under which its programs were saved, `model` first.
+    pub programs: Vec<String>,
+    /// The one that is being read.
     pub program: String,
     /// Tied weights name one entry, and must get one storage.
     opened: HashMap<String, Storage>,
@@ -52,13 +54,12 @@ impl<'a> Archive<'a> {
         let mut programs = programs_among(&names);
         programs.sort_by_key(|(_, name)| (*name != "model", *name));
         let Some(&(root, program)) = programs.first() else { return Err(foreign(&names)) };
-        if programs.len() > 1 {
-            log::warn!("the archive holds {} programs; reading `{program}`", programs.len());
-        }
+        let siblings = programs.iter().filter(|(own_root, _)| *own_root == root);
         let mut archive = Archive {
             file,
             zip,
             root: root.to_owned(),
+            programs: siblings.map(|(_, name)| (*name).to_owned()).collect(),
             program: program.to_owned(),
             opened: HashMap::new(),
             nested_bytes: 0,
@@ -69,6 +70,14 @@ impl<'a> Archive<'a> {
             return Err(unsupported!("the archive was saved on a big-endian machine"));
         }
         Ok(archive)
+    }
+
+    /// Goes on to another of its programs.
+    pub fn turn_to(&mut self, program: &str) {
+        program.clone_into(&mut self.program);
+        // The next program may read further into a compressed entry, and may name the same nested files.
+        self.opened.clear();
+        self.nested_bytes = 0;
     }
 
     fn index(&self, path: &str) -> Option<usize> {

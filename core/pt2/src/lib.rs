@@ -29,7 +29,26 @@ pub fn is_archive(bytes: &[u8]) -> bool {
 
 /// Reads the program in an archive. Its weights are views of `file`, which [`Storage::map_file`] gives.
 pub fn read(file: &Storage) -> Result<Program> {
-    file.mapped_files().reading(|| read::program(&mut archive::Archive::open(file)?))
+    file.mapped_files().reading(|| {
+        let mut archive = archive::Archive::open(file)?;
+        if archive.programs.len() > 1 {
+            log::warn!("the archive holds {} programs; reading `{}`", archive.programs.len(), archive.program);
+        }
+        read::program(&mut archive)
+    })
+}
+
+/// Reads every program in an archive, with the name under which it was saved. The one that [`read()`] gives is first.
+pub fn read_all(file: &Storage) -> Result<Vec<(String, Program)>> {
+    file.mapped_files().reading(|| {
+        let mut archive = archive::Archive::open(file)?;
+        let mut programs = Vec::new();
+        for name in archive.programs.clone() {
+            archive.turn_to(&name);
+            programs.push((name, read::program(&mut archive)?));
+        }
+        Ok(programs)
+    })
 }
 
 /// Writes a program with no delegates as an archive that `torch.export.load` opens, with its extra files.

@@ -58,4 +58,7 @@ pub enum Error {
     /// The artifact has a known format version, but holds something that a later release added to it.
     #[error("the artifact holds {0}, from a later release; upgrade depute")]
     NeedsUpgrade(String),
+    /// Programs cannot be the methods of one [`Package`](crate::Package).
+    #[error("{0}")]
+    Methods(String),
 }

@@ -17,6 +17,7 @@
 //! | Folder | What it holds |
 //! |---|---|
 //! | `artifact` | the file format |
+//! | `package` | several programs on shared weights and state |
 //! | `plugin` | the traits that a backend implements |
 //! | `plan` | a graph's steps and where its values live, for any sizes |
 //! | `exec` | modules, sessions and the loop that runs a plan |
@@ -24,6 +25,7 @@
 pub mod artifact;
 mod error;
 mod exec;
+mod package;
 mod plan;
 mod plugin;
 
@@ -33,6 +35,7 @@ pub use exec::inputs::arrange;
 pub use exec::module::{Module, Runtime};
 pub use exec::session::{Outputs, Session};
 pub use exec::workers::Workers;
+pub use package::Package;
 pub use plan::slots::{Arena, Lifetime};
 pub use plugin::backend::{BackendError, Context, Executable, Loader, Prepared};
 pub use plugin::device::{Address, Device, DeviceCall, Queue};

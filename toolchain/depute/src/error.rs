@@ -44,6 +44,16 @@ pub enum Error {
     /// Loading or running failed.
     #[error(transparent)]
     Runtime(#[from] depute_runtime::Error),
+    /// A language model has no room for more tokens. Its cache is as it was before the call that did not fit.
+    #[error(
+        "the cache is full: it holds {capacity} tokens, and {needed} are needed; export the model with a longer one"
+    )]
+    CacheFull {
+        /// How many tokens it holds.
+        capacity: usize,
+        /// How many it would have had to.
+        needed: usize,
+    },
 }
 
 /// Runs `work`, and names `path` in its error.

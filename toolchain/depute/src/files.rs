@@ -4,12 +4,15 @@ use std::path::Path;
 
 use depute_ir::{Program, Storage};
 use depute_runtime::artifact::{self, Artifact};
+use depute_runtime::{Package, Session};
 
 use crate::error::about;
 use crate::pending_file::PendingFile;
-use crate::{Error, Result};
+use crate::{Error, Result, tensor_file};
 
 /// Reads a `.pt2` archive or an artifact, told apart by content. The weights are mapped, not copied.
+///
+/// Of several methods it gives the [default](Package::default_method) one.
 pub fn load(path: impl AsRef<Path>) -> Result<Program> {
     about(path.as_ref(), || from_storage(&Storage::map_file(path.as_ref())?))
 }
@@ -17,9 +20,26 @@ pub fn load(path: impl AsRef<Path>) -> Result<Program> {
 /// Like [`load`], from bytes that are in memory already.
 pub fn from_storage(file: &Storage) -> Result<Program> {
     match file.bytes()? {
-        bytes if artifact::is_artifact(bytes) => Ok(artifact::read(file)?),
         #[cfg(feature = "pt2")]
         bytes if depute_pt2::is_archive(bytes) => Ok(depute_pt2::read(file)?),
+        _ => Ok(package_from_storage(file)?.default_method().1.clone()),
+    }
+}
+
+/// Like [`load`], for all the methods of an artifact or all the programs of an archive. A lone one is `forward`.
+pub fn load_package(path: impl AsRef<Path>) -> Result<Package> {
+    about(path.as_ref(), || package_from_storage(&Storage::map_file(path.as_ref())?))
+}
+
+/// Like [`load_package`], from bytes that are in memory already.
+pub fn package_from_storage(file: &Storage) -> Result<Package> {
+    match file.bytes()? {
+        bytes if artifact::is_artifact(bytes) => Ok(artifact::read_package(file)?),
+        #[cfg(feature = "pt2")]
+        bytes if depute_pt2::is_archive(bytes) => match &depute_pt2::read_all(file)?[..] {
+            [(_, lone)] => Ok(lone.clone().into()),
+            several => Ok(Package::new(several.to_vec())?),
+        },
         #[cfg(not(feature = "pt2"))]
         [b'P', b'K', ..] => Err(Error::Format("reading a .pt2 archive needs depute's feature `pt2`".into())),
         bytes => Err(Error::Format(foreign(bytes))),
@@ -28,7 +48,12 @@ pub fn from_storage(file: &Storage) -> Result<Program> {
 
 /// Writes an artifact. If that fails, a file that was at `path` stays whole.
 pub fn save(program: &Program, path: impl AsRef<Path>) -> Result<()> {
-    let artifact = Artifact::new(program)?;
+    save_package(&program.clone().into(), path)
+}
+
+/// Like [`save`], for several methods.
+pub fn save_package(package: &Package, path: impl AsRef<Path>) -> Result<()> {
+    let artifact = Artifact::of_package(package)?;
     PendingFile::write(path.as_ref(), |sink| Ok(artifact.write(sink)?))?.commit()
 }
 
@@ -36,6 +61,17 @@ pub fn save(program: &Program, path: impl AsRef<Path>) -> Result<()> {
 #[cfg(feature = "pt2")]
 pub fn save_pt2(program: &Program, path: impl AsRef<Path>) -> Result<()> {
     PendingFile::write(path.as_ref(), |sink| Ok(depute_pt2::write(program, sink)?))?.commit()
+}
+
+/// Writes a session's state as a safetensors file. If that fails, a file that was at `path` stays whole.
+pub fn save_state(session: &mut Session, path: impl AsRef<Path>) -> Result<()> {
+    tensor_file::write(path, &session.state()?)
+}
+
+/// Gives a session the state that [`save_state`] wrote. If that fails, the session is as it was.
+pub fn restore_state(session: &mut Session, path: impl AsRef<Path>) -> Result<()> {
+    let saved = tensor_file::read(&path)?;
+    about(path.as_ref(), || Ok(session.restore_state(&tensor_file::borrow(&saved)?)?))
 }
 
 fn foreign(bytes: &[u8]) -> String {

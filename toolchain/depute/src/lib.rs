@@ -16,13 +16,14 @@
 //! ```
 //!
 //! Everything but running artifacts on the CPU is a Cargo feature, and all are on by default: `lower`, `cpu-compiler`,
-//! `cuda`, `cuda-compiler`, `pt2`, `sharding` and `cli`.
+//! `cuda`, `cuda-compiler`, `pt2`, `sharding` and `cli`. Only `tokenizers`, for [`generate`], is off.
 
 mod access;
 mod backends;
 mod destination;
 mod error;
 mod files;
+pub mod generate;
 mod pending_file;
 pub mod tensor_file;
 
@@ -50,10 +51,12 @@ pub mod verify;
 pub use backends::Backends;
 pub use depute_cpu as cpu;
 pub use depute_ir::{self as ir, Program, Tensor, quantization};
-pub use depute_runtime as runtime;
+pub use depute_runtime::{self as runtime, Package};
 pub use error::Error;
 use error::Result;
-pub use files::{from_storage, load, save};
+pub use files::{
+    from_storage, load, load_package, package_from_storage, restore_state, save, save_package, save_state,
+};
 
 #[cfg(feature = "cuda")]
 pub use depute_cuda as cuda;

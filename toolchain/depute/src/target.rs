@@ -3,7 +3,7 @@ use depute_partitioners::{CapabilityPartitioner, Restricted, SourceFnPartitioner
 
 use crate::{Backends, Error, Result};
 
-const KEYS: [&str; 10] = [
+const KEYS: [&str; 11] = [
     "source_fn",
     "op",
     "module",
@@ -14,10 +14,11 @@ const KEYS: [&str; 10] = [
     "max_weight_mb",
     "regions",
     "option",
+    "method",
 ];
 
 const AUTO: &str = "auto";
-const AUTO_KEYS: [&str; 3] = ["backend", "profile", "memory_mb"];
+const AUTO_KEYS: [&str; 4] = ["backend", "profile", "memory_mb", "method"];
 
 fn is_valid(key: &str, value: &str) -> bool {
     match key {
@@ -35,6 +36,8 @@ fn is_valid(key: &str, value: &str) -> bool {
 /// `regions` (`connected` or `per_match`) and `option` (`NAME=VALUE`, for the backend).
 ///
 /// In place of a backend, `auto` places nodes by predicted time. Its keys are `backend`, `profile` and `memory_mb`.
+///
+/// Both take `method`, which keeps the target to [some methods](Self::applies_to) of a package.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
     backend: String,
@@ -71,6 +74,17 @@ impl Target {
 
     fn values(&self, key: &str) -> Vec<&str> {
         self.settings.iter().filter(|(own, _)| *own == key).map(|(_, value)| value.as_str()).collect()
+    }
+
+    /// The methods that it names. If there are none, it is for all.
+    pub fn methods(&self) -> Vec<&str> {
+        self.values("method")
+    }
+
+    /// Whether it is for the method of this name. Its partitioners do not know of methods, so the caller must ask.
+    pub fn applies_to(&self, method: &str) -> bool {
+        let methods = self.methods();
+        methods.is_empty() || methods.contains(&method)
     }
 
     /// The partitioners that this target stands for, in order. Only `auto` may have more than one.

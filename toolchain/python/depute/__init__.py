@@ -7,6 +7,7 @@ Loading and running an artifact needs NumPy alone.
 """
 
 from .errors import (
+    CacheFullError,
     CheckError,
     DeputeError,
     FormatError,
@@ -16,6 +17,7 @@ from .errors import (
     UnsupportedError,
     UsageError,
 )
+from .generation import generate
 from .graph import Graph, Pattern
 from .lowering import load, parse, split_module, to_backend
 from .nodes import Activation, Choice, FusedLayer, Node, Operand, QuantizedOp, Scheme, Value
@@ -26,6 +28,7 @@ from .session import Session
 __all__ = [
     "Activation",
     "Backend",
+    "CacheFullError",
     "CheckError",
     "Choice",
     "Declined",
@@ -54,6 +57,7 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "Value",
+    "generate",
     "load",
     "parse",
     "split_module",

@@ -31,3 +31,7 @@ class PluginError(DeputeError):
 
 class CheckError(DeputeError):
     """A check that was asked for did not hold."""
+
+
+class CacheFullError(RunError):
+    """A language model has no room for more tokens."""

@@ -53,14 +53,31 @@ class Lineage:
 
 
 class Program:
-    """What `to_backend`, `split_module` and `load` give. It is called as the model is, in a session of its own."""
+    """What `to_backend`, `split_module` and `load` give. It is called as the model is, in a session of its own.
 
-    def __init__(self, native: _native.Program, lineage: Lineage, threads: int | None) -> None:
-        self._native, self._lineage, self._threads = native, lineage, threads
-        self._interface = Interface(native)
+    Of several methods, whatever names none is about `forward`, or else the first. `save` writes them all.
+    """
+
+    def __init__(self, package: _native.Package, lineages: Mapping[str, Lineage], threads: int | None) -> None:
+        self._package, self._lineages, self._threads = package, lineages, threads
+        self._natives = dict(package.methods())
+        self._interfaces = {name: Interface(native) for name, native in self._natives.items()}
+        default = package.default_method()
+        self._native, self._lineage = self._natives[default], lineages[default]
+        self._interface = self._interfaces[default]
         self._loading = ProcessLock()
         self._module: _native.Module | None = None
         self._session: Session | None = None
+
+    @staticmethod
+    def _of(native: _native.Program, lineage: Lineage, threads: int | None = None, name: str = "forward") -> "Program":
+        return Program(_native.Package([(name, native)]), {name: lineage}, threads)
+
+    @property
+    def methods(self) -> dict[str, "Program"]:
+        """Each method as a program of its own, to print, explain or verify. `method` calls one on the shared state."""
+        natives = self._natives.items()
+        return {name: Program._of(native, self._lineages[name], self._threads, name) for name, native in natives}
 
     def session(self, threads: int | None = None) -> Session:
         """A new session, with the state as it was exported. By default it has a thread for each core."""
@@ -72,14 +89,21 @@ class Program:
         with self._loading.lock:
             if self._module is None:
                 kernels = {op: _as_kernel(function) for op, function in (self._lineage.kernels or {}).items()}
-                self._module = _native.Module(self._native, self._lineage.backends, kernels)
-        return Session(self._module.session(threads), self._interface)
+                self._module = _native.Module(self._package, self._lineage.backends, kernels)
+        return Session(self._module.session(threads), self._package, self._interfaces)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _own_session(self) -> Session:
         if self._session is None:
             with self._loading.lock:
                 self._session = self._session or self.session()
-        return self._session(*args, **kwargs)
+        return self._session
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._own_session()(*args, **kwargs)
+
+    def method(self, name: str) -> Callable[..., Any]:
+        """A function that calls this method in the program's own session."""
+        return self._own_session().method(name)
 
     def reset(self) -> None:
         """Puts the state of its own session back to what was exported."""
@@ -89,7 +113,7 @@ class Program:
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the artifact, with the Python backends and kernels. State starts again as it was exported."""
         lineage = self._lineage
-        return _unpickled, (self._native.to_bytes(), lineage.backends, lineage.kernels, self._threads)
+        return _unpickled, (self._package.to_bytes(), lineage.backends, lineage.kernels, self._threads)
 
     def __copy__(self) -> "Program":
         duplicate = object.__new__(type(self))
@@ -117,7 +141,7 @@ class Program:
 
     def save(self, path: FilePath) -> None:
         """Writes an artifact."""
-        self._native.save(path)
+        self._package.save(path)
 
     def save_pt2(self, path: FilePath) -> None:
         """Writes an archive for PyTorch, in which each region or piece is an `invoke_subgraph` call."""
@@ -203,5 +227,6 @@ def _unpickled(
     kernels: Mapping[str, Callable[..., Any]] | None,
     threads: int | None,
 ) -> Program:
-    native = _native.Program.from_bytes(memoryview(artifact))
-    return Program(native, Lineage(native, backends=backends, kernels=kernels), threads)
+    package = _native.Package.from_bytes(memoryview(artifact))
+    lineages = {name: Lineage(native, backends=backends, kernels=kernels) for name, native in package.methods()}
+    return Program(package, lineages, threads)

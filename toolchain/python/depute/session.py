@@ -1,8 +1,11 @@
 """Calls of a program."""
 
+import functools
 import operator
+import os
 import sys
 import threading
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -61,27 +64,41 @@ class Interface:
         return self.results.build(iter(leaves))
 
 
+def gets_signals() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
 class Session:
     """The memory, state and threads of one caller. `Program.session` makes one."""
 
-    def __init__(self, native: _native.Session, interface: Interface) -> None:
-        self._native, self._interface = native, interface
+    def __init__(self, native: _native.Session, package: _native.Package, interfaces: Mapping[str, Interface]) -> None:
+        self._native, self._package, self._interfaces = native, package, interfaces
+        self._default = package.default_method()
         self._turn = ProcessLock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the model, without the GIL. The results are torch's tensors unless the inputs are NumPy's arrays."""
-        operands = self._interface.operands(args, kwargs)
+        return self._call(self._default, *args, **kwargs)
+
+    def method(self, name: str) -> Callable[..., Any]:
+        """A function that calls this method in this session."""
+        if name not in self._interfaces:
+            raise InputError(f"there is no method `{name}`; the methods are: {', '.join(self._interfaces)}")
+        return functools.partial(self._call, name)
+
+    def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        interface = self._interfaces[method]
+        operands = interface.operands(args, kwargs)
         arrays = [to_array(operand) for operand in operands]
-        gets_signals = threading.get_ident() == threading.main_thread().ident
         with self._turn.lock:
-            outputs, written = self._native.run(arrays, gets_signals)
+            outputs, written = self._native.run(arrays, gets_signals(), method)
         for position, new in written:
             if is_tensor(operands[position]):
                 operands[position].detach().copy_(to_tensor(new))
             else:
                 operands[position][...] = new
         as_tensors = "torch" in sys.modules and not any(isinstance(operand, np.ndarray) for operand in operands)
-        return self._interface.result(outputs, as_tensors)
+        return interface.result(outputs, as_tensors)
 
     def reset(self) -> None:
         """Puts the model's state back to what was exported."""
@@ -92,3 +109,24 @@ class Session:
         """Copies of the buffers that the model writes to, by name."""
         with self._turn.lock:
             return self._native.state()
+
+    def set_state(self, values: Mapping[str, Any]) -> None:
+        """Gives new values to some of those buffers, as arrays or tensors. If it fails, it changes none."""
+        arrays = {name: to_array(value) for name, value in values.items()}
+        with self._turn.lock:
+            self._native.set_state(arrays)
+
+    def save_state(self, path: str | os.PathLike[str]) -> None:
+        """Writes the state as a safetensors file."""
+        with self._turn.lock:
+            self._native.save_state(path)
+
+    def restore_state(self, path: str | os.PathLike[str]) -> None:
+        """Takes the state that `save_state` wrote."""
+        with self._turn.lock:
+            self._native.restore_state(path)
+
+    def clone(self) -> "Session":
+        """A new session, which goes on from a copy of this one's state."""
+        with self._turn.lock:
+            return Session(self._native.clone(), self._package, self._interfaces)

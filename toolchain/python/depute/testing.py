@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import _native
-from .lowering import Target, _opened, _route
+from .lowering import FORWARD, Target, _backends_of, _default_method, _route, _targets_of
 from .plugins import Backend
 from .program import Explanation
 
@@ -46,14 +46,15 @@ def check(
     name = backend if isinstance(backend, str) else backend.name
     target = "".join([name, *(f":option={key}={value}" for key, value in (options or {}).items())])
     own = [] if isinstance(backend, str) else [backend]
-    text, data = _native.check_backend(target, own, extreme_values, [_opened(sample)[0] for sample in samples])
+    text, data = _native.check_backend(target, own, extreme_values, [_default_method(sample)[0] for sample in samples])
     return Coverage(**json.loads(data), _text=text)
 
 
 def describe_partition(program: Any, *targets: Target, backends: Iterable[Backend] = ()) -> str:
     """A line for each call: where the targets put it, or why it is left. Nothing is compiled."""
-    native, lineage = _opened(program)
-    route, plugins = _route(targets, (*lineage.backends, *backends))
+    native, lineage = _default_method(program)
+    chosen = _targets_of(FORWARD, _native.Package([(FORWARD, native)]), targets or ["cpu"])
+    route, plugins = _route(chosen), (*lineage.backends, *backends, *_backends_of(chosen))
     lines = []
     for node in Explanation(native.lower(route, plugins, True, False)).data["nodes"]:
         left = ", ".join(["left", *(reason["message"] for reason in node["reasons"])])

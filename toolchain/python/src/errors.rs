@@ -39,7 +39,11 @@ fn class_of(error: &Error) -> &'static str {
         Error::Ir(ir::Error::FileChanged(_)) | Error::Runtime(runtime::Error::Program(ir::Error::FileChanged(_))) => {
             "FormatError"
         }
-        Error::Usage(_) | Error::Sharding(_) | Error::Lower(lower::Error::Program(_)) => "UsageError",
+        Error::Usage(_)
+        | Error::Sharding(_)
+        | Error::Lower(lower::Error::Program(_))
+        | Error::Runtime(runtime::Error::Methods(_)) => "UsageError",
+        Error::CacheFull { .. } => "CacheFullError",
         Error::Check(_) => "CheckError",
         Error::Archive(pt2::Error::Unsupported(_) | pt2::Error::At { .. })
         | Error::Ir(ir::Error::Unsupported(_))

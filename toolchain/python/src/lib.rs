@@ -2,9 +2,11 @@
 
 mod backend;
 mod errors;
+mod generator;
 mod graph;
 mod layers;
 mod nodes;
+mod package;
 mod partitioner;
 mod patterns;
 mod program;
@@ -47,9 +49,13 @@ mod _native {
     #[pymodule_export]
     use super::backend::{Sizes, check_backend};
     #[pymodule_export]
+    use super::generator::Generator;
+    #[pymodule_export]
     use super::graph::{Graph, plan_arena};
     #[pymodule_export]
     use super::nodes::Weight;
+    #[pymodule_export]
+    use super::package::Package;
     #[pymodule_export]
     use super::patterns::Pattern;
     #[pymodule_export]

@@ -6,9 +6,7 @@ use std::path::PathBuf;
 use depute::explain::Explanation;
 use depute::ir::{Buffer, NodeKind, Slot, Storage};
 use depute::lower::{Mode, Report, to_backends, with_regions_as_pieces};
-use depute::runtime::artifact::Artifact;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
 
 use crate::backend::backends_with;
 use crate::errors::{detached, exception};
@@ -19,7 +17,7 @@ use crate::tensors::Lent;
 #[pyclass(frozen, module = "depute._native")]
 pub struct Program {
     pub program: depute::Program,
-    reports: Vec<Report>,
+    pub reports: Vec<Report>,
 }
 
 impl From<depute::Program> for Program {
@@ -65,13 +63,6 @@ impl Program {
         Ok(program.into())
     }
 
-    /// Its artifact.
-    fn to_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-        let mut bytes = Vec::new();
-        detached(py, || Ok::<_, depute::Error>(Artifact::new(&self.program)?.write(&mut bytes)?))?;
-        Ok(PyBytes::new(py, &bytes))
-    }
-
     fn lower(
         &self,
         py: Python<'_>,
@@ -103,10 +94,6 @@ impl Program {
 
     fn calls<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         nodes::calls(py, self.program.graph().nodes())
-    }
-
-    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        detached(py, || depute::save(&self.program, path))
     }
 
     fn save_pt2(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {

@@ -1,6 +1,7 @@
 //! Loaded programs, and calls of them.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use depute::runtime::{self, SessionCell, fork};
 use pyo3::prelude::*;
@@ -9,7 +10,7 @@ use pyo3::types::PyDict;
 use crate::backend::backends_with;
 use crate::errors::{calling, detached, exception, is_interrupted};
 use crate::nodes;
-use crate::program::Program;
+use crate::package::Package;
 use crate::tensors::{self, Lent};
 
 #[pyclass(frozen, module = "depute._native")]
@@ -21,7 +22,7 @@ impl Module {
     #[new]
     fn new(
         py: Python<'_>,
-        program: &Program,
+        package: &Package,
         backends: Vec<Bound<'_, PyAny>>,
         kernels: BTreeMap<String, Py<PyAny>>,
     ) -> PyResult<Module> {
@@ -39,7 +40,7 @@ impl Module {
             })
         };
         let runtime = kernels.into_iter().fold(backends_with(py, &backends)?.runtime().clone(), with_kernel);
-        detached(py, || runtime.load(&program.program)).map(Module)
+        detached(py, || runtime.load_package(&package.package)).map(Module)
     }
 
     fn session(&self, py: Python<'_>, threads: usize) -> PyResult<Session> {
@@ -69,7 +70,12 @@ pub fn register_fork_hooks(py: Python<'_>) -> PyResult<()> {
 
 /// Threads that share one must take turns, which `depute.Session` sees to.
 #[pyclass(frozen, module = "depute._native")]
-pub struct Session(SessionCell);
+pub struct Session(pub SessionCell);
+
+/// Only the main thread gets signals, so only there is a call `interruptible`.
+pub fn interrupt(interruptible: bool) -> Option<Box<dyn FnMut() -> bool + Send>> {
+    interruptible.then(|| Box::new(is_interrupted) as _)
+}
 
 type Arrays<'py> = Vec<Bound<'py, PyAny>>;
 type ArraysByPosition<'py> = Vec<(usize, Bound<'py, PyAny>)>;
@@ -77,18 +83,18 @@ type ArraysByPosition<'py> = Vec<(usize, Bound<'py, PyAny>)>;
 #[pymethods]
 impl Session {
     /// The outputs, and the position and new value of each input that the model writes to.
-    /// Only the main thread gets signals, so only there is a call `interruptible`.
-    #[pyo3(signature = (inputs, interruptible = true))]
+    #[pyo3(signature = (inputs, interruptible = true, method = "forward"))]
     fn run<'py>(
         &self,
         py: Python<'py>,
         inputs: Arrays<'py>,
         interruptible: bool,
+        method: &str,
     ) -> PyResult<(Arrays<'py>, ArraysByPosition<'py>)> {
         let lent = inputs.iter().map(Lent::new).collect::<PyResult<Vec<_>>>()?;
         let call = |session: &mut runtime::Session| {
-            session.set_interrupt(interruptible.then(|| Box::new(is_interrupted) as _));
-            session.run_to_owned(&lent.iter().map(Lent::tensor).collect::<Vec<_>>())
+            session.set_interrupt(interrupt(interruptible));
+            session.run_method_to_owned(method, &lent.iter().map(Lent::tensor).collect::<Vec<_>>())
         };
         let results = detached(py, || self.0.with(call))?;
         let mut outputs = Vec::new();
@@ -105,6 +111,27 @@ impl Session {
 
     fn reset(&self, py: Python<'_>) -> PyResult<()> {
         detached(py, || self.0.with(runtime::Session::reset))
+    }
+
+    fn set_state(&self, py: Python<'_>, arrays: BTreeMap<String, Bound<'_, PyAny>>) -> PyResult<()> {
+        let lent = arrays.values().map(Lent::new).collect::<PyResult<Vec<_>>>()?;
+        let values: Vec<_> = arrays.keys().map(String::as_str).zip(lent.iter().map(Lent::tensor)).collect();
+        detached(py, || self.0.with(|session| session.set_state(&values)))
+    }
+
+    fn save_state(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        detached(py, || self.0.with(|session| Ok(depute::save_state(session, path)))?)
+    }
+
+    fn restore_state(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        detached(py, || self.0.with(|session| Ok(depute::restore_state(session, path)))?)
+    }
+
+    #[pyo3(name = "clone")]
+    fn try_clone(&self, py: Python<'_>) -> PyResult<Session> {
+        // SAFETY: as for a module's new session.
+        let cell = |clone| unsafe { SessionCell::around(clone) };
+        detached(py, || self.0.with(runtime::Session::try_clone).map(cell)).map(Session)
     }
 
     fn state<'py>(&self, py: Python<'py>) -> PyResult<BTreeMap<String, Bound<'py, PyAny>>> {

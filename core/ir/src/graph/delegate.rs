@@ -100,6 +100,9 @@ pub struct Delegate {
     pub ops: Vec<DelegatedOp>,
     /// Their arithmetic, for typical sizes.
     pub flops: u64,
+    /// The names of the weights that were compiled into it and that another method might write.
+    #[doc(hidden)]
+    pub buffers: Vec<String>,
 }
 
 impl Delegate {
@@ -115,6 +118,7 @@ impl Delegate {
             compiled: Default::default(),
             ops: Vec::new(),
             flops: 0,
+            buffers: Vec::new(),
         }
     }
 }

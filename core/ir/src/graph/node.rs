@@ -111,6 +111,14 @@ impl Weight {
     pub fn new(name: impl Into<String>, kind: WeightKind, tensor: Tensor) -> Weight {
         Weight { name: name.into(), kind, tensor, sharing: Sharing::None }
     }
+
+    /// Whether its name is the model's own, and so means the same weight in another export. `torch.export` numbers the
+    /// tensors that no module holds.
+    #[doc(hidden)]
+    pub fn is_named_by_model(&self) -> bool {
+        let own_name = self.name.rsplit('.').next().unwrap_or_default();
+        self.kind != WeightKind::Constant || !own_name.starts_with("lifted_tensor_")
+    }
 }
 
 /// What PyTorch holds a weight as.

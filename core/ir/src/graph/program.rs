@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use super::verify;
-use crate::{Arg, Dim, Graph, MappedFiles, NodeKind, Result, Storage, Symbol};
+use crate::{Arg, Dim, Graph, MappedFiles, Result, Storage, Symbol, passes};
 
 /// A verified graph with the conditions under which it may be called. Immutable, and cheap to clone.
 #[derive(Clone, Debug)]
@@ -86,9 +86,17 @@ impl Program {
         Program::verified(graph, self.interface.clone())
     }
 
+    /// Like [`with_graph`](Self::with_graph), for a graph whose weights may have been made from `files` too.
+    #[doc(hidden)]
+    pub fn with_graph_from(&self, graph: Graph, files: &MappedFiles) -> Result<Program> {
+        let mut interface = self.interface.clone();
+        Arc::make_mut(&mut interface).mapped_files.extend(files);
+        Program::verified(graph, interface)
+    }
+
     fn verified(graph: Graph, mut interface: Arc<Interface>) -> Result<Program> {
         verify::verify(&graph, &interface)?;
-        for_each_storage(&graph, |storage| {
+        passes::for_each_storage(&graph, |_, storage| {
             if let Some(file) = storage.mapped_file()
                 && !interface.mapped_files.contains(file)
             {
@@ -127,14 +135,6 @@ impl Program {
         let slots = self.interface.outputs.iter().enumerate();
         slots.filter(|(_, slot)| !matches!(slot, Slot::Fixed { .. })).map(|(position, _)| position).collect()
     }
-}
-
-fn for_each_storage(graph: &Graph, mut visit: impl FnMut(&Storage)) {
-    graph.walk(&mut |node| match &node.kind {
-        NodeKind::Constant(weight) | NodeKind::State(weight) => visit(weight.tensor.storage()),
-        NodeKind::CallDelegate { delegate, .. } => delegate.compiled.constants.iter().for_each(&mut visit),
-        _ => {}
-    });
 }
 
 pub(crate) fn all_symbols(graph: &Graph) -> Vec<Symbol> {

@@ -6,3 +6,5 @@ mod identities;
 pub(crate) mod nested_updates;
 pub mod passes;
 pub(crate) mod rewrite;
+pub(crate) mod state;
+pub(crate) mod storages;

@@ -9,6 +9,10 @@ pub use crate::transform::identities::identity_operand;
 pub use crate::transform::identities::remove_identities;
 #[doc(hidden)]
 pub use crate::transform::nested_updates::merge_nested_updates;
+#[doc(hidden)]
+pub use crate::transform::state::{constants_read, constants_to_state};
+#[doc(hidden)]
+pub use crate::transform::storages::{for_each_storage, map_storages};
 use crate::{Arg, Graph, Node, NodeId, NodeKind, Op, Program, Result, rewrite};
 
 /// Expands every composite op that `keep_whole` refuses, to any depth. The parts inherit their op's origin.

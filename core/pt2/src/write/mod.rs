@@ -56,7 +56,7 @@ pub(crate) fn program(program: &Program, sink: &mut dyn Write) -> Result<()> {
         let kind =
             if is_written && weight.kind == WeightKind::Constant { WeightKind::TransientBuffer } else { weight.kind };
         let arg = writer.weight(node, weight)?;
-        payloads.add(weight, kind, writer.meta_of(&arg)?);
+        payloads.add(weight, kind, is_written, writer.meta_of(&arg)?);
         signature.input_specs.push(weight_spec(arg, weight.name.clone(), kind));
     }
     user_inputs(program, &graph, &mut writer, &mut signature)?;
@@ -173,7 +173,7 @@ struct Payloads {
 }
 
 impl Payloads {
-    fn add(&mut self, weight: &Weight, kind: WeightKind, meta: TensorMeta) {
+    fn add(&mut self, weight: &Weight, kind: WeightKind, is_written: bool, meta: TensorMeta) {
         let in_state_dict = matches!(kind, WeightKind::Parameter | WeightKind::Buffer);
         let storage = weight.tensor.storage();
         let (folder, stem, config) = if in_state_dict {
@@ -181,7 +181,9 @@ impl Payloads {
         } else {
             ("constants", "tensor", &mut self.constants)
         };
-        let name = self.names.entry((in_state_dict, storage.key())).or_insert_with(|| {
+        // An artifact stores equal first values once, but a write to one must not show in another.
+        let key = if is_written { weight.name.clone() } else { storage.key() };
+        let name = self.names.entry((in_state_dict, key)).or_insert_with(|| {
             let name = format!("{stem}_{}", self.files.len());
             self.files.push((format!("data/{folder}/{name}"), storage.clone()));
             name

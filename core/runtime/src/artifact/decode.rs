@@ -8,13 +8,23 @@ use hashbrown::HashMap;
 
 use super::description::Description;
 use super::{damaged, wire};
-use crate::{Error, Result};
+use crate::{Error, Package, Result};
 
 /// Lists and bodies nest no deeper than this, so that decoding cannot overflow the stack.
 const DEEPEST: usize = 64;
 
+pub(super) fn package(mut description: Description, segments: &[Storage]) -> Result<Package> {
+    let mut stored = std::mem::take(&mut description.methods).into_iter();
+    let first_name = stored.next().map_or(Package::FORWARD.to_owned(), |first| first.name);
+    let mut methods = vec![(first_name, program(description, segments)?)];
+    for wire::Method { name, sections } in stored {
+        methods.push((name, program(Description::from_bytes(&sections)?, segments)?));
+    }
+    Package::as_stored(methods).map_err(|error| damaged(&error.to_string()))
+}
+
 pub(super) fn program(description: Description, segments: &[Storage]) -> Result<Program> {
-    let Description { program: wire, signatures, blob_versions, .. } = description;
+    let Description { program: wire, signatures, blob_versions, delegate_buffers, .. } = description;
     let mut decoder = Decoder {
         strings: wire.strings.into_iter().map(Arc::from).collect(),
         symbols: Vec::new(),
@@ -22,6 +32,7 @@ pub(super) fn program(description: Description, segments: &[Storage]) -> Result<
         dims: HashMap::new(),
         parameters: signatures.into_iter().map(|signature| (signature.op, signature.parameters)).collect(),
         blob_versions: blob_versions.into_iter().map(|blob| (blob.delegate, blob.version)).collect(),
+        delegate_buffers: delegate_buffers.into_iter().map(|held| (held.delegate, held.names)).collect(),
         segments,
         graphs: wire.graphs.into_iter().map(Some).collect(),
     };
@@ -48,6 +59,8 @@ struct Decoder<'a> {
     parameters: HashMap<String, Vec<String>>,
     /// By the delegate's name.
     blob_versions: HashMap<wire::Text, u32>,
+    /// Likewise.
+    delegate_buffers: HashMap<wire::Text, Vec<wire::Text>>,
     segments: &'a [Storage],
     /// Each is taken when it is used, so none can contain itself.
     graphs: Vec<Option<wire::Graph>>,
@@ -225,6 +238,7 @@ impl Decoder<'_> {
         })?;
         delegate.options.extend(all(wire.options, |(name, value)| Ok((self.string(name)?, self.string(value)?)))?);
         delegate.flops = wire.flops;
+        delegate.buffers = all(self.delegate_buffers.remove(&wire.name).unwrap_or_default(), |name| self.string(name))?;
         Ok(delegate)
     }
 

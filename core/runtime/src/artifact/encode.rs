@@ -8,11 +8,34 @@ use hashbrown::{HashMap, HashSet};
 
 use super::description::Description;
 use super::wire;
-use crate::Result;
+use crate::{Package, Result};
 
 /// The program, and the segments that it refers to by position. Storage that is used twice is one segment.
 pub(super) fn program(program: &Program) -> Result<(Description, Vec<Storage>)> {
-    let mut encoder = Encoder { symbols: program.symbols(), ..Encoder::default() };
+    let mut segments = Segments::default();
+    let description = describe(program, &mut segments)?;
+    Ok((description, segments.storages))
+}
+
+/// Like [`program`], for all the methods of a package.
+pub(super) fn package(package: &Package) -> Result<(Description, Vec<Storage>)> {
+    let mut segments = Segments::default();
+    let mut first = None;
+    let mut methods = Vec::new();
+    for (name, program) in package.methods() {
+        let description = describe(program, &mut segments)?;
+        let sections = if first.is_some() { description.to_bytes()? } else { Vec::new() };
+        first.get_or_insert(description);
+        methods.push(wire::Method { name: name.to_owned(), sections });
+    }
+    if matches!(&methods[..], [lone] if lone.name == Package::FORWARD) {
+        methods.clear();
+    }
+    Ok((Description { methods, ..first.unwrap_or_default() }, segments.storages))
+}
+
+fn describe(program: &Program, segments: &mut Segments) -> Result<Description> {
+    let mut encoder = Encoder { symbols: program.symbols(), segments: std::mem::take(segments), ..Encoder::default() };
     let interface = program.interface();
     interface.guards.iter().for_each(|guard| guard.condition.for_each_symbol(&mut |symbol| _ = encoder.symbol(symbol)));
     encoder.wire.interface = wire::Interface {
@@ -34,8 +57,16 @@ pub(super) fn program(program: &Program) -> Result<(Description, Vec<Storage>)> 
         let name = encoder.text(symbol.name());
         encoder.wire.symbols.push((name, *symbol.range().start(), *symbol.range().end()));
     }
-    let Encoder { wire, signatures, blob_versions, segments, .. } = encoder;
-    Ok((Description { program: wire, signatures, blob_versions, segment_sizes: Vec::new() }, segments))
+    *segments = encoder.segments;
+    let Encoder { wire, signatures, blob_versions, delegate_buffers, .. } = encoder;
+    Ok(Description { program: wire, signatures, blob_versions, delegate_buffers, ..Description::default() })
+}
+
+#[derive(Default)]
+struct Segments {
+    storages: Vec<Storage>,
+    /// By key.
+    positions: HashMap<String, u32>,
 }
 
 #[derive(Default)]
@@ -45,10 +76,10 @@ struct Encoder {
     /// The ops that are in `signatures`.
     known_ops: HashSet<wire::Text>,
     blob_versions: Vec<wire::BlobVersion>,
-    segments: Vec<Storage>,
+    delegate_buffers: Vec<wire::DelegateBuffers>,
+    segments: Segments,
     symbols: Vec<Symbol>,
     texts: HashMap<String, u32>,
-    segment_positions: HashMap<String, u32>,
     stacks: HashMap<Arc<[ModuleCall]>, u32>,
 }
 
@@ -76,7 +107,8 @@ impl Encoder {
     }
 
     fn segment(&mut self, storage: &Storage) -> u32 {
-        *self.segment_positions.entry(storage.key()).or_insert_with(|| push(&mut self.segments, storage.clone()))
+        let Segments { storages, positions } = &mut self.segments;
+        *positions.entry(storage.key()).or_insert_with(|| push(storages, storage.clone()))
     }
 
     fn dim(&mut self, dim: &Dim) -> wire::Dim {
@@ -184,6 +216,10 @@ impl Encoder {
         let name = self.text(&delegate.name);
         if compiled.version != 0 {
             self.blob_versions.push(wire::BlobVersion { delegate: name, version: compiled.version });
+        }
+        if !delegate.buffers.is_empty() {
+            let names = delegate.buffers.iter().map(|buffer| self.text(buffer)).collect();
+            self.delegate_buffers.push(wire::DelegateBuffers { delegate: name, names });
         }
         wire::Delegate {
             name,

@@ -25,7 +25,7 @@ fn migrate(program: wire::Program, segment_sizes: Vec<u64>) -> Description {
     let is_mentioned = |line: &&str| line.split(' ').next().is_some_and(|op| mentioned.contains(op));
     let signatures = OPS.lines().filter(is_mentioned).map(signature).collect();
     drop(mentioned);
-    Description { program, signatures, blob_versions: Vec::new(), segment_sizes }
+    Description { program, signatures, segment_sizes, ..Description::default() }
 }
 
 fn signature(line: &str) -> wire::Signature {

@@ -15,7 +15,7 @@ use std::io::{self, Write};
 use depute_ir::{Compiled, MappedFiles, Program, Storage};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use crate::{Error, Result};
+use crate::{Error, Package, Result};
 use description::Description;
 
 /// The format version that this release writes. It reads this one and every earlier one.
@@ -41,12 +41,18 @@ pub struct Artifact {
 impl Artifact {
     /// Encodes a program. The same program always gives the same bytes.
     pub fn new(program: &Program) -> Result<Artifact> {
-        let (mut description, segments) = program.mapped_files().reading(|| encode::program(program))?;
+        Artifact::of_package(&program.clone().into())
+    }
+
+    /// Encodes several methods.
+    pub fn of_package(package: &Package) -> Result<Artifact> {
+        let files = package.mapped_files();
+        let (mut description, segments) = files.reading(|| encode::package(&package.with_shared_weights()?))?;
         description.segment_sizes = segments.iter().map(|segment| segment.size() as u64).collect();
         let description = description.to_bytes()?;
         let numbers = [u64::from(FORMAT_VERSION), description.len() as u64, xxh3_64(&description)];
         let front = [&MAGIC[..], numbers.map(u64::to_le_bytes).as_flattened(), &description].concat();
-        Ok(Artifact { front, segments, files: program.mapped_files().clone() })
+        Ok(Artifact { front, segments, files })
     }
 
     /// The size of the file.
@@ -144,12 +150,18 @@ impl Front<'_> {
     }
 }
 
-/// Reads and verifies the program in an artifact. Its weights are views of `file`, and are not touched.
+/// Reads and verifies the program in an artifact, or its [default method](Package::default_method). Its weights are
+/// views of `file`, and are not touched.
 pub fn read(file: &Storage) -> Result<Program> {
+    Ok(read_package(file)?.default_method().1.clone())
+}
+
+/// Like [`read`], for all the methods.
+pub fn read_package(file: &Storage) -> Result<Package> {
     file.mapped_files().reading(|| decode_file(file))
 }
 
-fn decode_file(file: &Storage) -> Result<Program> {
+fn decode_file(file: &Storage) -> Result<Package> {
     let front = Front::of(file.bytes()?)?;
     let description = front.decode()?;
     let mut end = front.size();
@@ -160,7 +172,7 @@ fn decode_file(file: &Storage) -> Result<Program> {
         segments.push(file.slice(start..end).ok_or_else(|| damaged("it is truncated"))?);
     }
     match (end + CHECKSUM_BYTES).cmp(&file.size()) {
-        std::cmp::Ordering::Equal => decode::program(description, &segments),
+        std::cmp::Ordering::Equal => decode::package(description, &segments),
         std::cmp::Ordering::Greater => Err(damaged("it is truncated")),
         std::cmp::Ordering::Less => Err(damaged("there are extra bytes at its end")),
     }

@@ -172,3 +172,16 @@ pub struct BlobVersion {
     pub delegate: Text,
     pub version: u32,
 }
+
+#[derive(Serialize, Deserialize)]
+pub struct DelegateBuffers {
+    pub delegate: Text,
+    pub names: Vec<Text>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Method {
+    pub name: String,
+    /// The sections of its program, which refer to the file's segments. The first method's are the file's own.
+    pub sections: Vec<u8>,
+}

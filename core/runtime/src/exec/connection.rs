@@ -73,6 +73,20 @@ impl Connection {
         self.transfer(bytes, |queue| queue.copy(from, to, bytes))
     }
 
+    /// Frees a buffer. A failure would lose only memory, which the queue frees when it is dropped.
+    pub fn release(&mut self, buffer: DeviceBuffer) {
+        let _ = self.transfer(buffer.bytes, |queue| {
+            queue.release(buffer.address);
+            Ok(())
+        });
+    }
+
+    /// Like [`wait`](Self::wait), also for copies.
+    pub fn wait_for_copies(&mut self) -> Result<()> {
+        self.is_busy = true;
+        self.wait()
+    }
+
     pub fn wait(&mut self) -> Result<()> {
         if std::mem::take(&mut self.is_busy) { self.call(|queue| queue.wait()) } else { Ok(()) }
     }

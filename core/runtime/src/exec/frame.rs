@@ -5,13 +5,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use depute_ir::{Buffer, TensorMut, TensorRef};
 
-use super::connection::DeviceBuffer;
+use super::connection::{Connection, DeviceBuffer};
 use super::control::Bodies;
 use super::fork::WritingState;
-use super::memory::FrameMemory;
+use super::memory::{FrameMemory, byte_count};
 use super::step::{PreparedCache, Resources, mismatch};
 use crate::Result;
-use crate::plan::{Action, GraphPlan, PlannedStep};
+use crate::plan::{Action, GraphPlan, PlannedStep, ValueId};
 
 pub(crate) struct Frame {
     pub plan: Arc<GraphPlan>,
@@ -19,10 +19,20 @@ pub(crate) struct Frame {
     steps: Vec<StepState>,
     /// How many of the first steps may have overwritten state in this call. A child process may come to read it.
     steps_to_undo: AtomicUsize,
+    /// For each piece of state on a device, where its old value is kept during a commit.
+    backups: Vec<DeviceBuffer>,
     /// The result buffers of the running step, taken out of `memory` so that the rest can be borrowed.
     taken: Vec<Buffer>,
     operands: Vec<TensorRef<'static>>,
     results: Vec<TensorMut<'static>>,
+}
+
+/// A write-back that has to be copied to the state's `buffer` on a device.
+struct DeviceWrite {
+    target: ValueId,
+    value: ValueId,
+    buffer: usize,
+    device: usize,
 }
 
 enum StepState {
@@ -53,6 +63,7 @@ impl Frame {
         Frame {
             steps,
             steps_to_undo: AtomicUsize::new(0),
+            backups: vec![DeviceBuffer::default(); plan.state.len()],
             plan,
             memory,
             taken: Vec::new(),
@@ -90,14 +101,47 @@ impl Frame {
         Ok(())
     }
 
-    /// Gives the state the values that the latest run made for it.
+    /// Gives the state the values that the latest run made for it. If a device fails, it gives none of them.
     pub fn commit(&mut self, inputs: &[TensorRef<'_>], resources: &mut Resources) -> Result<()> {
         let _writing = (!self.plan.state.is_empty()).then(WritingState::begin);
+        self.commit_on_devices(&mut resources.connections)?;
         self.steps_to_undo.store(0, Ordering::Release);
         for &(target, value) in &self.plan.write_backs {
-            self.memory.copy(&self.plan, [value, target], inputs, &mut resources.connections)?;
+            if self.plan.values[target].location.is_none() {
+                self.memory.copy(&self.plan, [value, target], inputs, &mut resources.connections)?;
+            }
         }
         Ok(())
+    }
+
+    /// The old values are copied aside first. To swap buffers on every call would be simpler, but a device replays its
+    /// work only on the same addresses.
+    fn commit_on_devices(&mut self, connections: &mut [Connection]) -> Result<()> {
+        let plan = &*self.plan;
+        let memory = &mut self.memory;
+        let writes = plan.write_backs.iter().filter_map(|&(target, value)| {
+            let buffer = plan.buffer_of(target).filter(|buffer| Some(*buffer) != plan.buffer_of(value))?;
+            Some(DeviceWrite { target, value, buffer, device: plan.values[target].location? })
+        });
+        if writes.clone().next().is_none() {
+            return Ok(());
+        }
+        for DeviceWrite { target, buffer, device, .. } in writes.clone() {
+            let bytes = byte_count(plan.values[target].tensor.dtype, &memory.shapes[target]);
+            connections[device].reserve(&mut self.backups[buffer], bytes)?;
+            connections[device].copy(memory.device_buffers[buffer].address, self.backups[buffer].address, bytes)?;
+        }
+        connections.iter_mut().try_for_each(Connection::wait_for_copies)?;
+        let outcome = writes
+            .clone()
+            .try_for_each(|write| memory.copy(plan, [write.value, write.target], &[], connections))
+            .and_then(|()| connections.iter_mut().try_for_each(Connection::wait_for_copies));
+        if outcome.is_err() {
+            for DeviceWrite { buffer, .. } in writes {
+                std::mem::swap(&mut memory.device_buffers[buffer], &mut self.backups[buffer]);
+            }
+        }
+        outcome
     }
 
     /// Takes the state of a frame whose run a fork cut off, as it was before that run.

@@ -11,5 +11,6 @@ pub(crate) mod memory;
 pub(crate) mod module;
 pub(crate) mod session;
 pub(crate) mod session_cell;
+pub(crate) mod state;
 pub(crate) mod step;
 pub(crate) mod workers;

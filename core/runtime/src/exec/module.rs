@@ -6,8 +6,9 @@ use depute_ir::{Graph, NodeView, Op, Program, TensorMut, TensorRef, passes};
 use hashbrown::HashMap;
 
 use super::inputs;
+use super::state::StateTable;
 use crate::plan::GraphPlan;
-use crate::{BackendError, Device, Error, Loader, Result, Session};
+use crate::{BackendError, Device, Error, Loader, Package, Result, Session};
 
 pub(crate) type CustomKernel =
     dyn Fn(&Args<'_>, &[TensorRef<'_>], &mut [TensorMut<'_>]) -> Result<(), BackendError> + Send + Sync;
@@ -19,11 +20,14 @@ pub struct Runtime {
     kernels: HashMap<String, Arc<CustomKernel>>,
 }
 
-/// A loaded program: its weights, its delegates and its memory plan. Clones share them, also between threads.
+/// A loaded program or package: its weights, its delegates and its memory plans. Clones share them, also between
+/// threads.
 #[derive(Clone)]
 pub struct Module {
-    pub(crate) program: Program,
-    pub(crate) plan: Arc<GraphPlan>,
+    pub(crate) package: Package,
+    /// One for each method.
+    pub(crate) plans: Vec<Arc<GraphPlan>>,
+    pub(crate) state: Arc<StateTable>,
     pub(crate) devices: Vec<Arc<dyn Device>>,
 }
 
@@ -78,17 +82,26 @@ impl Runtime {
 
     /// Loads a program's delegates and plans its memory.
     pub fn load(&self, program: &Program) -> Result<Module> {
-        program.mapped_files().reading(|| self.plan(program))
+        self.load_package(&program.clone().into())
     }
 
-    fn plan(&self, program: &Program) -> Result<Module> {
+    /// Loads every method of a package.
+    pub fn load_package(&self, package: &Package) -> Result<Module> {
+        package.mapped_files().reading(|| {
+            let mut devices = Vec::new();
+            let plans = package.methods().map(|(_, program)| self.plan(program, &mut devices));
+            let plans = plans.collect::<Result<Vec<_>>>()?;
+            let state = Arc::new(StateTable::new(&plans)?);
+            Ok(Module { package: package.clone(), plans, state, devices })
+        })
+    }
+
+    fn plan(&self, program: &Program, devices: &mut Vec<Arc<dyn Device>>) -> Result<Arc<GraphPlan>> {
         self.check_ops(program)?;
         inputs::check_bindable(program.graph())?;
         let decomposed = passes::decompose(program.graph(), |_| false)?;
         let primitive: Graph = passes::remove_dead_nodes(passes::merge_nested_updates(decomposed)?);
-        let mut devices = Vec::new();
-        let plan = Arc::new(GraphPlan::new(Arc::new(primitive), self, &mut devices)?);
-        Ok(Module { program: program.clone(), plan, devices })
+        Ok(Arc::new(GraphPlan::new(Arc::new(primitive), self, devices)?))
     }
 
     /// The loader of this name.
@@ -102,9 +115,14 @@ impl Runtime {
 }
 
 impl Module {
-    /// The program that was loaded.
+    /// The program that was loaded, or a package's [default method](Package::default_method).
     pub fn program(&self) -> &Program {
-        &self.program
+        self.package.default_method().1
+    }
+
+    /// All its methods.
+    pub fn package(&self) -> &Package {
+        &self.package
     }
 
     /// A session that runs on the calling thread alone, with the model's state as it was exported.

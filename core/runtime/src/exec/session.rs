@@ -1,12 +1,12 @@
 use std::time::{Duration, Instant};
 
-use depute_ir::{Buffer, DType, NodeId, NodeKind, Sizes, Tensor, TensorRef};
+use depute_ir::{Buffer, DType, NodeId, Program, Sizes, Tensor, TensorRef};
 
 use super::connection::Connection;
-use super::fork::WritingState;
 use super::frame::Frame;
 use super::inputs;
 use super::interrupt::Interrupt;
+use super::state::Frames;
 use super::step::{Resources, mismatch};
 use crate::plan::Place;
 use crate::{Error, Module, Result, Workers};
@@ -20,8 +20,9 @@ const FRESHLY_CHECKED: Duration = Duration::from_millis(1);
 /// its threads again, and goes on from the state that it had at the fork.
 pub struct Session {
     module: Module,
-    input_nodes: Vec<NodeId>,
-    frame: Frame,
+    /// Those of each method.
+    input_nodes: Vec<Vec<NodeId>>,
+    frames: Frames,
     resources: Resources,
     files_checked_at: Option<Instant>,
     /// Why the state is part old and part new, if it is.
@@ -50,7 +51,8 @@ pub struct Owned {
 
 impl Session {
     pub(crate) fn new(module: Module, threads: usize) -> Result<Session> {
-        let input_nodes = module.program.graph().inputs().map(|node| node.id()).collect();
+        let inputs_of = |(_, program): (_, &Program)| program.graph().inputs().map(|node| node.id()).collect();
+        let input_nodes = module.package.methods().map(inputs_of).collect();
         let resources = Resources {
             sizes: Sizes::new(),
             scratch: Buffer::default(),
@@ -58,12 +60,12 @@ impl Session {
             profile: None,
             connections: module.devices.iter().map(|device| Connection::open(&**device)).collect::<Result<_>>()?,
             interrupt: Interrupt::never(),
-            files: module.program.mapped_files().clone(),
+            files: module.package.mapped_files(),
             addresses: Vec::new(),
         };
-        let frame = Frame::new(module.plan.clone());
+        let frames = Frames::new(&module.plans, module.state.clone());
         let mut session =
-            Session { module, input_nodes, frame, resources, files_checked_at: None, state_lost_by: None };
+            Session { module, input_nodes, frames, resources, files_checked_at: None, state_lost_by: None };
         session.reset()?;
         Ok(session)
     }
@@ -71,6 +73,10 @@ impl Session {
     /// The module that this session runs.
     pub fn module(&self) -> &Module {
         &self.module
+    }
+
+    pub(crate) fn threads(&self) -> usize {
+        self.resources.workers.count()
     }
 
     /// Starts timing every step of the calls that follow.
@@ -93,87 +99,94 @@ impl Session {
 
     /// Puts the model's state back to what was exported.
     pub fn reset(&mut self) -> Result<()> {
-        self.resources.files.clone().reading(|| self.copy_initial_state())?;
+        self.resources.files.reading(|| self.frames.reset(&mut self.resources.connections))?;
         self.state_lost_by = None;
-        Ok(())
-    }
-
-    fn copy_initial_state(&mut self) -> Result<()> {
-        let _writing = WritingState::begin();
-        let memory = &mut self.frame.memory;
-        for (buffer, (initial, _, location)) in self.module.plan.state.iter().enumerate() {
-            let bytes = initial.as_ref()?.bytes;
-            if let Some(connection) = location.map(|connection| &mut self.resources.connections[connection]) {
-                connection.reserve(&mut memory.device_buffers[buffer], bytes.len())?;
-                connection.upload(bytes, memory.device_buffers[buffer].address)?;
-            } else {
-                memory.buffers[buffer].reserve(bytes.len())?;
-                memory.buffers[buffer].copy_from_slice(bytes);
-            }
-        }
         Ok(())
     }
 
     /// Takes the state of a session of the same module whose call a fork cut off.
     pub(crate) fn take_state_from(&mut self, abandoned: &mut Session) -> Result<()> {
-        if self.module.plan.state.iter().any(|(_, _, location)| location.is_some()) {
-            return Err(Error::Input("the process was forked in a call whose state is on a device".into()));
-        }
-        self.frame.take_state_from(&mut abandoned.frame, &mut self.resources)
+        self.frames.take_state_from(&mut abandoned.frames, &mut self.resources)
     }
 
     /// Each piece of state as it is now, with PyTorch's name for it. What is on a device is fetched.
     pub fn state(&mut self) -> Result<Vec<(&str, TensorRef<'_>)>> {
-        let plan = &*self.module.plan;
-        let memory = &mut self.frame.memory;
-        let mut all = Vec::new();
-        for (((initial, node, location), bytes), on_device) in
-            plan.state.iter().zip(&mut memory.buffers).zip(&memory.device_buffers)
-        {
-            if let Some(connection) = location {
-                bytes.reserve(initial.as_ref()?.bytes.len())?;
-                self.resources.connections[*connection].download(on_device.address, bytes)?;
-            }
-            if let NodeKind::State(weight) = &plan.graph.node(*node).node().kind {
-                all.push((&*weight.name, TensorRef { dtype: initial.dtype(), shape: initial.shape(), bytes }));
-            }
-        }
-        Ok(all)
+        self.frames.read(&mut self.resources.connections)
     }
 
-    /// Calls the model with its inputs in order. An integer input is a 0-dim i64 tensor.
-    ///
-    /// A call that fails leaves the state as it was. If a device or a plugin fails while the state is being written or
-    /// put back, it cannot. Calls then fail with [`Error::StateLost`] until the session is [reset](Self::reset).
-    pub fn run<'a>(&'a mut self, inputs: &'a [TensorRef<'a>]) -> Result<Outputs<'a>> {
-        if let Some(cause) = &self.state_lost_by {
-            return Err(Error::StateLost(cause.clone()));
+    /// Gives new values to some pieces of state, by name, and leaves the rest. If it fails, it changes none.
+    pub fn set_state(&mut self, values: &[(&str, TensorRef<'_>)]) -> Result<()> {
+        let matched = self.module.state.match_values(values)?;
+        self.frames.write(&matched, &mut self.resources.connections)
+    }
+
+    /// Like [`set_state`](Self::set_state), but every piece must be there, as it is in what [`state`](Self::state) gave.
+    pub fn restore_state(&mut self, values: &[(&str, TensorRef<'_>)]) -> Result<()> {
+        let given: hashbrown::HashSet<&str> = values.iter().map(|(name, _)| *name).collect();
+        if let Some(missing) = self.module.state.pieces.iter().find(|piece| !given.contains(piece.name.as_str())) {
+            return Err(Error::Input(format!("the state `{}` is missing", missing.name)));
         }
-        inputs::bind(&self.module.program, &self.input_nodes, inputs, &mut self.resources.sizes)?;
+        self.set_state(values)?;
+        self.state_lost_by = None;
+        Ok(())
+    }
+
+    /// A new session with as many threads, which goes on from a copy of this one's state.
+    pub fn try_clone(&mut self) -> Result<Session> {
+        self.check_state_is_whole()?;
+        let mut clone = self.module.session_with_threads(self.threads())?;
+        let state = self.frames.read(&mut self.resources.connections)?;
+        let values: Vec<_> = state.iter().map(|(_, value)| value.bytes).enumerate().collect();
+        clone.frames.write(&values, &mut clone.resources.connections)?;
+        Ok(clone)
+    }
+
+    fn check_state_is_whole(&self) -> Result<()> {
+        self.state_lost_by.clone().map_or(Ok(()), |cause| Err(Error::StateLost(cause)))
+    }
+
+    /// Calls the model, or its [default method](crate::Package::default_method), with its inputs in order. An integer
+    /// input is a 0-dim i64 tensor.
+    ///
+    /// A call that fails leaves the state as it was. If a delegate that wrote in place then fails to undo that, it
+    /// cannot. Calls then fail with [`Error::StateLost`] until the session is [reset](Self::reset) or
+    /// [restored](Self::restore_state).
+    pub fn run<'a>(&'a mut self, inputs: &'a [TensorRef<'a>]) -> Result<Outputs<'a>> {
+        self.call(self.module.package.default_position(), inputs)
+    }
+
+    /// Like [`run`](Self::run), for the method of this name.
+    pub fn run_method<'a>(&'a mut self, method: &str, inputs: &'a [TensorRef<'a>]) -> Result<Outputs<'a>> {
+        self.call(self.module.package.position(method)?, inputs)
+    }
+
+    fn call<'a>(&'a mut self, method: usize, inputs: &'a [TensorRef<'a>]) -> Result<Outputs<'a>> {
+        self.check_state_is_whole()?;
+        let program = self.module.package.program(method);
+        inputs::bind(program, &self.input_nodes[method], inputs, &mut self.resources.sizes)?;
         if self.files_checked_at.take().is_none_or(|at| at.elapsed() > FRESHLY_CHECKED) {
             self.resources.files.start_reading()?;
         }
+        self.frames.lend_to(method, &mut self.resources.connections)?;
         self.resources.interrupt.start_call();
-        let outcome = self.compute(inputs);
-        if let Err(error) = self.check_undisturbed().and(outcome) {
-            self.state_lost_by = self.frame.undo(&mut self.resources).err().map(|cause| cause.to_string());
+        let computed = self.compute(method, inputs);
+        let undisturbed = self.check_undisturbed();
+        let frame = &mut self.frames.of_method[method];
+        if let Err(error) = undisturbed.and(computed).and_then(|()| frame.commit(inputs, &mut self.resources)) {
+            self.state_lost_by = frame.undo(&mut self.resources).err().map(|cause| cause.to_string());
             // What else a device has to report of a failed call must not be blamed on the next.
             let _ = self.resources.wait();
             return Err(error);
         }
-        if let Err(error) = self.frame.commit(inputs, &mut self.resources) {
-            self.state_lost_by = Some(error.to_string());
-            return Err(error);
-        }
-        Ok(Outputs { frame: &self.frame, inputs })
+        Ok(Outputs { frame, inputs })
     }
 
-    /// All of a call that can still be undone.
-    fn compute(&mut self, inputs: &[TensorRef<'_>]) -> Result<()> {
-        self.frame.run(inputs, &mut self.resources)?;
+    /// All of a call that comes before its write-backs.
+    fn compute(&mut self, method: usize, inputs: &[TensorRef<'_>]) -> Result<()> {
+        self.frames.of_method[method].run(inputs, &mut self.resources)?;
         self.resources.wait()?;
-        self.check_write_backs()?;
-        if !self.module.plan.state.is_empty() {
+        self.check_write_backs(method)?;
+        if !self.module.plans[method].state.is_empty() {
             self.resources.interrupt.check_before_commit()?;
         }
         Ok(())
@@ -189,14 +202,15 @@ impl Session {
         Ok(())
     }
 
-    /// Like [`run`](Self::run), but gives the outputs and then the written inputs in memory that is the caller's own.
+    /// Like [`run_method`](Self::run_method), but gives the outputs and then the written inputs in memory that is the caller's own.
     /// A large output is handed over without a copy, so the next call allocates.
     #[doc(hidden)]
-    pub fn run_to_owned(&mut self, inputs: &[TensorRef<'_>]) -> Result<Vec<Owned>> {
+    pub fn run_method_to_owned(&mut self, method: &str, inputs: &[TensorRef<'_>]) -> Result<Vec<Owned>> {
         const WORTH_HANDING_OVER: usize = 1 << 16;
-        self.run(inputs)?;
-        let plan = &*self.module.plan;
-        let memory = &mut self.frame.memory;
+        let method = self.module.package.position(method)?;
+        self.call(method, inputs)?;
+        let plan = &*self.module.plans[method];
+        let memory = &mut self.frames.of_method[method].memory;
         let written = plan.write_backs.iter().filter_map(|(target, value)| match plan.values[*target].place {
             Place::Input(position) => Some((Some(position), *value)),
             _ => None,
@@ -222,9 +236,16 @@ impl Session {
         Ok(owned)
     }
 
-    fn check_write_backs(&self) -> Result<()> {
-        let plan = &*self.module.plan;
-        let shapes = &self.frame.memory.shapes;
+    /// Likewise, for [`run`](Self::run).
+    #[doc(hidden)]
+    pub fn run_to_owned(&mut self, inputs: &[TensorRef<'_>]) -> Result<Vec<Owned>> {
+        let method = self.module.package.default_method().0.to_owned();
+        self.run_method_to_owned(&method, inputs)
+    }
+
+    fn check_write_backs(&self, method: usize) -> Result<()> {
+        let plan = &*self.module.plans[method];
+        let shapes = &self.frames.of_method[method].memory.shapes;
         let mut writes = plan.write_backs.iter().zip(plan.graph.write_backs());
         match writes.find(|((target, value), _)| shapes[*target] != shapes[*value]) {
             Some(((target, value), write)) => {

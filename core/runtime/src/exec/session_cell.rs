@@ -38,8 +38,23 @@ impl SessionCell {
     /// # Safety
     /// A child process may use the cell only if [`before_fork`](fork::before_fork) was called for its fork.
     pub unsafe fn new(module: &Module, threads: usize) -> Result<SessionCell> {
-        let session = UnsafeCell::new(ManuallyDrop::new(module.session_with_threads(threads)?));
-        Ok(SessionCell { module: module.clone(), threads, holder: AtomicU64::new(NOBODY), session })
+        // SAFETY: the caller answers for forks.
+        Ok(unsafe { SessionCell::around(module.session_with_threads(threads)?) })
+    }
+
+    /// A cell around a session that exists.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new).
+    pub unsafe fn around(session: Session) -> SessionCell {
+        let module = session.module().clone();
+        let threads = session.threads();
+        SessionCell {
+            module,
+            threads,
+            holder: AtomicU64::new(NOBODY),
+            session: UnsafeCell::new(ManuallyDrop::new(session)),
+        }
     }
 
     /// Lends the session to `work`. It never waits, and fails if the session is in use.

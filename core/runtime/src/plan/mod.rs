@@ -5,7 +5,7 @@ pub(crate) mod slots;
 use std::sync::Arc;
 
 use depute_ir::ops::Control;
-use depute_ir::{Delegate, Graph, NodeId, NodeKind, NodeView, Op, Overwrite, Symbol, Tensor, TensorType};
+use depute_ir::{Delegate, Graph, NodeId, NodeKind, NodeView, Op, Overwrite, Symbol, Tensor, TensorType, Weight};
 
 use hashbrown::HashMap;
 
@@ -25,13 +25,19 @@ pub(crate) struct GraphPlan {
     /// The value of each input; `None` for one that is a size.
     pub inputs: Vec<Option<ValueId>>,
     pub outputs: Vec<ValueId>,
-    /// State lives in the first buffers. Each has its initial contents, the node that names it, and its location.
-    pub state: Vec<(Tensor, NodeId, Location)>,
+    /// State lives in the first buffers.
+    pub state: Vec<PlannedState>,
     /// The target's value, and the value that it takes.
     pub write_backs: Vec<(ValueId, ValueId)>,
     pub buffer_count: usize,
     /// The copy of a value in another location, once there is one.
     moved: HashMap<(ValueId, Location), ValueId>,
+}
+
+pub(crate) struct PlannedState {
+    /// Its name and its first value.
+    pub weight: Arc<Weight>,
+    pub location: Location,
 }
 
 pub(crate) struct PlannedValue {
@@ -93,7 +99,11 @@ impl GraphPlan {
         for write in
             graph.write_backs().iter().filter(|write| matches!(graph.node(write.target).kind, NodeKind::State(_)))
         {
-            spaces[write.target.index()] = spaces[graph.node(write.value).producer().id().index()];
+            // What only another method changes lives where this one first reads it.
+            let reads_it = |node: &NodeView<'_>| node.operands().contains(&write.target);
+            let reader = (write.value == write.target).then(|| graph.nodes().find(reads_it)).flatten();
+            let home = reader.unwrap_or(graph.node(write.value).producer());
+            spaces[write.target.index()] = spaces[home.id().index()];
         }
         let mut first_value = Vec::with_capacity(graph.node_count());
         for ((node, action), location) in graph.nodes().zip(actions).zip(spaces) {
@@ -129,7 +139,7 @@ impl GraphPlan {
             }
             NodeKind::Constant(weight) => Place::Constant(weight.tensor.contiguous()?),
             NodeKind::State(weight) => {
-                self.state.push((weight.tensor.contiguous()?, node.id(), location));
+                self.state.push(PlannedState { weight: weight.clone(), location });
                 Place::Buffer(self.state.len() - 1)
             }
             _ => UNPLACED,

@@ -2,6 +2,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use super::methods::MethodChoice;
 use super::progress::Progress;
 use super::summary::counted;
 use super::{Threads, profile};
@@ -16,6 +17,8 @@ const MOST_RUNS: usize = 1_000_000;
 pub(super) struct Bench {
     /// An artifact, or a .pt2 archive to run on the reference kernels
     file: PathBuf,
+    #[command(flatten)]
+    method: MethodChoice,
     /// The inputs, by placeholder name
     #[arg(short, long, value_name = "IN")]
     input: PathBuf,
@@ -48,7 +51,8 @@ impl Bench {
         let progress = Progress::new();
         let threads = self.threads.count();
         progress.stage(format!("timing {}", self.file.display()));
-        let mut session = backends.runtime().load(&crate::load(&self.file)?)?.session_with_threads(threads)?;
+        let (package, method) = self.method.load(&self.file)?;
+        let mut session = backends.runtime().load(package.method(&method)?)?.session_with_threads(threads)?;
         let named = tensor_file::read(&self.input)?;
         let inputs = depute_runtime::arrange(session.module().program(), &tensor_file::borrow(&named)?)?;
         let mut repeat = |duration: Duration, fewest: usize| {

@@ -3,6 +3,7 @@ use std::path::PathBuf;
 
 use depute_lower::Mode;
 
+use super::methods::MethodChoice;
 use super::progress::Progress;
 use super::routing::Routing;
 use crate::explain::Explanation;
@@ -13,6 +14,8 @@ use crate::{Backends, Plan, Result};
 pub(super) struct Explain {
     /// A .pt2 archive or an artifact. Its weights are not read
     file: PathBuf,
+    #[command(flatten)]
+    method: MethodChoice,
     #[command(flatten)]
     routing: Routing,
     /// Print JSON
@@ -41,7 +44,8 @@ impl Explain {
         let progress = Progress::new();
         let expected = self.check_plan.as_ref().map(Plan::load).transpose()?;
         progress.stage(format!("partitioning {}", self.file.display()));
-        let (program, reports) = route.lower(&crate::load(&self.file)?, Mode::DRY_RUN, &progress)?;
+        let (package, method) = self.method.load(&self.file)?;
+        let (program, reports) = route.lower(&package, &method, Mode::DRY_RUN, &progress)?;
         drop(progress);
 
         let explanation = Explanation::new(&program, &reports);

@@ -5,18 +5,23 @@ use std::time::Instant;
 use depute_runtime::artifact::Artifact;
 use indicatif::DecimalBytes;
 
+use super::methods::MethodFile;
 use super::progress::Progress;
-use super::routing::Routing;
+use super::routing::{Route, Routing};
 use super::summary;
 use crate::explain::Explanation;
-use crate::lower::Mode;
+use crate::lower::{LeftNode, Mode};
 use crate::pending_file::PendingFile;
-use crate::{Backends, Result};
+use crate::{Backends, Package, Program, Result};
 
 #[derive(clap::Args)]
 pub(super) struct Lower {
     /// A .pt2 archive, or an artifact in which to delegate what is left
-    file: PathBuf,
+    #[arg(required_unless_present = "methods", conflicts_with = "methods")]
+    file: Option<PathBuf>,
+    /// In place of FILE: a method and its file. The methods share their weights, and their buffers of one name
+    #[arg(long = "method", value_name = "NAME=FILE", value_parser = MethodFile::parse)]
+    methods: Vec<MethodFile>,
     /// Where the artifact goes
     #[arg(short, long, value_name = "OUT")]
     pub output: PathBuf,
@@ -38,28 +43,35 @@ impl Lower {
         let start = Instant::now();
         let progress = Progress::new();
         let route = self.routing.resolve(backends)?;
-        progress.stage(format!("reading {}", self.file.display()));
-        let source = crate::load(&self.file)?;
-        let mut mode = Mode::default();
-        progress.stage(format!("lowering {}", self.file.display()));
-        mode.skip_uncompilable = self.skip_uncompilable;
-        let (program, reports) = route.lower(&source, mode, &progress)?;
-        if self.require_full && Explanation::new(&program, &reports).require_full().is_err() {
-            // Only a dry run ranks the blockers. It cannot know of ops that failed to compile, so the real one follows.
-            let (planned, ranked) = route.lower(&source, Mode::DRY_RUN, &Progress::new())?;
-            Explanation::new(&planned, &ranked).require_full()?;
-            Explanation::new(&program, &reports).require_full()?;
-        }
-        if !self.allow_unknown_ops {
-            backends.runtime().check_ops(&program)?;
-        }
+        let sources = match &self.file {
+            Some(file) => {
+                progress.stage(format!("reading {}", file.display()));
+                crate::load_package(file)?
+            }
+            None => MethodFile::load_all(&self.methods)?,
+        };
+        let mut left = Vec::new();
+        let package = sources.try_map(|method, _| {
+            progress.stage(format!("lowering {method}"));
+            let (program, left_nodes) = self.lower(&route, &sources, method, &progress)?;
+            left.push(left_nodes);
+            if !self.allow_unknown_ops {
+                backends.runtime().check_ops(&program)?;
+            }
+            Ok::<_, crate::Error>(program)
+        })?;
         progress.stage(format!("writing {}", self.output.display()));
-        let artifact = Artifact::new(&program)?;
+        let artifact = Artifact::of_package(&package)?;
         PendingFile::write(&self.output, |sink| Ok(artifact.write(&mut progress.writing(artifact.size(), sink))?))?
             .commit()?;
         drop(progress);
 
-        summary::print(out, &program, reports.last().map_or(&[], |report| &report.left))?;
+        for ((method, program), left) in package.methods().zip(&left) {
+            if package.methods().len() > 1 {
+                write!(out, "{method}: ")?;
+            }
+            summary::print(out, program, left)?;
+        }
         let milliseconds = start.elapsed().as_secs_f64() * 1e3;
         Ok(writeln!(
             out,
@@ -67,5 +79,25 @@ impl Lower {
             self.output.display(),
             DecimalBytes(artifact.size())
         )?)
+    }
+
+    /// The lowered method, and what the last target left of it.
+    fn lower(
+        &self,
+        route: &Route<'_>,
+        sources: &Package,
+        method: &str,
+        progress: &Progress,
+    ) -> Result<(Program, Vec<LeftNode>)> {
+        let mut mode = Mode::default();
+        mode.skip_uncompilable = self.skip_uncompilable;
+        let (program, mut reports) = route.lower(sources, method, mode, progress)?;
+        if self.require_full && Explanation::new(&program, &reports).require_full().is_err() {
+            // Only a dry run ranks the blockers. It cannot know of ops that failed to compile, so the real one follows.
+            let (planned, ranked) = route.lower(sources, method, Mode::DRY_RUN, &Progress::new())?;
+            Explanation::new(&planned, &ranked).require_full()?;
+            Explanation::new(&program, &reports).require_full()?;
+        }
+        Ok((program, reports.pop().map(|report| report.left).unwrap_or_default()))
     }
 }

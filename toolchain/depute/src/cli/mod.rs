@@ -6,6 +6,7 @@ mod conformance;
 mod decompose;
 mod explain;
 mod lower;
+mod methods;
 mod profile;
 mod progress;
 mod routing;
@@ -21,7 +22,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::destination::is_stdout;
 use crate::text_file::print_json;
@@ -35,6 +36,18 @@ use crate::{Backends, Error, Result};
 struct Cli {
     #[command(subcommand)]
     command: Command,
+}
+
+impl Cli {
+    /// `run` also needs the order in which its options came.
+    fn parse_in_order(arguments: impl IntoIterator<Item = std::ffi::OsString>) -> Result<Cli, clap::Error> {
+        let matches = Cli::command().try_get_matches_from(arguments)?;
+        let mut cli = Cli::from_arg_matches(&matches)?;
+        if let (Command::Run(command), Some((_, own))) = (&mut cli.command, matches.subcommand()) {
+            command.note_order(own);
+        }
+        Ok(cli)
+    }
 }
 
 #[derive(Subcommand)]
@@ -84,7 +97,7 @@ pub fn main(backends: Backends) -> ExitCode {
 /// Like [`main`], with the arguments given, the program's name first. It gives the exit status.
 #[doc(hidden)]
 pub fn run(backends: &Backends, arguments: impl IntoIterator<Item = std::ffi::OsString>) -> u8 {
-    let cli = match Cli::try_parse_from(arguments) {
+    let cli = match Cli::parse_in_order(arguments) {
         Ok(cli) => cli,
         Err(error) => return error.print().map_or(1, |()| error.exit_code() as u8),
     };
@@ -115,7 +128,7 @@ impl Command {
     fn outputs(&self) -> Vec<&PathBuf> {
         match self {
             Command::Lower(command) => vec![&command.output],
-            Command::Run(command) => command.outputs.iter().collect(),
+            Command::Run(command) => command.outputs.iter().chain(&command.save_state).collect(),
             Command::Bench(command) => command.trace.iter().collect(),
             Command::Explain(command) => {
                 [&command.html, &command.save_plan, &command.save_regions].into_iter().flatten().collect()

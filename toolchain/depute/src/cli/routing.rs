@@ -6,14 +6,14 @@ use depute_ir::Program;
 use depute_lower::{Mode, Partitioner, Report, to_backends};
 
 use super::progress::Progress;
-use crate::{Backends, Plan, Result, Target};
+use crate::{Backends, Error, Package, Plan, Result, Target};
 
 #[derive(clap::Args)]
 pub(super) struct Routing {
     #[allow(rustdoc::broken_intra_doc_links, reason = "the brackets are help text")]
     /// BACKEND[:KEY=VALUE[,VALUE]...]..., one delegation for each, in order. Keys: source_fn, op, module, except_op,
-    /// except_module, min_nodes, max_regions, max_weight_mb, regions, option. Or `auto`, with the keys backend,
-    /// profile, memory_mb
+    /// except_module, min_nodes, max_regions, max_weight_mb, regions, option, method. Or `auto`, with the keys
+    /// backend, profile, memory_mb, method
     #[arg(long = "to", value_name = "TARGET", default_value = "cpu")]
     targets: Vec<String>,
     /// Follow a plan that `explain --save-plan` wrote, in place of targets
@@ -22,7 +22,7 @@ pub(super) struct Routing {
 }
 
 pub(super) enum Route<'a> {
-    Targets(Vec<Box<dyn Partitioner>>),
+    Targets(Vec<(Target, Vec<Box<dyn Partitioner>>)>),
     Plan(Plan, &'a Backends),
 }
 
@@ -32,18 +32,36 @@ impl Routing {
         match &self.plan {
             Some(path) => Ok(Route::Plan(Plan::load(path)?, backends)),
             None => {
-                let each = self.targets.iter().map(|target| Target::parse(target)?.partitioners(backends));
-                Ok(Route::Targets(each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect()))
+                let mut targets = Vec::new();
+                for text in &self.targets {
+                    let target = Target::parse(text)?;
+                    let partitioners = target.partitioners(backends)?;
+                    targets.push((target, partitioners));
+                }
+                Ok(Route::Targets(targets))
             }
         }
     }
 }
 
 impl Route<'_> {
-    pub fn lower(&self, program: &Program, mode: Mode, progress: &Progress) -> Result<(Program, Vec<Report>)> {
+    /// Lowers one method of `package`.
+    pub fn lower(
+        &self,
+        package: &Package,
+        method: &str,
+        mode: Mode,
+        progress: &Progress,
+    ) -> Result<(Program, Vec<Report>)> {
+        let program = package.method(method)?;
         let (program, reports) = match self {
-            Route::Targets(partitioners) => {
-                to_backends(program, &partitioners.iter().map(|boxed| &**boxed).collect::<Vec<_>>(), mode)?
+            Route::Targets(targets) => {
+                for named in targets.iter().flat_map(|(target, _)| target.methods()) {
+                    package.method(named).map_err(|error| Error::Usage(error.to_string()))?;
+                }
+                let own = targets.iter().filter(|(target, _)| target.applies_to(method));
+                let partitioners: Vec<_> = own.flat_map(|(_, all)| all).map(|boxed| &**boxed).collect();
+                to_backends(program, &partitioners, mode)?
             }
             Route::Plan(plan, backends) => plan.replay(program, backends, mode)?,
         };

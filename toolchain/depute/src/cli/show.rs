@@ -6,6 +6,7 @@ use depute_ir::{Dim, Graph, NodeKind, NodeView, TensorType, Val};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::methods::MethodChoice;
 use super::print_json;
 use crate::Result;
 
@@ -13,6 +14,8 @@ use crate::Result;
 pub(super) struct Show {
     /// A .pt2 archive or an artifact
     file: PathBuf,
+    #[command(flatten)]
+    method: MethodChoice,
     /// Print JSON instead of the text form
     #[arg(long)]
     json: bool,
@@ -23,7 +26,8 @@ pub(super) struct Show {
 
 impl Show {
     pub fn run(&self, out: &mut dyn Write) -> Result<()> {
-        let program = crate::load(&self.file)?;
+        let (package, method) = self.method.load(&self.file)?;
+        let program = package.method(&method)?;
         if !self.json {
             return Ok(if self.traces { write!(out, "{program:#}") } else { write!(out, "{program}") }?);
         }

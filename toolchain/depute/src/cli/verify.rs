@@ -1,15 +1,15 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use depute_ir::{Storage, Tensor};
+use depute_ir::Tensor;
 use depute_lower::Mode;
 use depute_runtime::artifact;
 use serde_json::json;
 
+use super::methods::MethodChoice;
 use super::progress::Progress;
 use super::routing::Routing;
 use super::summary::counted;
-use crate::error::about;
 use crate::explain::listing;
 use crate::{Backends, Error, Result, tensor_file, verify};
 
@@ -17,6 +17,8 @@ use crate::{Backends, Error, Result, tensor_file, verify};
 pub(super) struct Verify {
     /// A .pt2 archive. For an artifact with delegates, its checksums are checked and it is run once
     file: PathBuf,
+    #[command(flatten)]
+    method: MethodChoice,
     #[command(flatten)]
     routing: Routing,
     /// The inputs, by placeholder name [default: generated ones]
@@ -32,13 +34,10 @@ impl Verify {
         let route = self.routing.resolve(backends)?;
         let progress = Progress::new();
         progress.stage(format!("verifying {}", self.file.display()));
-        let program = about(&self.file, || {
-            let file = Storage::map_file(&self.file)?;
-            if artifact::is_artifact(file.bytes()?) {
-                artifact::check_weights(&file)?;
-            }
-            crate::from_storage(&file)
+        let (package, method) = self.method.load_checked(&self.file, |file| {
+            if artifact::is_artifact(file.bytes()?) { Ok(artifact::check_weights(file)?) } else { Ok(()) }
         })?;
+        let program = package.method(&method)?.clone();
         let (named, generated) = match &self.input {
             Some(path) => (tensor_file::read(path)?, Vec::new()),
             None => (Vec::new(), verify::generated_inputs(&program)?),
@@ -57,7 +56,7 @@ impl Verify {
                 "the artifact is intact and runs; verify its .pt2 to compare its delegates with the reference"
             )?);
         }
-        let (planned, reports) = route.lower(&program, Mode::DRY_RUN, &progress)?;
+        let (planned, reports) = route.lower(&package, &method, Mode::DRY_RUN, &progress)?;
         let verdicts = verify::delegates(&planned, &reports, backends, &inputs)?;
         drop(progress);
 

@@ -105,6 +105,11 @@ impl MappedFiles {
         }
     }
 
+    /// Adds those of `other`.
+    pub fn extend(&mut self, other: &MappedFiles) {
+        other.0.iter().for_each(|file| self.insert(file));
+    }
+
     /// Whether there is none.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
