@@ -1,6 +1,8 @@
 //! The passes that run ahead of time.
 
+mod attention;
 mod compact;
+mod experts;
 mod products;
 mod quantized;
 mod recognize;

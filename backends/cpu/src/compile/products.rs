@@ -7,11 +7,11 @@ use depute_ir::{
 };
 
 use super::compact::CompactWeights;
-use super::storage::{Freedom, WeightUses, constant_argument, looked_up_table, right_matrix};
+use super::storage::{Freedom, WeightUses, constant_argument, expert_matrices, looked_up_table, right_matrix};
 use super::{call_fused, is_finite_constant, is_tuned};
 use crate::fused::{
-    CompactConvolutionOp, CompactLookupOp, CompactMatmulOp, CompactWeight, ConvolutionOp, DepthwiseOp, LookupOp,
-    MatmulOp, PackOp, WeightFormat,
+    CompactConvolutionOp, CompactGroupedMatmulOp, CompactLookupOp, CompactMatmulOp, CompactWeight, ConvolutionOp,
+    DepthwiseOp, GroupedMatmulOp, LookupOp, MatmulOp, PackOp, WeightFormat,
 };
 use crate::options::{Arithmetic, CpuOptions};
 use crate::{panels, plan};
@@ -36,6 +36,7 @@ pub fn select(graph: &Graph, weights: WeightUses, options: CpuOptions) -> Result
         _ if rewriter.has(node.id()) => Ok(()),
         (Some(args), Some(result)) if is_tuned(node) && result.numel() != 0 => match args.op().name() {
             "aten.mm.default" | "aten.bmm.default" => selection.matmul(rewriter, node, &args),
+            "aten._grouped_mm.default" => selection.grouped_matmul(rewriter, node, &args),
             "aten.addmm.default" => selection.addmm(rewriter, node, &args, result),
             "aten.convolution.default" if !args.flag("transposed")? => selection.convolution(rewriter, node, &args),
             "aten.index_select.default" => selection.lookup(rewriter, node, &args, result),
@@ -130,6 +131,25 @@ impl ProductSelector {
         }
         let matmul = self.matmul_op(rewriter, node, args, &mut affine)?;
         finish(rewriter, node, &affine, matmul)
+    }
+
+    fn grouped_matmul(&mut self, rewriter: &mut Rewriter, node: NodeView<'_>, args: &Args<'_>) -> Result<()> {
+        let Some(matrices) = expert_matrices(node) else { return rewriter.keep(node).map(drop) };
+        let columns = matrices.with_layout(matrices.layout().permuted(&[0, 2, 1]))?;
+        let input = rewriter.get(args.operand("self")?)?;
+        let ends = rewriter.get(args.operand("offs")?)?;
+        let builder = rewriter.builder();
+        let ends = builder.cast(ends, DType::I64)?;
+        let call = match self.compact(builder, &columns, &Affine::default())? {
+            Some(weight) => {
+                CompactGroupedMatmulOp { input: compact_input(builder, input, &weight)?, weight, ends }.to_call()
+            }
+            None => {
+                let weight = self.panels(builder, columns, None)?;
+                GroupedMatmulOp { input: builder.cast(input, DType::F32)?, weight, ends }.to_call()
+            }
+        };
+        finish(rewriter, node, &Affine::default(), call)
     }
 
     /// One of 16-bit floats, which is rounded only once its addend is in.

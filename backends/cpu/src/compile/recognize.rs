@@ -6,7 +6,7 @@ use depute_ir::{
     Arg, Builder, DType, Dim, Graph, NodeId, NodeView, Op, Result, Tensor, TensorType, args, passes, rewrite,
 };
 
-use super::{call_fused, is_tuned, rotary, transposed};
+use super::{attention, call_fused, experts, is_tuned, rotary, transposed};
 use crate::fused::{PoolMode, PoolOp, VarianceOp};
 use crate::options::Arithmetic;
 
@@ -20,6 +20,18 @@ pub fn kernels(graph: &Graph, arithmetic: Arithmetic) -> Result<Graph> {
                 let simpler = transposed::as_direct(builder, kept, arithmetic)?
                     .map_or_else(|| as_depthwise(builder, kept), Ok)?;
                 rewriter.replace(old.id(), simpler);
+                return Ok(());
+            }
+            Some("aten.bmm.default") => {
+                let grouped = experts::as_grouped(builder, kept)?;
+                rewriter.replace(old.id(), grouped);
+                return Ok(());
+            }
+            Some(AttentionOp::NAME) => {
+                let Some(found) = AttentionOp::of(builder.node(kept))? else { return Ok(()) };
+                let call = attention::select(builder, found, arithmetic)?;
+                let fused = call_fused(builder, call, result)?;
+                rewriter.replace(old.id(), fused);
                 return Ok(());
             }
             _ => find(builder.node(kept)),
@@ -60,7 +72,6 @@ fn find(node: NodeView<'_>) -> Option<FusedCall> {
     let args = first_result_of(node)?;
     Some(match args.op().name() {
         "aten.add.Tensor" => rotary::find(node)?.to_call(),
-        AttentionOp::NAME => AttentionOp::decode(&args).ok()?.to_call(),
         NormOp::NAME => NormOp::decode(&args).ok()?.to_call(),
         _ if node.is("aten.var") || node.is("aten.std") => variance(node, &args)?.to_call(),
         _ => pool_of(node)?.to_call(),

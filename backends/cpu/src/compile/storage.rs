@@ -36,6 +36,12 @@ pub fn right_matrix(node: NodeView<'_>) -> Option<&Tensor> {
     constant_argument(node, "mat2").filter(|_| (node.is("aten.mm") || node.is("aten.addmm")) && super::is_tuned(node))
 }
 
+/// The constant matrices by which a node multiplies groups of rows.
+pub fn expert_matrices(node: NodeView<'_>) -> Option<&Tensor> {
+    let has_groups_of_rows = node.is("aten._grouped_mm") && node.args()?.has("offs");
+    constant_argument(node, "mat2").filter(|matrices| has_groups_of_rows && matrices.layout().numel() > 0)
+}
+
 /// The constant matrix that a node takes rows from.
 pub fn looked_up_table(node: NodeView<'_>) -> Option<&Tensor> {
     let takes_rows = node.is("aten.index_select") && node.args()?.axis("dim", 2).ok() == Some(0);
@@ -68,7 +74,10 @@ impl WeightUses {
         let is_argument = |found: Option<&Tensor>| found.is_some_and(|found| std::ptr::eq(found, constant));
         if is_argument(right_matrix(reader)) {
             transposed(constant).map(|table| table.identity()).unwrap_or_default()
-        } else if is_argument(self.tied_table(reader)) || reader.is("aten.convolution") {
+        } else if is_argument(self.tied_table(reader))
+            || is_argument(expert_matrices(reader))
+            || reader.is("aten.convolution")
+        {
             constant.identity()
         } else {
             String::new()

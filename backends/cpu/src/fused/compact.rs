@@ -101,6 +101,15 @@ fused_op! {
 }
 
 fused_op! {
+    /// As [`GroupedMatmulOp`](super::GroupedMatmulOp), with a batch of the weight for each group of rows.
+    pub struct CompactGroupedMatmulOp = "cpu.compact_grouped_matmul.default" {
+        pub input: NodeId,
+        pub weight: CompactWeight,
+        pub ends: NodeId,
+    }
+}
+
+fused_op! {
     /// The product of each window of an image with the weight, which has one group.
     pub struct CompactConvolutionOp = "cpu.compact_convolution.default" {
         pub input: NodeId,

@@ -9,12 +9,12 @@ use depute_fusion::{EpilogueLoop, ReducedDims, Windows, fused_op, mode};
 use depute_ir::{DType, Dim, NodeId};
 
 pub use compact::{
-    CompactConvolutionOp, CompactLookupOp, CompactMatmulOp, CompactWeight, DynamicQuantizeOp, InputScheme,
-    IntegerDepthwiseOp, WeightFormat,
+    CompactConvolutionOp, CompactGroupedMatmulOp, CompactLookupOp, CompactMatmulOp, CompactWeight, DynamicQuantizeOp,
+    InputScheme, IntegerDepthwiseOp, WeightFormat,
 };
 
-/// 0 is release 1's. 1 adds [`PackOp`]. 2 adds compact weights, pools of bytes, loops that give bytes and
-/// [`RotaryOp`].
+/// 0 is release 1's. 1 adds [`PackOp`]. 2 adds compact weights, pools of bytes, loops that give bytes, [`RotaryOp`],
+/// [`GroupedMatmulOp`], [`PrefixAttentionOp`] and attention over 16-bit keys and values.
 pub const BLOB_VERSION: u32 = 2;
 
 /// The columns of a matrix are packed in panels this wide, whatever the instruction set.
@@ -34,6 +34,30 @@ fused_op! {
         pub packed: bool,
         pub bias: Option<NodeId>,
         pub epilogue: EpilogueLoop,
+    }
+}
+
+fused_op! {
+    /// Consecutive groups of rows, each times a weight of its own, as the experts of a mixture are.
+    pub struct GroupedMatmulOp = "cpu.grouped_matmul.default" {
+        pub input: NodeId,
+        /// `[group, panel, depth, PANEL]`, in any tuned dtype.
+        pub weight: NodeId,
+        /// The row at which each group ends, in i64. The rows after the last give zeros.
+        pub ends: NodeId,
+    }
+}
+
+fused_op! {
+    /// Attention in which each query sees the keys up to some position, as with a cache that is partly filled.
+    pub struct PrefixAttentionOp = "cpu.prefix_attention.default" {
+        pub query: NodeId,
+        /// Both are of one tuned dtype, and may have fewer heads than the query.
+        pub key: NodeId,
+        pub value: NodeId,
+        /// How many keys each query sees, in i64. It is broadcast to `[..., heads, queries, 1]`.
+        pub ends: NodeId,
+        pub scale: Option<f64>,
     }
 }
 

@@ -12,6 +12,7 @@ macro_rules! unrolled {
     })*};
 }
 
+mod attention;
 mod compact;
 mod conv;
 mod elementwise;
@@ -23,6 +24,7 @@ mod reduce;
 mod reference;
 mod walk;
 
+pub use attention::{Attention, BandedAttention, ChunkedAttention, Heads};
 pub use compact::depthwise::{DepthwiseFilter, IntegerDepthwise};
 pub use compact::dynamic::{Chooser, DynamicQuantize, EXTREMES_STRIDE, ExtremesLog};
 pub use compact::lookup::CompactLookup;
@@ -35,9 +37,9 @@ pub use elementwise::code::LoopCode;
 pub use elementwise::epilogue::Epilogue;
 pub use elementwise::pointwise::Pointwise;
 pub use elementwise::rotary::Rotary;
-pub use gemm::attention::Attention;
 pub use gemm::pack::pack_panel;
 pub use gemm::product::{Left, Matmul, RightMatrix};
+pub use joined::grouped::{Grouped, RowGroups};
 pub use joined::siblings::{MOST_SIBLINGS, Siblings};
 pub use joined::streamed::Streamed;
 pub use joined::{Product, Sliding};

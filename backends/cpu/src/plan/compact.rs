@@ -5,16 +5,16 @@ use depute_ir::{DType, NodeId, Result, Strided, Tensor};
 
 use super::convolution::{Images, channels_last};
 use super::planner::CpuPlanner;
-use super::products::{ProductOutput, mismatch};
+use super::products::{ProductOutput, mismatch, push_product, row_groups};
 use super::window_rows::{Padding, WindowRows, padded};
 use super::{malformed, require};
 use crate::fused::{
-    CompactConvolutionOp, CompactLookupOp, CompactMatmulOp, CompactWeight, DynamicQuantizeOp, InputScheme,
-    IntegerDepthwiseOp, PANEL, WeightFormat,
+    CompactConvolutionOp, CompactGroupedMatmulOp, CompactLookupOp, CompactMatmulOp, CompactWeight, DynamicQuantizeOp,
+    InputScheme, IntegerDepthwiseOp, PANEL, WeightFormat,
 };
 use crate::kernels::{
     Chooser, CompactLookup, CompactPanels, CompactProduct, DepthwiseFilter, DynamicQuantize, EXTREMES_STRIDE,
-    ExtremesLog, Indices, IntegerDepthwise, Left, LoopCode, PlannedTensor, Pointwise, RowScheme,
+    ExtremesLog, Indices, IntegerDepthwise, Left, LoopCode, PlannedTensor, Pointwise, RowGroups, RowScheme,
 };
 use crate::simd::Factors;
 
@@ -72,6 +72,7 @@ struct Product<'a> {
     weight: &'a CompactWeight,
     bias: Option<NodeId>,
     epilogue: &'a EpilogueLoop,
+    groups: Option<RowGroups>,
 }
 
 impl Product<'_> {
@@ -132,7 +133,8 @@ impl Product<'_> {
             return Err(mismatch(&self.input, shape));
         }
         let words = left.segments.len() * left.length / per_word;
-        let weight = panels(planner, self.weight, [batches, width / batches, words])?;
+        let weight_batches = self.groups.as_ref().map_or(batches, RowGroups::count);
+        let weight = panels(planner, self.weight, [weight_batches, width / batches, words])?;
         let is_grouped = weight.groups().is_some();
         let has_row_scales = self.scheme.iter().flat_map(RowScheme::parts).any(|part| part.layout.numel() > 1);
         let sums_dtype = self.scheme.as_ref().map(|_| if is_grouped { DType::F32 } else { DType::I32 });
@@ -156,7 +158,7 @@ impl Product<'_> {
             output.requantizer()?,
             (planner.threads, planner.source.instructions),
         );
-        planner.push(kernel, &touched)?;
+        push_product(planner, kernel, self.groups.as_ref(), &touched)?;
         Ok(output.whole)
     }
 }
@@ -167,11 +169,32 @@ pub fn matmul(
     dtype: DType,
     shape: &[usize],
 ) -> Result<PlannedTensor> {
+    matmul_in_groups(planner, op, None, dtype, shape)
+}
+
+pub fn grouped_matmul(
+    planner: &mut CpuPlanner<'_>,
+    op: &CompactGroupedMatmulOp,
+    shape: &[usize],
+) -> Result<PlannedTensor> {
+    let groups = row_groups(planner, op.ends)?;
+    let weight = op.weight.clone();
+    let matmul = CompactMatmulOp { input: op.input, scheme: None, weight, bias: None, epilogue: Default::default() };
+    matmul_in_groups(planner, &matmul, Some(groups), DType::F32, shape)
+}
+
+fn matmul_in_groups(
+    planner: &mut CpuPlanner<'_>,
+    op: &CompactMatmulOp,
+    groups: Option<RowGroups>,
+    dtype: DType,
+    shape: &[usize],
+) -> Result<PlannedTensor> {
     let (_, leading) = shape.split_last().ok_or_else(|| malformed("a product's rank"))?;
     let rows = leading.iter().product();
     let (input, factors) = Product::input(planner, op.input, op.weight.format, rows)?;
     let scheme = op.scheme.map(|scheme| row_scheme(planner, scheme, rows)).transpose()?;
-    let product = Product { input, factors, scheme, weight: &op.weight, bias: op.bias, epilogue: &op.epilogue };
+    let product = Product { input, factors, scheme, weight: &op.weight, bias: op.bias, epilogue: &op.epilogue, groups };
 
     let mut whole_words = product.input.shape().to_vec();
     let length = whole_words.last_mut().ok_or_else(|| malformed("a product's rank"))?;
@@ -192,7 +215,8 @@ pub fn convolution(
 ) -> Result<PlannedTensor> {
     let (input, factors) = Product::input(planner, op.input, op.weight.format, usize::MAX)?;
     let scheme = op.scheme.map(|scheme| row_scheme(planner, scheme, 1)).transpose()?;
-    let product = Product { input, factors, scheme, weight: &op.weight, bias: op.bias, epilogue: &op.epilogue };
+    let product =
+        Product { input, factors, scheme, weight: &op.weight, bias: op.bias, epilogue: &op.epilogue, groups: None };
     let Windows(windows) = &op.windows;
     let groups = planner.value(op.weight.panels)?.shape().first().copied().unwrap_or(0);
     let rows = WindowRows::new(&product.input, windows, groups, shape)?;

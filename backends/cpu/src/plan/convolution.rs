@@ -27,7 +27,7 @@ pub fn convolution(planner: &mut CpuPlanner<'_>, op: &ConvolutionOp, shape: &[us
     }
     let zero = planner.constant(&Tensor::from_values(DType::F32, &[], &[0.0])?);
     let left = rows.into_left(planner, 1, zero)?;
-    let right = RightOperands { weight: op.weight, packed: op.packed, bias: op.bias };
+    let right = RightOperands { weight: op.weight, packed: op.packed, bias: op.bias, groups: None };
     let output = ProductOutput::new(planner, &op.epilogue, shape, &channels_last(shape.len()))?;
     multiply(planner, left, right, output, true)
 }

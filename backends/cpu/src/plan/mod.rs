@@ -4,6 +4,7 @@
 //! and no work. A kernel says which layouts it can read, and a copy is made only where the one at hand is not among
 //! them.
 
+mod attention;
 mod compact;
 mod convolution;
 mod general;
@@ -28,8 +29,9 @@ use hashbrown::{HashMap, HashSet};
 
 use crate::InstructionSet;
 use crate::fused::{
-    CompactConvolutionOp, CompactLookupOp, CompactMatmulOp, ConvolutionOp, DepthwiseOp, DynamicQuantizeOp,
-    IntegerDepthwiseOp, LookupOp, MatmulOp, PackOp, PoolOp, RotaryOp, VarianceOp, is_tuned_dtype,
+    CompactConvolutionOp, CompactGroupedMatmulOp, CompactLookupOp, CompactMatmulOp, ConvolutionOp, DepthwiseOp,
+    DynamicQuantizeOp, GroupedMatmulOp, IntegerDepthwiseOp, LookupOp, MatmulOp, PackOp, PoolOp, PrefixAttentionOp,
+    RotaryOp, VarianceOp, is_tuned_dtype,
 };
 use crate::options::{Arithmetic, CpuOptions};
 #[cfg(feature = "compile")]
@@ -159,7 +161,12 @@ fn call(planner: &mut CpuPlanner<'_>, node: NodeView<'_>) -> Result<Vec<crate::k
         ConvolutionOp::NAME => convolution::convolution(planner, &ConvolutionOp::decode(&args)?, &shape),
         DepthwiseOp::NAME => convolution::depthwise(planner, &DepthwiseOp::decode(&args)?, &shape),
         PoolOp::NAME => convolution::pool(planner, &PoolOp::decode(&args)?, &shape),
-        AttentionOp::NAME => rows::attention(planner, &AttentionOp::decode(&args)?, &shape),
+        AttentionOp::NAME => attention::masked(planner, &AttentionOp::decode(&args)?, &shape),
+        PrefixAttentionOp::NAME => attention::over_prefixes(planner, &PrefixAttentionOp::decode(&args)?, &shape),
+        GroupedMatmulOp::NAME => products::grouped_matmul(planner, &GroupedMatmulOp::decode(&args)?, &shape),
+        CompactGroupedMatmulOp::NAME => {
+            compact::grouped_matmul(planner, &CompactGroupedMatmulOp::decode(&args)?, &shape)
+        }
         NormOp::NAME => rows::normalize(planner, &NormOp::decode(&args)?, &shape),
         VarianceOp::NAME => rows::variance(planner, &VarianceOp::decode(&args)?, &shape),
         RotaryOp::NAME => rows::rotary(planner, &RotaryOp::decode(&args)?, &shape),

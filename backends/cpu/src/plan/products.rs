@@ -6,8 +6,10 @@ use depute_ir::{DType, Error, NodeId, Result, Strided};
 use super::general::code;
 use super::planner::CpuPlanner;
 use super::require;
-use crate::fused::{MatmulOp, PANEL, is_tuned_dtype};
-use crate::kernels::{Epilogue, Left, LoopCode, Matmul, PlannedTensor, Requantizer, RightMatrix};
+use crate::fused::{GroupedMatmulOp, MatmulOp, PANEL, is_tuned_dtype};
+use crate::kernels::{
+    CpuKernel, Epilogue, Grouped, Left, LoopCode, Matmul, PlannedTensor, Requantizer, RightMatrix, RowGroups,
+};
 
 /// A product's result, as the rest of the graph sees it and as the matrix that the kernel fills.
 pub struct ProductOutput {
@@ -66,6 +68,26 @@ pub struct RightOperands {
     pub weight: NodeId,
     pub packed: bool,
     pub bias: Option<NodeId>,
+    /// With them there is one batch of rows, and a batch of the weight for each group.
+    pub groups: Option<RowGroups>,
+}
+
+pub fn row_groups(planner: &mut CpuPlanner<'_>, ends: NodeId) -> Result<RowGroups> {
+    let ends = planner.contiguous(planner.value(ends)?)?;
+    require(ends.dtype == DType::I64 && ends.rank() == 1 && ends.layout.numel() > 0, "the ends of a product's groups")?;
+    Ok(RowGroups(ends))
+}
+
+pub fn push_product<'v>(
+    planner: &mut CpuPlanner<'_>,
+    product: impl CpuKernel + 'static,
+    groups: Option<&'v RowGroups>,
+    touched: impl IntoIterator<Item = &'v PlannedTensor>,
+) -> Result<()> {
+    match groups {
+        Some(groups) => planner.push(Grouped::new(product, groups.clone()), touched.into_iter().chain([&groups.0])),
+        None => planner.push(product, touched),
+    }
 }
 
 pub fn mismatch(input: &PlannedTensor, shape: &[usize]) -> Error {
@@ -87,7 +109,8 @@ pub fn multiply(
     let rows = if side_by_side { left.rows.len() } else { batches * left.rows.len() };
     let weight = planner.value(right.weight)?;
     let weight_fits = if right.packed {
-        let panels = Strided::contiguous(&[batches, columns.div_ceil(PANEL), depth, PANEL]);
+        let weight_batches = right.groups.as_ref().map_or(batches, RowGroups::count);
+        let panels = Strided::contiguous(&[weight_batches, columns.div_ceil(PANEL), depth, PANEL]);
         is_tuned_dtype(weight.dtype) && weight.layout == panels
     } else {
         weight.dtype == DType::F32
@@ -107,11 +130,29 @@ pub fn multiply(
     let epilogue = output.epilogue(Epilogue::new);
     let matrix = output.matrix.clone();
     let kernel = Matmul::new(left, weights, bias.clone(), epilogue, matrix, side_by_side, planner.threads);
-    planner.push(kernel, [&input, &weight, &output.matrix].into_iter().chain(&bias).chain(&output.extras))?;
+    let touched = [&input, &weight, &output.matrix].into_iter().chain(&bias).chain(&output.extras);
+    push_product(planner, kernel, right.groups.as_ref(), touched)?;
     Ok(output.whole)
 }
 
 pub fn matmul(planner: &mut CpuPlanner<'_>, op: &MatmulOp, shape: &[usize]) -> Result<PlannedTensor> {
+    matmul_in_groups(planner, op, None, shape)
+}
+
+pub fn grouped_matmul(planner: &mut CpuPlanner<'_>, op: &GroupedMatmulOp, shape: &[usize]) -> Result<PlannedTensor> {
+    require(planner.value(op.input)?.rank() == 2, "a product's rank")?;
+    let groups = row_groups(planner, op.ends)?;
+    let matmul =
+        MatmulOp { input: op.input, weight: op.weight, packed: true, bias: None, epilogue: Default::default() };
+    matmul_in_groups(planner, &matmul, Some(groups), shape)
+}
+
+fn matmul_in_groups(
+    planner: &mut CpuPlanner<'_>,
+    op: &MatmulOp,
+    groups: Option<RowGroups>,
+    shape: &[usize],
+) -> Result<PlannedTensor> {
     let value = planner.with_dense_rows(planner.f32_value(op.input)?)?;
     let rank = value.rank();
     require(matches!(rank, 2 | 3) && !shape.is_empty(), "a product's rank")?;
@@ -119,7 +160,7 @@ pub fn matmul(planner: &mut CpuPlanner<'_>, op: &MatmulOp, shape: &[usize]) -> R
     let rows = value.offsets([rank - 2]);
     let length = value.shape()[rank - 1];
     let left = Left { value, batches, rows, segments: vec![0], length };
-    let right = RightOperands { weight: op.weight, packed: op.packed, bias: op.bias };
+    let right = RightOperands { weight: op.weight, packed: op.packed, bias: op.bias, groups };
     let row_major: Vec<usize> = (0..shape.len()).collect();
     let output = ProductOutput::new(planner, &op.epilogue, shape, &row_major)?;
     multiply(planner, left, right, output, false)

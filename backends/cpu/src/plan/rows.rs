@@ -1,76 +1,12 @@
-//! Plans the fused ops that work on whole rows: attention, norms, variances, rotary embeddings and lookups.
+//! Plans the fused ops that work on whole rows: norms, variances, rotary embeddings and lookups.
 
-use depute_fusion::{AttentionOp, NormOp};
-use depute_ir::{DType, Error, Result, Strided};
+use depute_fusion::NormOp;
+use depute_ir::{DType, Result, Strided};
 
 use super::planner::CpuPlanner;
 use super::{malformed, require};
 use crate::fused::{LookupOp, PANEL, RotaryOp, VarianceOp};
-use crate::kernels::{Attention, Lookup, Normalize, PlannedTensor, Rotary, Variance};
-use crate::options::Arithmetic;
-
-pub fn attention(planner: &mut CpuPlanner<'_>, op: &AttentionOp, shape: &[usize]) -> Result<PlannedTensor> {
-    let query = planner.with_dense_rows(planner.f32_value(op.query)?)?;
-    let key = planner.f32_value(op.key)?;
-    let value = planner.f32_value(op.value)?;
-    let rank = shape.len();
-    require([rank, query.rank(), key.rank(), value.rank()].iter().all(|rank| *rank >= 2), "attention's rank")?;
-    let size = |value: &PlannedTensor, from_end: usize| value.shape()[value.rank() - from_end];
-    let queries = shape[rank - 2];
-    let keys = size(&key, 2);
-    let depth = size(&query, 1);
-    if [size(&query, 2), size(&key, 1), size(&value, 2), size(&value, 1)] != [queries, depth, keys, shape[rank - 1]] {
-        return Err(Error::Invalid(format!(
-            "queries {:?}, keys {:?} and values {:?} do not fit",
-            query.shape(),
-            key.shape(),
-            value.shape()
-        )));
-    }
-    let heads = |planner: &CpuPlanner<'_>, value: PlannedTensor, matrix: [usize; 2]| {
-        per_head(planner, value, &[&shape[..rank - 2], &matrix].concat())
-    };
-    let mut mask = None;
-    if let Some(given) = op.mask {
-        // The mask's own rows are made whole and dense, and it is only repeated from there on.
-        let given = planner.f32_value(given)?;
-        let rows =
-            planner.broadcast(given.clone(), &[&given.shape()[..given.rank().saturating_sub(1)], &[keys]].concat())?;
-        let rows = planner.with_dense_rows(rows)?;
-        mask = Some(planner.broadcast(rows, &[&shape[..rank - 1], &[keys]].concat())?);
-    }
-    // The heads of one query lie side by side, so that joining them afterwards is a view.
-    let mut order: Vec<usize> = (0..rank).collect();
-    if rank > 3 {
-        order.swap(rank - 3, rank - 2);
-    }
-    let output = planner.allocate_in(DType::F32, shape, &order)?;
-    let values = [
-        heads(planner, query, [queries, depth])?,
-        heads(planner, key, [keys, depth])?,
-        heads(planner, value, [keys, shape[rank - 1]])?,
-        output.clone(),
-    ];
-    let scale = op.scale.unwrap_or((depth as f64).sqrt().recip());
-    let mut kernel = Attention::new(values.clone(), mask.clone(), op.is_causal, scale as f32, planner.threads);
-    kernel.skips_hidden_keys = planner.source.arithmetic == Arithmetic::Fast;
-    planner.push(kernel, values.iter().chain(&mask)).map(|()| output)
-}
-
-/// One matrix for each head of `shape`. If there are fewer, each serves several heads in a row, on a dim of their own.
-fn per_head(planner: &CpuPlanner<'_>, value: PlannedTensor, shape: &[usize]) -> Result<PlannedTensor> {
-    let rank = shape.len();
-    let own = value.rank();
-    if own < 3 || rank < 3 || shape[rank - 3].checked_rem(value.shape()[own - 3]) != Some(0) {
-        return planner.broadcast(value, shape);
-    }
-    let distinct = value.shape()[own - 3];
-    let mut layout =
-        planner.broadcast(value.clone(), &[&shape[..rank - 3], &[distinct], &shape[rank - 2..]].concat())?.layout;
-    layout.shape.insert(rank - 2, shape[rank - 3] / distinct);
-    layout.strides.insert(rank - 2, 0);
-    Ok(value.with_layout(layout))
-}
+use crate::kernels::{Lookup, Normalize, PlannedTensor, Rotary, Variance};
 
 /// A value as dense rows.
 struct DenseRows {

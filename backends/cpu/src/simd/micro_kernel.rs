@@ -19,6 +19,8 @@ pub trait MicroKernel {
     const TILE_ROWS: usize = 6;
     /// Whether it is exact only on weights whose [`Excess`](super::Excess) has been taken out.
     const SATURATES: bool = false;
+    /// If it sums in narrow integers, how many rows of a panel they have room for. They are then [widened](Self::widen).
+    const NARROW_ROWS: Option<usize> = None;
 
     fn zeros() -> Self::Sums;
     /// # Safety
@@ -32,6 +34,12 @@ pub trait MicroKernel {
     unsafe fn right(from: *const u8, phase: usize) -> Self::Right;
     fn multiply_add(left: Self::Left, right: Self::Right, sums: Self::Sums) -> Self::Sums;
     fn to_floats(sums: Self::Sums) -> Self::Floats;
+
+    /// Adds narrow sums to whole ones.
+    #[inline(always)]
+    fn widen(_narrow: Self::Sums, sums: Self::Sums) -> Self::Sums {
+        sums
+    }
 }
 
 /// A piece of work that is written once for all micro-kernels. `run` must be `#[inline(always)]`.
@@ -218,6 +226,7 @@ impl InstructionSet {
         unsafe {
             match factors {
                 Factors::U8ByInt8 => self.run_dots(&WithIntegers::<R, 8>(routine)),
+                Factors::U8ByInt4 if self.saturates_bytes() => self.multiply_nibbles(routine),
                 Factors::U8ByInt4 => self.run_dots(&WithIntegers::<R, 4>(routine)),
                 Factors::F32ByInt8 => self.run(&WithFloats::<R, [i8; 4]>(routine, PhantomData)),
                 Factors::F32ByInt4 => self.run(&WithFloats::<R, Nibbles>(routine, PhantomData)),

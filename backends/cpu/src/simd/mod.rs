@@ -329,6 +329,18 @@ impl InstructionSet {
         let _ = routine;
     }
 
+    /// # Safety
+    /// The set [saturates](Self::saturates_bytes), and the routine's pointers are valid.
+    unsafe fn multiply_nibbles(self, routine: &impl ProductRoutine) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: such a set has AVX2, and the caller answers for the rest.
+        unsafe {
+            x86_dots::with_avx2_nibbles(routine)
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = routine;
+    }
+
     /// Whether [`TileRegisters`] can multiply these factors.
     pub(crate) fn has_tile_products(self, factors: Factors) -> bool {
         let has_amx = match self.0 {

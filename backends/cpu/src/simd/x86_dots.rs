@@ -50,6 +50,15 @@ pub unsafe fn with_avx2_saturating(routine: &impl ProductRoutine) {
     unsafe { routine.run::<Avx2Saturating>() }
 }
 
+/// # Safety
+/// The processor must have these features, and the routine's pointers must be valid.
+#[inline(never)]
+#[target_feature(enable = "avx2,fma,f16c")]
+pub unsafe fn with_avx2_nibbles(routine: &impl ProductRoutine) {
+    // SAFETY: the caller answers for both.
+    unsafe { routine.run::<Avx2Nibbles>() }
+}
+
 const UPPER_NIBBLES: i32 = 0xf0f0_f0f0_u32 as i32;
 
 struct Avx512Vnni;
@@ -197,6 +206,39 @@ impl MicroKernel for Avx2Saturating {
         unsafe fn right(from: *const u8, _phase: usize) -> __m256i { _mm256_loadu_si256(from.cast()) }
         fn multiply_add(left: __m256i, right: __m256i, sums: __m256i) -> __m256i {
             _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_maddubs_epi16(left, right), _mm256_set1_epi16(1)))
+        }
+        fn to_floats(sums: __m256i) -> Avx2 { Avx2(_mm256_cvtepi32_ps(sums)) }
+    }
+}
+
+/// u8 times int4. Sixteen such products fit an i16, so AVX2's own product of bytes is exact, and is widened seldom.
+struct Avx2Nibbles;
+
+impl MicroKernel for Avx2Nibbles {
+    type Floats = Avx2;
+    type Left = __m256i;
+    type Right = __m256i;
+    type Sums = __m256i;
+    const PHASES: usize = 2;
+    const TILE_ROWS: usize = 4;
+    const NARROW_ROWS: Option<usize> = Some(4);
+
+    intrinsics! {
+        fn zeros() -> __m256i { _mm256_setzero_si256() }
+        unsafe fn load_sums(from: *const i32) -> __m256i { _mm256_loadu_si256(from.cast()) }
+        unsafe fn left(from: *const u8) -> __m256i { _mm256_set1_epi32(from.cast::<i32>().read_unaligned()) }
+        unsafe fn right(from: *const u8, phase: usize) -> __m256i {
+            let signed = _mm_setr_epi8(0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1);
+            let bytes = _mm256_loadu_si256(from.cast());
+            let in_lower_half = if phase == 1 { _mm256_srli_epi16::<4>(bytes) } else { bytes };
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(signed), _mm256_and_si256(in_lower_half, _mm256_set1_epi8(15)))
+        }
+        fn multiply_add(left: __m256i, right: __m256i, sums: __m256i) -> __m256i {
+            _mm256_add_epi16(sums, _mm256_maddubs_epi16(left, right))
+        }
+        // The other sets give 16 times the product.
+        fn widen(narrow: __m256i, sums: __m256i) -> __m256i {
+            _mm256_add_epi32(sums, _mm256_madd_epi16(narrow, _mm256_set1_epi16(16)))
         }
         fn to_floats(sums: __m256i) -> Avx2 { Avx2(_mm256_cvtepi32_ps(sums)) }
     }

@@ -40,7 +40,7 @@ pub use schema::{Parameter, Schema};
 pub use {
     axes::{AxisMap, Labels},
     meaning::{Kernel, Written},
-    primitive::{Convolution, Indexing, Window},
+    primitive::{Convolution, Indexing, Window, group_end},
     specialize::{Measure, Specialized},
 };
 

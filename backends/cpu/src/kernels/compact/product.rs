@@ -263,7 +263,7 @@ impl Product for CompactProduct {
         for first in part.columns.clone().step_by(STRIP) {
             let columns = part.side + first..part.side + part.columns.end.min(first + STRIP);
             let panels = columns.len().div_ceil(PANEL);
-            let first_panel = part.batch * self.weight.panels.shape()[1] + first / PANEL;
+            let first_panel = part.weight_batch * self.weight.panels.shape()[1] + first / PANEL;
             let right = task.memory.first::<u8>(&self.weight.panels).wrapping_add(first_panel * panel_bytes);
             let mut strip = Strip {
                 excess: None,

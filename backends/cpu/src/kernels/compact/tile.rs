@@ -246,6 +246,35 @@ impl Tile<'_> {
         offset: usize,
         right: &mut *const u8,
     ) {
+        let depth = self.strip.depth;
+        // SAFETY: the caller answers for the segment, and each stretch lies in it.
+        unsafe {
+            let Some(most) = K::NARROW_ROWS else {
+                return self.accumulate_stretch::<K, ROWS, WIDTH>(sums, offset, 0..depth, right);
+            };
+            let mut start = 0;
+            while start < depth {
+                let mut narrow = [[K::zeros(); MOST_VECTORS]; ROWS];
+                self.accumulate_stretch::<K, ROWS, WIDTH>(&mut narrow, offset, start..depth.min(start + most), right);
+                for row in 0..ROWS {
+                    for vector in 0..WIDTH / K::Floats::LANES {
+                        sums[row][vector] = K::widen(narrow[row][vector], sums[row][vector]);
+                    }
+                }
+                start += most;
+            }
+        }
+    }
+
+    /// Likewise, for some of the rows of a panel that the segment meets.
+    #[inline(always)]
+    unsafe fn accumulate_stretch<K: MicroKernel, const ROWS: usize, const WIDTH: usize>(
+        &mut self,
+        sums: &mut [[K::Sums; MOST_VECTORS]; ROWS],
+        offset: usize,
+        depths: std::ops::Range<usize>,
+        right: &mut *const u8,
+    ) {
         let strip = &mut self.strip;
         let mut left = [strip.left; ROWS];
         // SAFETY: the segment lies in each row, and `right` is at the matching row of the first panel.
@@ -253,7 +282,7 @@ impl Tile<'_> {
             for row in 0..ROWS {
                 left[row] = strip.left.wrapping_add(strip.rows.get_unchecked(self.top + row) + offset);
             }
-            for depth in 0..strip.depth {
+            for depth in depths {
                 if ROWS == 1 {
                     for panel in 0..WIDTH / PANEL {
                         prefetch(right.wrapping_add((panel + STRIP_PANELS) * strip.panel_bytes), CacheLevel::Second);

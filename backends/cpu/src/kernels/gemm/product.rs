@@ -84,7 +84,7 @@ impl Product for Matmul {
     }
 
     unsafe fn run_part(&self, task: Task<'_>, part: Part) {
-        let Part { batch, rows, columns, top, side } = part;
+        let Part { batch, weight_batch, rows, columns, top, side } = part;
         let top = top + rows.start;
         let corner = |value: &PlannedTensor| {
             (task.memory.first::<f32>(value).wrapping_add(top * value.strides()[0] + side), value.strides()[0])
@@ -94,7 +94,7 @@ impl Product for Matmul {
             rows: &self.left.rows[rows.clone()],
             segments: &self.left.segments,
             length: self.left.length,
-            right: self.weights.of_batch(task, batch),
+            right: self.weights.of_batch(task, weight_batch),
             columns: columns.clone(),
             following: columns.end,
             output: corner(&self.output),

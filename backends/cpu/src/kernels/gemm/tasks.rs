@@ -40,6 +40,8 @@ pub struct Tasks {
 /// One task's part of one batch.
 pub struct Part {
     pub batch: usize,
+    /// It is another only where the weight is chosen at run time.
+    pub weight_batch: usize,
     pub rows: Range<usize>,
     pub columns: Range<usize>,
     /// The row and the column of the output at which the batch starts.
@@ -88,6 +90,7 @@ impl Tasks {
         pieces.flat_map(move |rows| {
             (0..batches).map(move |batch| Part {
                 batch,
+                weight_batch: batch,
                 rows: rows.clone(),
                 columns: 0..columns,
                 top: 0,
@@ -109,6 +112,7 @@ impl Tasks {
         let units = share(columns.div_ceil(unit), across, column_task);
         Part {
             batch,
+            weight_batch: batch,
             rows: share(rows, down, row_task),
             columns: units.start * unit..columns.min(units.end * unit),
             top: if side_by_side { 0 } else { batch * rows },

@@ -1,5 +1,6 @@
 //! Kernels that run several others as one, so that what those share or pass on stays in the cache.
 
+pub mod grouped;
 pub mod siblings;
 pub mod streamed;
 

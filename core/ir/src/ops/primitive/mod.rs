@@ -12,6 +12,8 @@ mod bitcast;
 mod convolution;
 mod gather;
 mod grid_sample;
+mod grouped;
+mod histogram;
 mod index;
 mod matmul;
 mod order;
@@ -21,6 +23,7 @@ mod sizes;
 mod window;
 
 pub use convolution::Convolution;
+pub use grouped::group_end;
 pub use index::Indexing;
 pub use window::Window;
 
@@ -35,6 +38,8 @@ pub(super) fn register(table: &mut Table) {
     convolution::register(table);
     gather::register(table);
     grid_sample::register(table);
+    grouped::register(table);
+    histogram::register(table);
     index::register(table);
     matmul::register(table);
     order::register(table);
