@@ -93,3 +93,16 @@ pub fn on_every_cpu(program: &Program, target: &str, inputs: &[Tensor]) -> Vec<C
     }
     runs
 }
+
+/// Runs a graph [`on_every_cpu`], and panics unless each run gives what the reference kernels give.
+pub fn checked_runs(builder: Builder, outputs: Vec<NodeId>, inputs: &[Tensor]) -> Vec<CpuRun> {
+    let program = Program::new(builder.finish(outputs)).unwrap();
+    let expected = crate::run(&mut crate::session(&program), inputs).unwrap();
+    let runs = on_every_cpu(&program, "cpu", inputs);
+    for run in &runs {
+        for (output, expected) in run.outputs.iter().zip(&expected) {
+            crate::assert_close(output.as_ref().unwrap(), expected.as_ref().unwrap(), &run.context);
+        }
+    }
+    runs
+}

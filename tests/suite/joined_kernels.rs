@@ -1,22 +1,8 @@
 //! The CPU's kernels that do the work of several, against the reference kernels.
 
 use depute::ir::{Builder, DType, NodeId, args};
-use depute::{Program, Tensor};
-use depute_tests::layers::{CpuRun, Steps, floats, integers, on_every_cpu};
-use depute_tests::{assert_close, run, session};
+use depute_tests::layers::{CpuRun, Steps, checked_runs, floats, integers};
 use fastrand::Rng;
-
-fn checked_runs(builder: Builder, outputs: Vec<NodeId>, inputs: &[Tensor]) -> Vec<CpuRun> {
-    let program = Program::new(builder.finish(outputs)).unwrap();
-    let expected = run(&mut session(&program), inputs).unwrap();
-    let runs = on_every_cpu(&program, "cpu", inputs);
-    for run in &runs {
-        for (output, expected) in run.outputs.iter().zip(&expected) {
-            assert_close(output.as_ref().unwrap(), expected.as_ref().unwrap(), &run.context);
-        }
-    }
-    runs
-}
 
 /// Widens an image, filters each channel and narrows it again. With `steps`, all of it is quantized.
 fn inverted_residual(size: [usize; 2], window: [usize; 3], channels: usize, steps: Option<Steps>) -> Vec<CpuRun> {

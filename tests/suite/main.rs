@@ -4,15 +4,18 @@ mod allocations;
 mod answers;
 mod artifacts;
 mod backend_kit;
+mod cached_attention;
 mod corners;
 mod cuda;
 mod damage;
 mod decomposition;
 mod delegation;
 mod effects;
+mod experts;
 mod file_forms;
 #[cfg(unix)]
 mod forks;
+mod generation;
 mod growth;
 mod identities;
 mod integer_kernels;
@@ -20,6 +23,7 @@ mod interrupts;
 mod joined_kernels;
 mod lossy_weights;
 mod meter;
+mod methods;
 mod npu_example;
 mod operators;
 #[cfg(unix)]

@@ -26,6 +26,17 @@ pub(crate) struct Board {
     /// Each transfer really takes as long as this says.
     pub link: Option<Link>,
     pub transfers: Arc<Mutex<Transfers>>,
+    /// How many more copies succeed before one fails.
+    pub copies_left: Arc<Mutex<Option<usize>>>,
+}
+
+impl Board {
+    fn start_copy(&self) -> Result<(), BackendError> {
+        let mut left = self.copies_left.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_due = *left == Some(0);
+        *left = left.and_then(|count| count.checked_sub(1));
+        if is_due { Err("a copy failed, as was asked for".into()) } else { Ok(()) }
+    }
 }
 
 impl Device for Board {
@@ -74,16 +85,19 @@ impl Queue for SimulatedMemory {
     }
 
     fn upload(&mut self, from: &[u8], to: Address) -> Result<(), BackendError> {
+        self.board.start_copy()?;
         self.transferred(from.len(), |transfers| &mut transfers.uploads);
         self.bytes(to, from.len()).map(|to| to.copy_from_slice(from))
     }
 
     fn download(&mut self, from: Address, to: &mut [u8]) -> Result<(), BackendError> {
+        self.board.start_copy()?;
         self.transferred(to.len(), |transfers| &mut transfers.downloads);
         self.bytes(from, to.len()).map(|from| to.copy_from_slice(from))
     }
 
     fn copy(&mut self, from: Address, to: Address, bytes: usize) -> Result<(), BackendError> {
+        self.board.start_copy()?;
         let copy = self.bytes(from, bytes)?.to_vec();
         self.bytes(to, bytes).map(|to| to.copy_from_slice(&copy))
     }

@@ -59,6 +59,11 @@ impl Simulator {
         Simulator { uncompilable_op: Some(op.to_owned()), ..self }
     }
 
+    /// Lets so many more copies to, from or within its memory succeed, and makes the next one fail. `None` calls that off.
+    pub fn fail_copy_after(&self, count: Option<usize>) {
+        *self.board.copies_left.lock().unwrap_or_else(PoisonError::into_inner) = count;
+    }
+
     /// The transfers so far.
     pub fn transfers(&self) -> Transfers {
         *self.board.transfers.lock().unwrap_or_else(PoisonError::into_inner)

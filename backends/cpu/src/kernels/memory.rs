@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use depute_ir::{DType, Strided};
 
 use super::Buffers;
@@ -23,7 +25,8 @@ impl BufferStart {
 pub struct PlannedTensor {
     pub buffer: usize,
     pub dtype: DType,
-    pub layout: Strided,
+    /// Shared, since planning is mostly copies of these.
+    pub layout: Arc<Strided>,
 }
 
 impl PlannedTensor {
@@ -40,7 +43,7 @@ impl PlannedTensor {
     }
 
     pub fn with_layout(&self, layout: Strided) -> PlannedTensor {
-        PlannedTensor { layout, ..*self }
+        PlannedTensor { layout: Arc::new(layout), ..*self }
     }
 
     pub fn permuted(&self, axes: &[usize]) -> PlannedTensor {
@@ -53,10 +56,10 @@ impl PlannedTensor {
 
     /// The part of dim `axis` from `start` on that is `length` long.
     pub fn narrowed(&self, axis: usize, start: usize, length: usize) -> PlannedTensor {
-        let mut part = self.clone();
-        part.layout.shape[axis] = length;
-        part.layout.offset += start * self.strides()[axis];
-        part
+        let mut part = Strided::clone(&self.layout);
+        part.shape[axis] = length;
+        part.offset += start * self.strides()[axis];
+        self.with_layout(part)
     }
 
     /// Whether both fill the same stretch of one buffer, each in any order.
@@ -84,7 +87,14 @@ impl PlannedTensor {
 
     /// The offset from the first element of every position in some dims, in row-major order.
     pub fn offsets(&self, axes: impl IntoIterator<Item = usize>) -> Vec<usize> {
-        Strided { offset: 0, ..self.layout.permuted(&axes.into_iter().collect::<Vec<_>>()) }.positions().collect()
+        let mut offsets = vec![0];
+        for axis in axes.into_iter().filter(|axis| self.shape()[*axis] != 1) {
+            let steps = (0..self.shape()[axis]).map(|step| step * self.strides()[axis]);
+            let mut longer = Vec::with_capacity(offsets.len() * steps.len());
+            offsets.iter().for_each(|outer| longer.extend(steps.clone().map(|step| outer + step)));
+            offsets = longer;
+        }
+        offsets
     }
 }
 

@@ -1,7 +1,7 @@
 //! Plans attention.
 
 use depute_fusion::AttentionOp;
-use depute_ir::{DType, Error, NodeId, Result};
+use depute_ir::{DType, Error, NodeId, Result, Strided};
 
 use super::planner::CpuPlanner;
 use super::require;
@@ -93,8 +93,8 @@ fn per_head(planner: &CpuPlanner<'_>, value: PlannedTensor, shape: &[usize]) -> 
         return planner.broadcast(value, shape);
     }
     let distinct = value.shape()[own - 3];
-    let mut layout =
-        planner.broadcast(value.clone(), &[&shape[..rank - 3], &[distinct], &shape[rank - 2..]].concat())?.layout;
+    let spread = planner.broadcast(value.clone(), &[&shape[..rank - 3], &[distinct], &shape[rank - 2..]].concat())?;
+    let mut layout = Strided::clone(&spread.layout);
     layout.shape.insert(rank - 2, shape[rank - 3] / distinct);
     layout.strides.insert(rank - 2, 0);
     Ok(value.with_layout(layout))

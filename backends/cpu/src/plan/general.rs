@@ -2,7 +2,8 @@
 
 use depute_fusion::{LoopOp, MOST_OPERANDS};
 use depute_ir::ops::{Args, Kind, Specialized};
-use depute_ir::{DType, NodeView, Result, Sizes};
+use depute_ir::{DType, Graph, NodeId, NodeView, Result, Sizes};
+use hashbrown::HashMap;
 
 use super::planner::CpuPlanner;
 use super::{malformed, require};
@@ -35,7 +36,37 @@ pub fn code(planner: &CpuPlanner<'_>, operands: usize) -> Result<LoopCode> {
     )
 }
 
+/// For each view, a number that it shares with those that do the same to an operand of the same type.
+pub fn kinds_of_views(graph: &Graph) -> HashMap<NodeId, usize> {
+    let mut kinds = HashMap::new();
+    let mut of_node = HashMap::new();
+    for node in graph.nodes().filter(|node| node.operands().len() == 1) {
+        if let Some(call) = node.as_call().filter(|call| call.op.kind() == Kind::View) {
+            let operand = node.inputs().next().and_then(NodeView::tensor);
+            let next = kinds.len();
+            let kind = format!("{} {operand:?} {:?}", call.op.name(), call.args.get(1..));
+            of_node.insert(node.id(), *kinds.entry(kind).or_insert(next));
+        }
+    }
+    of_node
+}
+
+/// Most of a model's nodes are views, and its layers repeat them, so each is worked out once.
 pub fn call(planner: &mut CpuPlanner<'_>, node: NodeView<'_>) -> Result<Vec<PlannedTensor>> {
+    let Some(&kind) = planner.source.kinds_of_views.get(&node.id()) else { return plan_call(planner, node) };
+    let operand = planner.value(node.operands()[0])?;
+    let key = (kind, operand.dtype, operand.layout.clone());
+    if let Some(layout) = planner.known_views.get(&key) {
+        return Ok(vec![PlannedTensor { layout: layout.clone(), ..operand }]);
+    }
+    let results = plan_call(planner, node)?;
+    if let Some(view) = results.first().filter(|view| view.buffer == operand.buffer) {
+        planner.known_views.insert(key, view.layout.clone());
+    }
+    Ok(results)
+}
+
+fn plan_call(planner: &mut CpuPlanner<'_>, node: NodeView<'_>) -> Result<Vec<PlannedTensor>> {
     let call = node.specialize(planner.sizes)?;
     let args = call.args();
     let shapes = call.shapes();

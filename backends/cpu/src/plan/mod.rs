@@ -51,6 +51,7 @@ pub struct CpuProgram {
     last_readers: Vec<usize>,
     constants: HashMap<NodeId, Arc<Tensor>>,
     expressions: HashMap<NodeId, Expression>,
+    kinds_of_views: HashMap<NodeId, usize>,
     /// Winograd's form of each constant that is a filter, made when a plan first wants it.
     transformed: HashMap<NodeId, OnceBox<Tensor>>,
 }
@@ -89,6 +90,7 @@ impl CpuProgram {
         let arithmetic = CpuOptions::of(&delegate.options)?.arithmetic;
         let last_readers = last_readers(graph);
         Ok(CpuProgram {
+            kinds_of_views: general::kinds_of_views(graph),
             program,
             instructions,
             arithmetic,

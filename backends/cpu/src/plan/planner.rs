@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use depute_ir::{DType, Error, NodeId, NodeView, Result, Sizes, Strided, Tensor};
 use depute_runtime::{Arena, Lifetime};
+use hashbrown::HashMap;
 
 use super::join::join;
 use super::red_zones::RED_ZONE;
@@ -20,6 +21,8 @@ pub struct CpuPlanner<'a> {
     pub values: Vec<Vec<PlannedTensor>>,
     /// The node being planned.
     pub current: NodeId,
+    /// What each kind of view has made of each operand.
+    pub known_views: HashMap<(usize, DType, Arc<Strided>), Arc<Strided>>,
     /// One in scratch has no offset until the end.
     buffers: Vec<PlannedBuffer>,
     /// For each buffer, the nodes whose values have been in it.
@@ -35,6 +38,7 @@ impl<'a> CpuPlanner<'a> {
             threads,
             values: Vec::new(),
             current: NodeId::new(0),
+            known_views: HashMap::new(),
             buffers: Vec::new(),
             holders: Vec::new(),
             kernels: Vec::new(),
@@ -91,7 +95,7 @@ impl<'a> CpuPlanner<'a> {
 
     pub fn constant(&mut self, tensor: &Tensor) -> PlannedTensor {
         let buffer = self.buffer(Home::Constant(tensor.storage().clone()), tensor.dtype(), tensor.storage().size());
-        PlannedTensor { buffer, dtype: tensor.dtype(), layout: tensor.layout().clone() }
+        PlannedTensor { buffer, dtype: tensor.dtype(), layout: Arc::new(tensor.layout().clone()) }
     }
 
     /// A new contiguous value.
@@ -101,6 +105,9 @@ impl<'a> CpuPlanner<'a> {
 
     /// A new value whose dims lie in memory in `order`, outermost first.
     pub fn allocate_in(&mut self, dtype: DType, shape: &[usize], order: &[usize]) -> Result<PlannedTensor> {
+        if order.is_sorted() {
+            return self.allocate(dtype, shape);
+        }
         let dense = self.allocate(dtype, &order.iter().map(|axis| shape[*axis]).collect::<Vec<_>>())?;
         let mut back: Vec<usize> = (0..order.len()).collect();
         back.sort_by_key(|position| order[*position]);
@@ -113,7 +120,11 @@ impl<'a> CpuPlanner<'a> {
             .try_fold(dtype.size(), |bytes, size| bytes.checked_mul(*size))
             .filter(|bytes| *bytes < 1 << 40);
         let bytes = bytes.ok_or_else(|| Error::Invalid(format!("a tensor of the shape {shape:?} is too large")))?;
-        Ok(PlannedTensor { buffer: self.buffer(home, dtype, bytes), dtype, layout: Strided::contiguous(shape) })
+        Ok(PlannedTensor {
+            buffer: self.buffer(home, dtype, bytes),
+            dtype,
+            layout: Arc::new(Strided::contiguous(shape)),
+        })
     }
 
     fn buffer(&mut self, home: Home, dtype: DType, bytes: usize) -> usize {

@@ -111,7 +111,7 @@ pub fn multiply(
     let weight_fits = if right.packed {
         let weight_batches = right.groups.as_ref().map_or(batches, RowGroups::count);
         let panels = Strided::contiguous(&[weight_batches, columns.div_ceil(PANEL), depth, PANEL]);
-        is_tuned_dtype(weight.dtype) && weight.layout == panels
+        is_tuned_dtype(weight.dtype) && *weight.layout == panels
     } else {
         weight.dtype == DType::F32
             && weight.shape().ends_with(&[depth, columns])

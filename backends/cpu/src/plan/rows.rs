@@ -83,7 +83,7 @@ pub fn lookup(planner: &mut CpuPlanner<'_>, op: &LookupOp, shape: &[usize]) -> R
     let indices = planner.contiguous(planner.value(op.index)?)?;
     let &[rows, length] = shape else { return Err(malformed("a lookup's rank")) };
     let panels = Strided::contiguous(&[1, count.div_ceil(PANEL), length, PANEL]);
-    require(rows == indices.layout.numel() && packed.layout == panels, "a lookup's shape")?;
+    require(rows == indices.layout.numel() && *packed.layout == panels, "a lookup's shape")?;
     let output = planner.allocate(packed.dtype, shape)?;
     planner
         .push(Lookup::new(packed.clone(), count, indices.clone(), output.clone()), [&packed, &indices, &output])

@@ -26,10 +26,10 @@ impl<'a> WindowRows<'a> {
             return Err(mismatch(input, shape));
         }
         let channels = input.shape()[1] / groups;
-        let mut image = input.permuted(&channels_last(shape.len()));
-        image.layout.shape.splice(count + 1.., [groups, channels]);
-        image.layout.strides.insert(count + 1, channels * input.strides()[1]);
-        Ok(WindowRows { image, windows, counts: &shape[2..] })
+        let mut layout = input.layout.permuted(&channels_last(shape.len()));
+        layout.shape.splice(count + 1.., [groups, channels]);
+        layout.strides.insert(count + 1, channels * input.strides()[1]);
+        Ok(WindowRows { image: input.with_layout(layout), windows, counts: &shape[2..] })
     }
 
     /// The channels of each group are padded to a multiple of `unit`. `zero` is the one value that fills all padding.

@@ -87,6 +87,8 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     fn floor(self) -> Self;
     /// Halves go to the even neighbour.
     fn round(self) -> Self;
+    /// The nearest bf16. Halves go to the even neighbour.
+    fn round_to_bf16(self) -> Self;
     /// Two to the power of a whole number in `-127..=128`; zero and infinity at the ends.
     fn pow2(self) -> Self;
     /// For a positive normal number, `(m, n)` such that it is `m * 2^n`, with `m` within a factor of `sqrt(2)` of one.

@@ -181,6 +181,11 @@ impl<const N: usize> Vector for PortableVector<N> {
     }
 
     #[inline]
+    fn round_to_bf16(self) -> Self {
+        each!(lane => half::bf16::from_f32(self.0[lane]).to_f32())
+    }
+
+    #[inline]
     fn pow2(self) -> Self {
         // Adding 2^23 moves a whole number into the low bits, from where it is shifted into the exponent.
         each!(lane => f32::from_bits((self.0[lane] + (8_388_608.0 + 127.0)).to_bits() << 23))

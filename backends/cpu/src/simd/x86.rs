@@ -115,9 +115,10 @@ impl Vector for Avx2 {
             _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0))
         }
         unsafe fn load_bf16_of_pair(from: *const u32, position: usize) -> Self {
-            let pairs = _mm256_loadu_si256(from.cast());
-            let second = _mm256_and_si256(pairs, _mm256_set1_epi32(-1 << 16));
-            Avx2(_mm256_castsi256_ps(if position == 0 { _mm256_slli_epi32::<16>(pairs) } else { second }))
+            let first = _mm256_slli_epi32::<16>(_mm256_loadu_si256(from.cast()));
+            // With another instruction, or the compiler would load once and spill the pairs for lack of registers.
+            let second = _mm256_and_si256(_mm256_lddqu_si256(from.cast()), _mm256_set1_epi32(-1 << 16));
+            Avx2(_mm256_castsi256_ps(if position == 0 { first } else { second }))
         }
         unsafe fn load_bit_field(from: *const i32, first: usize, width: usize) -> Self {
             let at_top = _mm256_sll_epi32(_mm256_loadu_si256(from.cast()), shift_count(32 - first - width));
@@ -144,6 +145,13 @@ impl Vector for Avx2 {
             _mm256_storeu_si256(to.cast(), _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)))
         }
         fn round(self) -> Self { Avx2(_mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0)) }
+        fn round_to_bf16(self) -> Self {
+            let bits = _mm256_castps_si256(self.0);
+            let is_odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+            let raised = _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), is_odd);
+            let rounded = Avx2(_mm256_castsi256_ps(_mm256_and_si256(raised, _mm256_set1_epi32(-1 << 16))));
+            self.if_equal(self, rounded, Self::splat(f32::NAN))
+        }
         fn split_exponent(self) -> (Self, Self) {
             let bits = _mm256_castps_si256(self.0);
             let exponent = _mm256_srai_epi32::<23>(_mm256_sub_epi32(bits, _mm256_set1_epi32(LOWEST_MANTISSA)));
@@ -262,6 +270,13 @@ impl Vector for Avx512 {
         }
         fn round(self) -> Self {
             Avx512(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0))
+        }
+        fn round_to_bf16(self) -> Self {
+            let bits = _mm512_castps_si512(self.0);
+            let is_odd = _mm512_and_si512(_mm512_srli_epi32::<16>(bits), _mm512_set1_epi32(1));
+            let raised = _mm512_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), is_odd);
+            let rounded = Avx512(_mm512_castsi512_ps(_mm512_and_si512(raised, _mm512_set1_epi32(-1 << 16))));
+            self.if_equal(self, rounded, Self::splat(f32::NAN))
         }
         fn split_exponent(self) -> (Self, Self) {
             let bits = _mm512_castps_si512(self.0);

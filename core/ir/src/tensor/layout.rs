@@ -142,6 +142,9 @@ impl Strided {
 
     /// The same elements in the same order under another shape, if strides can express that.
     pub fn reshaped(&self, shape: &[usize]) -> Option<Strided> {
+        if self.is_contiguous() {
+            return Some(Strided { offset: self.offset, ..Strided::contiguous(shape) });
+        }
         let shape: Vec<Dim> = shape.iter().map(|&size| size.into()).collect();
         self.symbolic().reshaped(&shape)?.eval(&Sizes::new()).ok()
     }

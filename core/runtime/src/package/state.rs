@@ -1,7 +1,7 @@
 //! Makes the buffers of one name one piece of state.
 
-use depute_ir::{NodeKind, Program, Weight, passes};
-use hashbrown::HashMap;
+use depute_ir::{NodeKind, Program, Weight, passes, rewrite};
+use hashbrown::{HashMap, HashSet};
 
 use crate::{Error, Result};
 
@@ -17,7 +17,7 @@ pub(super) fn link(methods: &mut [(String, Program)]) -> Result<()> {
     let given = methods.to_vec();
     let written = written_state(&given)?;
     let is_written = |weight: &Weight| weight.is_named_by_model() && written.contains_key(weight.name.as_str());
-    for (method, program) in methods {
+    for (method, program) in &mut *methods {
         for delegate in program.graph().delegates() {
             if let Some(writer) = delegate.buffers.iter().find_map(|name| written.get(name.as_str())) {
                 return Err(Error::Methods(format!(
@@ -29,33 +29,82 @@ pub(super) fn link(methods: &mut [(String, Program)]) -> Result<()> {
         }
         let read = passes::constants_read(program.graph(), &is_written);
         for (_, weight) in &read {
-            check_alike(written[weight.name.as_str()], Held { method, weight })?;
+            check_types(written[weight.name.as_str()], Held { method, weight })?;
         }
         if !read.is_empty() {
             *program = program.with_graph(passes::constants_to_state(program.graph(), &is_written)?)?;
         }
     }
-    Ok(())
+    settle_first_values(methods, &written)
 }
 
 /// By name, the first of each.
 fn written_state(methods: &[(String, Program)]) -> Result<HashMap<&str, Held<'_>>> {
     let mut written = HashMap::new();
     for (method, program) in methods {
-        for node in program.graph().nodes() {
-            if let NodeKind::State(weight) = &node.node().kind {
-                let held = Held { method, weight };
-                let first = *written.entry(weight.name.as_str()).or_insert(held);
-                if first.method != method {
-                    check_alike(first, held)?;
-                }
-            }
+        for weight in state_of(program) {
+            let held = Held { method, weight };
+            check_types(*written.entry(weight.name.as_str()).or_insert(held), held)?;
         }
     }
     Ok(written)
 }
 
-fn check_alike(first: Held<'_>, second: Held<'_>) -> Result<()> {
+fn state_of(program: &Program) -> impl Iterator<Item = &Weight> {
+    program.graph().nodes().filter_map(|node| match &node.node().kind {
+        NodeKind::State(weight) => Some(&**weight),
+        _ => None,
+    })
+}
+
+/// Fails if first values differ, unless no method reads them: tracing moves the counters of transformers' caches, which
+/// every call sets first. Those then get the first method's.
+fn settle_first_values(methods: &mut [(String, Program)], written: &HashMap<&str, Held<'_>>) -> Result<()> {
+    let mut clashes = Vec::new();
+    for (method, program) in &*methods {
+        for weight in state_of(program) {
+            let first = written[weight.name.as_str()];
+            if first.method != method {
+                clashes.extend(check_first_values(first, Held { method, weight }).err().map(|error| (first, error)));
+            }
+        }
+    }
+    if clashes.is_empty() {
+        return Ok(());
+    }
+    let read = names_read(methods)?;
+    if let Some((_, error)) = clashes.into_iter().find(|(first, _)| read.contains(&first.weight.name)) {
+        return Err(error);
+    }
+    for (_, program) in methods {
+        let graph = rewrite(program.graph(), |rewriter, node| {
+            let NodeKind::State(weight) = &node.kind else { return rewriter.keep(node).map(drop) };
+            let first = rewriter.builder().weight(&node.name, written[weight.name.as_str()].weight.clone());
+            rewriter.builder().rename(first, node.name.clone());
+            rewriter.replace(node.id(), first);
+            Ok(())
+        })?;
+        *program = program.with_graph(graph)?;
+    }
+    Ok(())
+}
+
+/// The state whose old value some method needs.
+fn names_read(methods: &[(String, Program)]) -> Result<HashSet<String>> {
+    let mut names = HashSet::new();
+    for (_, program) in methods {
+        let graph = passes::decompose(program.graph(), |_| false)?;
+        let use_counts = graph.use_counts();
+        for node in graph.nodes().filter(|node| use_counts[node.id().index()] > 0) {
+            if let NodeKind::State(weight) = &node.kind {
+                names.insert(weight.name.clone());
+            }
+        }
+    }
+    Ok(names)
+}
+
+fn check_types(first: Held<'_>, second: Held<'_>) -> Result<()> {
     let name = &first.weight.name;
     let [ours, theirs] = [&first.weight.tensor, &second.weight.tensor];
     if ours.tensor_type() != theirs.tensor_type() {
@@ -67,6 +116,12 @@ fn check_alike(first: Held<'_>, second: Held<'_>) -> Result<()> {
             second.method
         )));
     }
+    Ok(())
+}
+
+fn check_first_values(first: Held<'_>, second: Held<'_>) -> Result<()> {
+    let name = &first.weight.name;
+    let [ours, theirs] = [&first.weight.tensor, &second.weight.tensor];
     let are_known = !ours.storage().is_absent() && !theirs.storage().is_absent();
     if are_known && ours.contiguous()?.as_ref()?.bytes != theirs.contiguous()?.as_ref()?.bytes {
         return Err(Error::Methods(format!(

@@ -3,6 +3,7 @@
 mod folder;
 #[cfg(target_os = "linux")]
 mod limits;
+mod methods;
 #[cfg(target_os = "linux")]
 mod outputs;
 

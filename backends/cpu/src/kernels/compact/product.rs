@@ -15,7 +15,7 @@ use crate::kernels::gemm::tasks::{Extents, Part, Tasks};
 use crate::kernels::gemm::tile::TILE_ROWS;
 use crate::kernels::movement::copy::copy_run;
 use crate::kernels::{Buffers, CpuKernel, ExtremesLog, Left, Machine, PlannedTensor, Product, Task};
-use crate::simd::{Factors, InstructionSet, Routine, Vector};
+use crate::simd::{CacheLevel, Factors, InstructionSet, Routine, Vector, prefetch};
 
 /// The rows of a whole strip that are multiplied before they are requantized. Their floats stay in the first-level cache.
 const BLOCK_ROWS: usize = 8 * TILE_ROWS;
@@ -142,6 +142,16 @@ impl CompactProduct {
                     let scales = from_panel(task.memory, &self.weight.scales, first_panel);
                     task.instructions.multiply(self.factors, &StripProduct(strip, GroupScaling { count, scales }))
                 }
+            }
+        }
+    }
+
+    /// Asks for what a later strip has for each column, since a product of few rows would wait for that.
+    fn fetch_columns(&self, memory: Buffers<'_>, first_panel: usize) {
+        let by_column = self.weight.scales.iter().filter(|_| self.groups.is_none_or(|count| count == 1));
+        for part in by_column.chain(&self.weight.sums) {
+            for panel in first_panel..first_panel + STRIP_PANELS {
+                prefetch(memory.first::<f32>(part).wrapping_add(panel * PANEL).cast(), CacheLevel::Second);
             }
         }
     }
@@ -278,6 +288,7 @@ impl Product for CompactProduct {
                 ahead: right.wrapping_add(panels * panel_bytes),
                 ahead_step,
             };
+            self.fetch_columns(task.memory, first_panel + panels);
             // A narrow strip has room for more rows.
             let block_rows =
                 if self.groups.is_none() && panels <= 2 { BLOCK_ROWS * STRIP_PANELS / panels } else { BLOCK_ROWS };

@@ -121,7 +121,9 @@ impl Scaling for GroupScaling {
                 for vector in 0..WIDTH / lanes {
                     let panel = tile.panel + vector * lanes / PANEL;
                     let from = self.scales.add((panel * self.count + group) * PANEL + vector * lanes % PANEL);
-                    prefetch(from.wrapping_add(STRIP * self.count).cast(), CacheLevel::Second);
+                    if (vector * lanes).is_multiple_of(PANEL) {
+                        prefetch(from.wrapping_add(STRIP * self.count).cast(), CacheLevel::Second);
+                    }
                     let scale = K::Floats::load(from);
                     for row in 0..ROWS {
                         totals[row][vector] = K::to_floats(sums[row][vector]).mul_add(scale, totals[row][vector]);

@@ -110,7 +110,6 @@ pub fn wrapped(value: f32, dtype: DType) -> f32 {
 /// The value after a round trip through `dtype`, which is bool, f16 or bf16.
 #[inline(always)]
 pub fn rounded<V: Vector>(x: V, dtype: DType) -> V {
-    let mut lanes = [0.0; 16];
     let mut halves = [0; 16];
     // SAFETY: no vector has more than 16 lanes.
     unsafe {
@@ -120,13 +119,7 @@ pub fn rounded<V: Vector>(x: V, dtype: DType) -> V {
                 x.store_f16(halves.as_mut_ptr());
                 V::load_f16(halves.as_ptr())
             }
-            _ => {
-                x.store(lanes.as_mut_ptr());
-                for lane in &mut lanes[..V::LANES] {
-                    *lane = f32::from_bits(u32::from(bf16_bits(*lane)) << 16);
-                }
-                V::load(lanes.as_ptr())
-            }
+            _ => x.round_to_bf16(),
         }
     }
 }
