@@ -70,4 +70,5 @@ pub use {
     tensor::mapping::MappedFiles,
     transform::autocast::{Cast, CastRule},
     transform::functionalize::{Functionalizer, Invocation},
+    transform::vectorize::Vectorizer,
 };

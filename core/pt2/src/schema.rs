@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) const SCHEMA_MAJOR: u32 = 8;
 pub(crate) const STRIDED: u32 = 7;
 
-pub(crate) const DTYPES: [(u32, DType); 10] = [
+pub(crate) const DTYPES: [(u32, DType); 13] = [
     (1, DType::U8),
     (2, DType::I8),
     (3, DType::I16),
@@ -19,7 +19,13 @@ pub(crate) const DTYPES: [(u32, DType); 10] = [
     (8, DType::F64),
     (12, DType::Bool),
     (13, DType::BF16),
+    (28, DType::U16),
+    (34, DType::U32),
+    (35, DType::U64),
 ];
+
+/// Each complex dtype, with that of its parts.
+pub(crate) const COMPLEX_DTYPES: [(u32, DType); 3] = [(9, DType::F16), (10, DType::F32), (11, DType::F64)];
 
 pub(crate) const MEMORY_FORMATS: [(u32, &str); 4] =
     [(1, "contiguous_format"), (2, "channels_last"), (3, "channels_last_3d"), (4, "preserve_format")];
@@ -157,8 +163,20 @@ pub(crate) enum Argument {
     AsGraph(Box<GraphArgument>),
     AsOperator(String),
     AsCustomObj(serde_json::Value),
-    AsComplex(serde_json::Value),
+    AsComplex(Complex),
     AsStringToArgument(serde_json::Value),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Complex {
+    pub real: Float,
+    pub imag: Float,
+}
+
+impl TensorMeta {
+    pub fn is_complex(&self) -> bool {
+        COMPLEX_DTYPES.iter().any(|(code, _)| *code == self.dtype)
+    }
 }
 
 /// JSON has no infinities and no NaN, so those are strings.
@@ -284,16 +302,20 @@ impl Argument {
             _ => None,
         }
     }
+
+    /// The [`name`](Self::name) of each item of a list, or else of the argument itself.
+    pub fn names(&self) -> Vec<Option<&str>> {
+        match self {
+            Argument::AsTensors(list) => list.iter().map(|named| Some(&*named.name)).collect(),
+            Argument::AsOptionalTensors(list) | Argument::AsSymInts(list) => list.iter().map(Argument::name).collect(),
+            single => vec![single.name()],
+        }
+    }
 }
 
 impl Node {
     /// The name of each result, with lists flattened; `None` for a result that is no value.
     pub fn result_names(&self) -> Vec<Option<&str>> {
-        let names = self.outputs.iter().flat_map(|output| match output {
-            Argument::AsTensors(list) => list.iter().map(|named| Some(&*named.name)).collect(),
-            Argument::AsOptionalTensors(list) | Argument::AsSymInts(list) => list.iter().map(Argument::name).collect(),
-            single => vec![single.name()],
-        });
-        names.collect()
+        self.outputs.iter().flat_map(Argument::names).collect()
     }
 }

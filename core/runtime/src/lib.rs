@@ -43,4 +43,7 @@ pub use plugin::profile::{Event, Profile};
 
 // For depute's own crates.
 #[doc(hidden)]
-pub use {exec::fork, exec::frame::recycle, exec::session::Owned, exec::session_cell::SessionCell, plan::slots::Slots};
+pub use {
+    exec::fork, exec::frame::recycle, exec::random::is_random, exec::session::Owned, exec::session_cell::SessionCell,
+    plan::slots::Slots,
+};

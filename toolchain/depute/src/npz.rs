@@ -6,7 +6,7 @@ use depute_ir::{Buffer, DType, Storage, Strided, Tensor};
 
 use crate::{Error, Result};
 
-const DTYPES: [(&str, DType); 9] = [
+const DTYPES: [(&str, DType); 14] = [
     ("b1", DType::Bool),
     ("u1", DType::U8),
     ("i1", DType::I8),
@@ -16,6 +16,11 @@ const DTYPES: [(&str, DType); 9] = [
     ("f2", DType::F16),
     ("f4", DType::F32),
     ("f8", DType::F64),
+    ("u2", DType::U16),
+    ("u4", DType::U32),
+    ("u8", DType::U64),
+    ("c8", DType::F32),
+    ("c16", DType::F64),
 ];
 /// NumPy itself reads no header of more than 10,000 bytes.
 const LONGEST_HEADER: usize = 1 << 16;
@@ -62,7 +67,7 @@ fn array(source: &mut impl Read, room: &mut usize) -> Result<Tensor, Failure> {
     let between = |start, end| header.split_once(start).and_then(|(_, rest)| Some(rest.split_once(end)?.0));
     let described = between("'descr':'", '\'').ok_or("it has no plain dtype")?;
     let known = DTYPES.iter().find(|(code, _)| described.strip_prefix(['<', '>', '|', '=']) == Some(code));
-    let (_, dtype) = known.ok_or_else(|| format!("it has the unsupported dtype {described}"))?;
+    let (code, dtype) = known.ok_or_else(|| format!("it has the unsupported dtype {described}"))?;
     let sizes = between("'shape':(", ')').ok_or("it has no shape")?.split_terminator(',');
     let mut shape = sizes.map(str::parse).collect::<Result<Vec<usize>, _>>()?;
 
@@ -70,6 +75,10 @@ fn array(source: &mut impl Read, room: &mut usize) -> Result<Tensor, Failure> {
     if header.contains("'fortran_order':True") {
         shape.reverse();
         axes.reverse();
+    }
+    if code.starts_with('c') {
+        axes.push(shape.len());
+        shape.push(2);
     }
     let layout = Strided::contiguous(&shape).permuted(&axes);
     let length = layout.numel().saturating_mul(dtype.size());

@@ -13,7 +13,7 @@ use crate::error::about;
 use crate::pending_file::PendingFile;
 use crate::{Error, Result};
 
-const DTYPES: [(Dtype, DType); 10] = [
+const DTYPES: [(Dtype, DType); 14] = [
     (Dtype::BOOL, DType::Bool),
     (Dtype::U8, DType::U8),
     (Dtype::I8, DType::I8),
@@ -24,9 +24,13 @@ const DTYPES: [(Dtype, DType); 10] = [
     (Dtype::BF16, DType::BF16),
     (Dtype::F32, DType::F32),
     (Dtype::F64, DType::F64),
+    (Dtype::U16, DType::U16),
+    (Dtype::U32, DType::U32),
+    (Dtype::U64, DType::U64),
+    (Dtype::C64, DType::F32),
 ];
 
-/// Reads every tensor of a file, sorted by name.
+/// Reads every tensor of a file, sorted by name. A complex one comes as real pairs, along a last dim of two.
 pub fn read(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
     about(path.as_ref(), || {
         let file = Storage::map_file(path.as_ref())?;
@@ -62,7 +66,8 @@ fn decode_safetensors(bytes: &[u8]) -> Result<Vec<(String, Tensor)>> {
         let (_, dtype) =
             known.ok_or_else(|| Error::Format(format!("`{name}` has the unsupported dtype {:?}", view.dtype())))?;
         let values = Storage::new(depute_ir::Buffer::copy_of(view.data())?);
-        tensors.push((name, Tensor::new(*dtype, Strided::contiguous(view.shape()), values)?));
+        let shape: Vec<usize> = view.shape().iter().copied().chain((view.dtype() == Dtype::C64).then_some(2)).collect();
+        tensors.push((name, Tensor::new(*dtype, Strided::contiguous(&shape), values)?));
     }
     Ok(tensors)
 }

@@ -38,6 +38,23 @@ def to_array(value: Any) -> Array:
     return np.array(value, value.dtype.newbyteorder("="), order="C")
 
 
+def as_pairs(value: Any) -> Any:
+    """A view of complex numbers as real ones, along a last dim of two."""
+    if is_tensor(value) and value.is_complex():
+        return sys.modules["torch"].view_as_real(value.resolve_conj())
+    if isinstance(value, np.ndarray | np.generic) and np.iscomplexobj(value):
+        return np.asarray(value)[..., None].view(np.real(value).dtype)
+    raise InputError(f"expected a complex tensor or array, not {getattr(value, 'dtype', type(value).__name__)}")
+
+
+def from_pairs(pairs: Array, as_tensor: bool) -> Any:
+    """NumPy has no complex numbers of 16-bit parts, so those are widened."""
+    if as_tensor:
+        return sys.modules["torch"].view_as_complex(to_tensor(pairs))
+    dtype = np.result_type(pairs, np.complex64)
+    return pairs.astype(np.finfo(dtype).dtype, copy=False).view(dtype)[..., 0]
+
+
 def to_tensor(array: Array) -> Any:
     torch = sys.modules["torch"]
     tensor = torch.from_numpy(array)

@@ -123,6 +123,8 @@ class Compiled:
             module, examples, dynamic_shapes=(self._others(self.dims),) if examples else None
         )
         program = to_backend(exported, self.targets, threads=torch.get_num_threads())
+        if program._native.is_random():
+            raise InputError("it draws random numbers, which must come from PyTorch's generator")
         if program._native.has_state():
             # The graph writes to them, and that must reach the model's own tensors.
             written = {int(name.rpartition("_")[2]) for name in program.session(1).state()}

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from . import _native
-from ._arrays import Array, is_tensor, to_array, to_tensor, view_of
+from ._arrays import Array, as_pairs, from_pairs, is_tensor, to_array, to_tensor, view_of
 from ._locks import ProcessLock
 from ._nesting import Signature, Tree
 from .errors import InputError
@@ -32,6 +32,12 @@ class Interface:
         operands = []
         for (kind, name, fixed), leaf in zip(self.inputs, self.signature.flatten(args, kwargs), strict=True):
             if kind == "tensor":
+                operands.append(leaf)
+            elif kind == "complex":
+                operands.append(as_pairs(leaf))
+            elif kind == "uint16":
+                if not str(getattr(leaf, "dtype", "")).endswith("uint16"):
+                    raise InputError(f"expected uint16, not {getattr(leaf, 'dtype', type(leaf).__name__)}")
                 operands.append(leaf)
             elif kind == "number":
                 try:
@@ -59,6 +65,10 @@ class Interface:
         for kind, _, fixed in self.outputs:
             if kind == "tensor":
                 leaves.append(to_tensor(next(remaining)) if as_tensors else next(remaining))
+            elif kind == "complex":
+                leaves.append(from_pairs(next(remaining), as_tensors))
+            elif kind == "uint16":
+                leaves.append(sys.modules["torch"].from_numpy(next(remaining)) if as_tensors else next(remaining))
             else:
                 leaves.append(next(remaining).item() if kind == "number" else fixed)
         return self.results.build(iter(leaves))
@@ -94,11 +104,17 @@ class Session:
             outputs, written = self._native.run(arrays, gets_signals(), method)
         for position, new in written:
             if is_tensor(operands[position]):
-                operands[position].detach().copy_(to_tensor(new))
+                target = operands[position].detach()
+                target.copy_(to_tensor(new).view(target.dtype))
             else:
                 operands[position][...] = new
         as_tensors = "torch" in sys.modules and not any(isinstance(operand, np.ndarray) for operand in operands)
         return interface.result(outputs, as_tensors)
+
+    def set_seed(self, seed: int) -> None:
+        """Starts the stream of random ops anew. A new session has the seed 0. The stream is not PyTorch's."""
+        with self._turn.lock:
+            self._native.set_seed(seed)
 
     def reset(self) -> None:
         """Puts the model's state back to what was exported."""

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 
 use depute::explain::Explanation;
-use depute::ir::{Buffer, NodeKind, Slot, Storage};
+use depute::ir::{Buffer, DType, NodeKind, NodeView, Slot, Storage};
 use depute::lower::{Mode, Report, to_backends, with_regions_as_pieces};
 use pyo3::prelude::*;
 
@@ -29,18 +29,29 @@ impl From<depute::Program> for Program {
 /// A slot's kind, its name, and its value if it is fixed.
 type Described<'py> = (&'static str, String, Bound<'py, PyAny>);
 
-fn slots<'py>(py: Python<'py>, slots: &[Slot], count: usize) -> PyResult<Vec<Described<'py>>> {
+/// `nodes` are the graph's inputs or outputs.
+fn slots<'py, 'g>(
+    py: Python<'py>,
+    slots: &[Slot],
+    nodes: impl Iterator<Item = NodeView<'g>>,
+) -> PyResult<Vec<Described<'py>>> {
+    let dtypes: Vec<_> = nodes.map(|node| node.tensor().map(|tensor| tensor.dtype)).collect();
+    let slots = if slots.is_empty() { vec![Slot::Tensor; dtypes.len()] } else { slots.to_vec() };
     let none = || py.None().into_bound(py);
-    let describe = |slot: &Slot| match slot {
-        Slot::Fixed { name, value } => Ok(("fixed", name.clone(), nodes::argument(py, value, &|_| Ok(none()))?)),
-        Slot::Number => Ok(("number", String::new(), none())),
-        _ => Ok(("tensor", String::new(), none())),
+    let mut dtypes = dtypes.into_iter();
+    let describe = |slot: &Slot| {
+        if let Slot::Fixed { name, value } = slot {
+            return Ok(("fixed", name.clone(), nodes::argument(py, value, &|_| Ok(none()))?));
+        }
+        let kind = match (slot, dtypes.next().flatten()) {
+            (Slot::Number, _) => "number",
+            (Slot::Complex, _) => "complex",
+            (_, Some(DType::U16)) => "uint16",
+            _ => "tensor",
+        };
+        Ok((kind, String::new(), none()))
     };
-    if slots.is_empty() {
-        vec![Slot::Tensor; count].iter().map(describe).collect()
-    } else {
-        slots.iter().map(describe).collect()
-    }
+    slots.iter().map(describe).collect()
 }
 
 #[pymethods]
@@ -165,8 +176,15 @@ impl Program {
 
     fn unknown_ops(&self) -> BTreeSet<&str> {
         let mut names = BTreeSet::new();
-        self.program.graph().walk(&mut |node| names.extend(node.op().filter(|op| op.is_opaque()).map(|op| op.name())));
+        let is_unknown = |op: &&depute::ir::Op| op.is_opaque() && !depute::runtime::is_random(op);
+        self.program.graph().walk(&mut |node| names.extend(node.op().filter(is_unknown).map(|op| op.name())));
         names
+    }
+
+    fn is_random(&self) -> bool {
+        let mut found = false;
+        self.program.graph().walk(&mut |node| found |= node.op().is_some_and(depute::runtime::is_random));
+        found
     }
 
     fn has_state(&self) -> bool {
@@ -181,11 +199,12 @@ impl Program {
     }
 
     fn input_slots<'py>(&self, py: Python<'py>) -> PyResult<Vec<Described<'py>>> {
-        slots(py, &self.program.interface().inputs, self.program.graph().inputs().count())
+        slots(py, &self.program.interface().inputs, self.program.graph().inputs())
     }
 
     fn output_slots<'py>(&self, py: Python<'py>) -> PyResult<Vec<Described<'py>>> {
-        slots(py, &self.program.interface().outputs, self.program.graph().outputs().len())
+        let graph = self.program.graph();
+        slots(py, &self.program.interface().outputs, graph.outputs().iter().map(|output| graph.node(*output)))
     }
 
     /// How the arguments and the results nest, and the names of the arguments.

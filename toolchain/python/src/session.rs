@@ -93,8 +93,12 @@ impl Session {
     ) -> PyResult<(Arrays<'py>, ArraysByPosition<'py>)> {
         let lent = inputs.iter().map(Lent::new).collect::<PyResult<Vec<_>>>()?;
         let call = |session: &mut runtime::Session| {
+            let mut wanted = session.module().package().method(method)?.graph().inputs().map(|input| input.tensor());
+            let lent: Vec<_> =
+                lent.iter().map(|lent| lent.tensor_as(wanted.next().flatten().map(|own| own.dtype))).collect();
+            drop(wanted);
             session.set_interrupt(interrupt(interruptible));
-            session.run_method_to_owned(method, &lent.iter().map(Lent::tensor).collect::<Vec<_>>())
+            session.run_method_to_owned(method, &lent)
         };
         let results = detached(py, || self.0.with(call))?;
         let mut outputs = Vec::new();
@@ -107,6 +111,14 @@ impl Session {
             }
         }
         Ok((outputs, written))
+    }
+
+    fn set_seed(&self, py: Python<'_>, seed: u64) -> PyResult<()> {
+        let set = |session: &mut runtime::Session| {
+            session.set_seed(seed);
+            Ok(())
+        };
+        detached(py, || self.0.with(set))
     }
 
     fn reset(&self, py: Python<'_>) -> PyResult<()> {

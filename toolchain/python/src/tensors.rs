@@ -38,6 +38,8 @@ impl Lent {
             (b"l" | b"q", 8) => DType::I64,
             (b"e", _) => DType::F16,
             (b"H", _) => DType::BF16,
+            (b"I" | b"L", 4) => DType::U32,
+            (b"L" | b"Q", 8) => DType::U64,
             (b"f", _) => DType::F32,
             (b"d", _) => DType::F64,
             _ => return refuse(format!("an array has the unsupported dtype {}", array.getattr("dtype")?)),
@@ -46,6 +48,12 @@ impl Lent {
             return refuse("an array is not contiguous and aligned".into());
         }
         Ok(Lent { buffer, dtype, is_scalar })
+    }
+
+    /// Takes an array of uint16 for what it says it is, if that is the dtype that is wanted.
+    pub fn tensor_as(&self, wanted: Option<DType>) -> TensorRef<'_> {
+        let is_unsigned = (self.dtype, wanted) == (DType::BF16, Some(DType::U16));
+        TensorRef { dtype: if is_unsigned { DType::U16 } else { self.dtype }, ..self.tensor() }
     }
 
     pub fn tensor(&self) -> TensorRef<'_> {
@@ -107,7 +115,7 @@ pub fn call_on_arrays(
     }
     for (position, (result, output)) in results.iter().zip(outputs).enumerate() {
         let lent = Lent::new(result)?;
-        let TensorRef { dtype, shape, bytes } = lent.tensor();
+        let TensorRef { dtype, shape, bytes } = lent.tensor_as(Some(output.dtype));
         if (dtype, shape) != (output.dtype, output.shape) {
             return wrong(format!("result {position} is {dtype}{shape:?}, not {}{:?}", output.dtype, output.shape));
         }

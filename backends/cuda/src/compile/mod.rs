@@ -123,6 +123,14 @@ fn objection(node: NodeView<'_>) -> Option<String> {
     Some(match name {
         _ if op.control().is_some() => "control flow runs outside delegates; its bodies are offered".into(),
         _ if op.is_opaque() => op.why_opaque().unwrap_or("unknown op").into(),
+        _ if node
+            .inputs()
+            .chain([node])
+            .flat_map(|own| own.node().val.tensors())
+            .any(|own| own.dtype.is_wide_unsigned()) =>
+        {
+            "unsigned integers wider than a byte have no CUDA kernels".into()
+        }
         _ if products::SELECTED.contains(&name) => return None,
         _ if lowering(&args).is_none() => format!("{name} has no CUDA kernel"),
         "aten.index" | "aten.index_put" if Indexing::of(&args).ok()?.has_mask => {

@@ -68,6 +68,8 @@ pub enum Slot {
         /// The value.
         value: Arg,
     },
+    /// The graph's next input or output, which in PyTorch is complex. Its last dim holds the real and imaginary parts.
+    Complex,
 }
 
 impl Program {

@@ -32,7 +32,12 @@ impl Builder {
         self.expanding(op, args, |c| undo(c, c.term(updated)).id())
     }
 
-    fn expanding<T>(&mut self, op: &Op, values: &[Arg], run: impl for<'c> FnOnce(&'c Expansion<'c>) -> T) -> Result<T> {
+    pub(super) fn expanding<T>(
+        &mut self,
+        op: &Op,
+        values: &[Arg],
+        run: impl for<'c> FnOnce(&'c Expansion<'c>) -> T,
+    ) -> Result<T> {
         let expansion =
             Expansion { op, values, builder: RefCell::new(std::mem::take(self)), error: RefCell::new(None) };
         let result = run(&expansion);
@@ -42,8 +47,13 @@ impl Builder {
 }
 
 impl<'c> Expansion<'c> {
-    pub fn op(&self) -> &Op {
+    pub fn op(&self) -> &'c Op {
         self.op
+    }
+
+    /// All the arguments, in the schema's order.
+    pub fn values(&self) -> &'c [Arg] {
+        self.values
     }
 
     /// Reads the arguments through [`Args`].

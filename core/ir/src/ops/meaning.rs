@@ -124,6 +124,7 @@ impl Args<'_> {
     /// The one shape rule, which both builds and verifies.
     pub(crate) fn infer(&self, fresh: &mut FreshSizes) -> Result<Val> {
         self.operands().iter().flat_map(|id| self.val_of(*id).tensors()).try_for_each(TensorType::check_limits)?;
+        super::unsigned::check_signless(self)?;
         let val: Val = match &self.op().0.meaning {
             Meaning::Composite(_) => {
                 let (scratch, values) = self.expand_apart(fresh)?;

@@ -10,6 +10,7 @@
 
 mod args;
 mod axes;
+mod complex;
 mod composite;
 mod control;
 mod core_aten;
@@ -25,6 +26,7 @@ mod schema;
 mod specialize;
 mod table;
 mod term;
+mod unsigned;
 mod views;
 
 use std::fmt;
@@ -39,11 +41,13 @@ pub use schema::{Parameter, Schema};
 #[doc(hidden)]
 pub use {
     axes::{AxisMap, Labels},
+    complex::ResultType,
     meaning::{Kernel, Written},
-    primitive::{Convolution, Indexing, Window, group_end},
+    primitive::{Cell, Convolution, Indexing, Window, group_end},
     specialize::{Measure, Specialized},
 };
 
+pub(crate) use complex::is_spectral;
 pub(crate) use fresh::FreshSizes;
 pub(crate) use promotion::common_dtype;
 

@@ -72,6 +72,9 @@ impl<'a> TensorRef<'a> {
             DType::BF16 => S::from_f64(load::<bf16>(self.bytes, index).into()),
             DType::F32 => S::from_f64(load::<f32>(self.bytes, index).into()),
             DType::F64 => S::from_f64(load(self.bytes, index)),
+            DType::U16 => S::from_i64(load::<u16>(self.bytes, index).into()),
+            DType::U32 => S::from_i64(load::<u32>(self.bytes, index).into()),
+            DType::U64 => S::from_u64(load(self.bytes, index)),
         }
     }
 
@@ -124,8 +127,9 @@ impl TensorMut<'_> {
         match self.dtype {
             DType::Bool => self.bytes[index] = u8::from(value != S::default()),
             DType::U8 | DType::I8 => self.bytes[index] = value.to_i64() as u8,
-            DType::I16 => store(self.bytes, index, value.to_i64() as i16),
-            DType::I32 => store(self.bytes, index, value.to_i64() as i32),
+            DType::U64 => store(self.bytes, index, value.to_u64()),
+            DType::I16 | DType::U16 => store(self.bytes, index, value.to_i64() as i16),
+            DType::I32 | DType::U32 => store(self.bytes, index, value.to_i64() as i32),
             DType::I64 => store(self.bytes, index, value.to_i64()),
             DType::F16 => store(self.bytes, index, f16::from_f32(value.to_f64() as f32)),
             DType::BF16 => store(self.bytes, index, bf16::from_f32(value.to_f64() as f32)),

@@ -16,22 +16,25 @@ pub enum DType {
     BF16,
     F32,
     F64,
+    U16,
+    U32,
+    U64,
 }
 
 use DType::*;
 
 impl DType {
     /// Every dtype.
-    pub const ALL: &[DType] = &[Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64];
+    pub const ALL: &[DType] = &[Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64, U16, U32, U64];
 
     /// Bytes per element.
     #[inline]
     pub fn size(self) -> usize {
         match self {
             Bool | U8 | I8 => 1,
-            I16 | F16 | BF16 => 2,
-            I32 | F32 => 4,
-            I64 | F64 => 8,
+            I16 | U16 | F16 | BF16 => 2,
+            I32 | U32 | F32 => 4,
+            I64 | U64 | F64 => 8,
         }
     }
 
@@ -46,7 +49,13 @@ impl DType {
         matches!(self, U8 | I8)
     }
 
-    /// The values of an integer dtype.
+    /// Whether this is u16, u32 or u64, for which PyTorch has few ops.
+    #[doc(hidden)]
+    pub fn is_wide_unsigned(self) -> bool {
+        matches!(self, U16 | U32 | U64)
+    }
+
+    /// The values of an integer dtype, if an i64 holds them.
     #[doc(hidden)]
     pub fn integer_range(self) -> Option<RangeInclusive<i64>> {
         match self {
@@ -55,6 +64,8 @@ impl DType {
             I16 => Some(i16::MIN.into()..=i16::MAX.into()),
             I32 => Some(i32::MIN.into()..=i32::MAX.into()),
             I64 => Some(i64::MIN..=i64::MAX),
+            U16 => Some(0..=u16::MAX.into()),
+            U32 => Some(0..=u32::MAX.into()),
             _ => None,
         }
     }
@@ -88,6 +99,9 @@ impl DType {
         match (self.min(other), self.max(other)) {
             (U8, I8) => I16,
             (F16, BF16) => F32,
+            (float, U16 | U32 | U64) if float.is_float() => float,
+            // PyTorch refuses these pairs.
+            (I8 | I16 | I32 | I64, U16 | U32 | U64) => I64,
             (_, wider) => wider,
         }
     }
@@ -124,6 +138,9 @@ impl DType {
             BF16 => ("bf16", "bfloat16"),
             F32 => ("f32", "float32"),
             F64 => ("f64", "float64"),
+            U16 => ("u16", "uint16"),
+            U32 => ("u32", "uint32"),
+            U64 => ("u64", "uint64"),
         }
     }
 }

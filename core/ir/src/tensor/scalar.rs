@@ -15,6 +15,16 @@ pub trait Scalar: Copy + PartialOrd + Default + Send + 'static {
     /// The product, wrapping for integers.
     fn times(self, other: Self) -> Self;
 
+    /// Converts as a C cast does.
+    fn from_u64(value: u64) -> Self {
+        Self::from_i64(value as i64)
+    }
+
+    /// Converts as a C cast does.
+    fn to_u64(self) -> u64 {
+        self.to_i64() as u64
+    }
+
     /// Whether this is NaN.
     fn is_nan(self) -> bool {
         self.partial_cmp(&self).is_none()
@@ -35,6 +45,12 @@ macro_rules! scalar {
             }
             fn to_i64(self) -> i64 {
                 self as i64
+            }
+            fn from_u64(value: u64) -> Self {
+                value as $type
+            }
+            fn to_u64(self) -> u64 {
+                if self < 0 as $type { self as i64 as u64 } else { self as u64 }
             }
             fn plus(self, other: Self) -> Self {
                 $plus(self, other)

@@ -8,3 +8,4 @@ pub mod passes;
 pub(crate) mod rewrite;
 pub(crate) mod state;
 pub(crate) mod storages;
+pub(crate) mod vectorize;

@@ -20,12 +20,27 @@ pub fn decompose(graph: &Graph, keep_whole: impl Fn(&Args<'_>) -> bool + Send + 
     decompose_with(graph, &(Arc::new(keep_whole) as KeepWhole))
 }
 
-/// Decomposes to Core ATen. An op outside it stays if it is opaque, has no expansion or belongs to quantization.
+/// Decomposes to Core ATen. An op outside it stays if it is opaque, has no expansion in PyTorch's ops, or
+/// belongs to quantization.
 /// Doing it twice changes nothing.
 pub fn to_core_aten(program: &Program) -> Result<Program> {
     // Only the first result of an embedding bag is modelled, so that op cannot stand for PyTorch's.
     let is_core = |op: &Op| op.is_core() && !op.is("aten._embedding_bag");
-    program.with_graph(decompose(program.graph(), move |args| is_core(args.op()) || outlasts_decomposition(args.op()))?)
+    let stays = move |args: &Args<'_>| {
+        is_core(args.op()) || outlasts_decomposition(args.op()) || !is_our_own(args.op()) && needs_our_own(args)
+    };
+    program.with_graph(decompose(program.graph(), stays)?)
+}
+
+fn is_our_own(op: &Op) -> bool {
+    op.name().starts_with("depute.")
+}
+
+/// Whether a composite call comes to a primitive that PyTorch does not have.
+#[doc(hidden)]
+pub fn needs_our_own(args: &Args<'_>) -> bool {
+    args.expand_apart_with(&[])
+        .is_ok_and(|(parts, _)| parts.nodes.iter().filter_map(Node::as_call).any(|call| is_our_own(&call.op)))
 }
 
 fn decompose_with(graph: &Graph, keep_whole: &KeepWhole) -> Result<Graph> {

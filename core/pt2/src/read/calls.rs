@@ -1,10 +1,10 @@
 //! Calls of tensor ops.
 
-use depute_ir::{CastRule, Invocation, NodeId, NodeKind, Symbol, Val};
+use depute_ir::{Arg, CastRule, Invocation, NodeId, NodeKind, Op, Symbol, Val};
 
 use super::autocast::Autocast;
 use super::scope::{Binding, Reader, Scope};
-use super::subclasses;
+use super::{complex, subclasses, vmap};
 use crate::error::unsupported;
 use crate::schema::{Argument, Node, TensorMeta};
 use crate::{Error, Result};
@@ -32,12 +32,19 @@ impl Reader<'_> {
     }
 
     fn node<'g>(&mut self, scope: &mut Scope<'g>, node: &'g Node, target: &str) -> Result<()> {
-        let results = if let Some(name) = target.strip_prefix("higher_order.") {
+        let results = if target == "higher_order.with_effects" {
+            let (call, target) = without_token(node)?;
+            [vec![Binding::Other(Arg::None)], self.tensor_op(scope, &call, target)?].concat()
+        } else if let Some(name) = target.strip_prefix("higher_order.") {
             self.higher_order(scope, node, name)?
         } else if target == subclasses::ACCESS {
             vec![self.inner_tensor(scope, node)?]
+        } else if let Some(name) = target.strip_prefix(vmap::NAMESPACE) {
+            self.vmap_op(scope, node, name)?
         } else if let Some(results) = self.scalar_op(scope, node, target)? {
             results
+        } else if complex::is_involved(scope, node, target) {
+            self.complex_op(scope, node, target)?
         } else {
             self.tensor_op(scope, node, target)?
         };
@@ -87,6 +94,10 @@ impl Reader<'_> {
         if let Some(part) = scattered_part {
             variables[0] = self.strided_view(variables[0], part)?;
         }
+        self.named_results(variables, node, first_new)
+    }
+
+    pub fn named_results(&mut self, variables: Vec<NodeId>, node: &Node, first_new: usize) -> Result<Vec<Binding>> {
         for (variable, name) in variables.iter().zip(node.result_names()) {
             let value = self.graph.read(*variable)?;
             self.name(value, name, node, first_new);
@@ -148,4 +159,22 @@ impl Reader<'_> {
             }
         }
     }
+}
+
+/// The call that `with_effects` wraps, and its op. The token only keeps it from being dropped, as our own effects do.
+fn without_token(node: &Node) -> Result<(Node, &str)> {
+    let Some(Argument::AsOperator(target)) = node.inputs.get(1).map(|input| &input.arg) else {
+        return Err(unsupported!("only an op can be called with effects"));
+    };
+    let op = Op::find(target.strip_prefix("torch.ops.").unwrap_or(target));
+    let op = op.ok_or_else(|| unsupported!("{target} has effects that are not known"))?;
+    let mut call = node.clone();
+    call.inputs.drain(..2);
+    call.outputs = node.outputs.iter().skip(1).filter(|output| !matches!(output, Argument::AsNone(_))).cloned().collect();
+    for (input, parameter) in call.inputs.iter_mut().zip(op.schema().parameters()) {
+        if input.name.is_empty() {
+            input.name = parameter.name().to_owned();
+        }
+    }
+    Ok((call, op.name()))
 }

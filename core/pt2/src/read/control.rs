@@ -1,6 +1,8 @@
 //! Higher-order ops. Those that run their body exactly once are inlined; the others keep closed bodies.
 
-use depute_ir::{DType, Functionalizer, Graph, NodeId, TensorType, args};
+use std::collections::BTreeSet;
+
+use depute_ir::{Arg, DType, Functionalizer, Graph, NodeId, Rewriter, TensorType, args};
 
 use super::autocast::Autocast;
 use super::scope::{Binding, Reader, Scope};
@@ -30,6 +32,7 @@ enum Passed {
 /// The operands of one list argument, as tensors, and what the bodies get for them.
 #[derive(Default)]
 struct Operands {
+    variables: Vec<NodeId>,
     values: Vec<NodeId>,
     passed: Vec<Passed>,
 }
@@ -43,12 +46,20 @@ impl Reader<'_> {
         if INLINED.contains(&name) && !(name == "invoke_subgraph" && is_piece) {
             return self.inline(scope, name, &arguments);
         }
+        if let ("associative_scan", [body, xs, operands, ..]) = (name, &arguments[..]) {
+            return self.associative_scan(scope, body, xs, operands);
+        }
+        // The variables that take the last results.
+        let mut written = Vec::new();
         let args = match (name, &arguments[..]) {
             ("cond", [predicate, then, otherwise, operands, ..]) => {
                 let predicate = self.operands(scope, predicate, true)?;
                 let operands = self.operands(scope, operands, false)?;
-                let then = self.body(then, &[&operands])?;
-                let otherwise = self.body(otherwise, &[&operands])?;
+                let branches = [self.writing_body(then, &[&operands])?, self.writing_body(otherwise, &[&operands])?];
+                let positions = written_inputs(&branches);
+                written.extend(positions.iter().map(|position| operands.variables[*position]));
+                let [then, otherwise] = branches.map(|branch| giving_inputs(&branch, &positions));
+                let (then, otherwise) = (then?, otherwise?);
                 args![predicate.values.first().copied(), then, otherwise, operands.values]
             }
             ("while_loop", [condition, body, carried, operands, ..]) => {
@@ -83,6 +94,9 @@ impl Reader<'_> {
         let first_new = self.graph.builder().node_count();
         let call = self.graph.builder().call(&format!("higher_order.{name}"), args)?;
         let elements = self.graph.builder().elements(call)?;
+        for (variable, element) in written.into_iter().rev().zip(elements.as_slice().iter().rev()) {
+            self.graph.write(variable, *element)?;
+        }
         let mut results = Vec::new();
         for (position, (&element, name)) in elements.as_slice().iter().zip(node.result_names()).enumerate() {
             self.name(element, name, node, first_new);
@@ -92,6 +106,37 @@ impl Reader<'_> {
             } else {
                 self.item(scope, node.outputs.get(position), element)?
             });
+        }
+        Ok(results)
+    }
+
+    /// A scan from the first row on, which carries what it gives.
+    fn associative_scan(
+        &mut self,
+        scope: &Scope<'_>,
+        body: &Argument,
+        xs: &Argument,
+        operands: &Argument,
+    ) -> Result<Vec<Binding>> {
+        let xs = self.rows(scope, xs)?;
+        let operands = self.operands(scope, operands, false)?;
+        let combine = self.body(body, &[&xs, &xs, &operands])?;
+        let step = copy_of(&combine)?.finish_with(&combine.outputs().repeat(2))?;
+        let builder = self.graph.builder();
+        let mut of_each = |op: &str, rest: Vec<Arg>| {
+            let calls = xs.values.iter().map(|x| builder.call(op, [&[Arg::Value(*x)], &rest[..]].concat()));
+            calls.collect::<Result<Vec<_>, _>>()
+        };
+        let heads = of_each("aten.slice.Tensor", args![0, 0, 1])?;
+        let firsts = of_each("aten.select.int", args![0, 0])?;
+        let tails = of_each("aten.slice.Tensor", args![0, 1])?;
+        let scan = builder.call("higher_order.scan", args![step, firsts, tails, operands.values])?;
+        let mut results = Vec::new();
+        for (position, (head, x)) in heads.into_iter().zip(&xs.values).enumerate() {
+            let tail = builder.get_item(scan, xs.values.len() + position)?;
+            let whole = builder.call("aten.cat", args![[head, tail]])?;
+            builder.refine(whole, builder.node(*x).val.clone())?;
+            results.push(Binding::Tensor(whole));
         }
         Ok(results)
     }
@@ -115,7 +160,7 @@ impl Reader<'_> {
         if let ("wrap_with_autocast", [Argument::AsString(device), dtype, enabled, ..]) = (name, settings) {
             self.autocasts.retain(|open| open.device != *device);
             let dtype = match self.arg(scope, dtype)? {
-                depute_ir::Arg::DType(dtype) => dtype,
+                Arg::DType(dtype) => dtype,
                 _ if device == "cpu" => DType::BF16,
                 _ => DType::F16,
             };
@@ -144,6 +189,7 @@ impl Reader<'_> {
             let variable = self.as_tensor(leaf, DType::F64)?;
             let value = self.graph.read(variable)?;
             operands.passed.extend(self.graph.node(value).tensor().cloned().map(Passed::Input));
+            operands.variables.push(variable);
             operands.values.push(value);
         }
         Ok(operands)
@@ -160,6 +206,17 @@ impl Reader<'_> {
     }
 
     fn body(&mut self, argument: &Argument, lists: &[&Operands]) -> Result<Graph> {
+        let body = self.writing_body(argument, lists)?;
+        match body.write_backs().first() {
+            Some(write) => Err(unsupported!(
+                "the body writes to its operand `{}`, which only a branch of a `cond` may",
+                body.node(write.target).name
+            )),
+            None => Ok(body),
+        }
+    }
+
+    fn writing_body(&mut self, argument: &Argument, lists: &[&Operands]) -> Result<Graph> {
         let mut scope = self.open_scope(graph_of(argument)?);
         let inner = Functionalizer::new(self.graph.builder().for_body());
         let outer = std::mem::replace(&mut self.graph, inner);
@@ -186,15 +243,32 @@ impl Reader<'_> {
             outputs.push(self.graph.read(variable)?);
         }
         self.symbols.retain(|name| outer_symbols.iter().any(|outer| outer == name));
-        let body = std::mem::replace(&mut self.graph, outer).finish(outputs);
-        match body.write_backs().first() {
-            Some(write) => Err(unsupported!(
-                "the body writes to its operand `{}`, which is not supported",
-                body.node(write.target).name
-            )),
-            None => Ok(body),
-        }
+        Ok(std::mem::replace(&mut self.graph, outer).finish(outputs))
     }
+}
+
+/// The positions of the inputs that any of the bodies writes to.
+fn written_inputs(bodies: &[Graph]) -> Vec<usize> {
+    let positions = bodies.iter().flat_map(|body| {
+        body.write_backs().iter().filter_map(|write| body.inputs().position(|input| input.id() == write.target))
+    });
+    BTreeSet::from_iter(positions).into_iter().collect()
+}
+
+/// The body, which writes nothing and instead also gives what the inputs at `positions` hold at its end.
+fn giving_inputs(body: &Graph, positions: &[usize]) -> Result<Graph> {
+    let mut outputs = body.outputs().to_vec();
+    for (_, input) in body.inputs().enumerate().filter(|(position, _)| positions.contains(position)) {
+        let write = body.write_backs().iter().find(|write| write.target == input.id());
+        outputs.push(write.map_or(input.id(), |write| write.value));
+    }
+    Ok(copy_of(body)?.finish_with(&outputs)?)
+}
+
+fn copy_of(body: &Graph) -> Result<Rewriter> {
+    let mut copy = Rewriter::new();
+    body.nodes().try_for_each(|node| copy.keep(node).map(drop))?;
+    Ok(copy)
 }
 
 fn graph_of(argument: &Argument) -> Result<&schema::Graph> {

@@ -2,6 +2,7 @@
 
 mod autocast;
 mod calls;
+mod complex;
 mod control;
 mod expression;
 mod guards;
@@ -13,6 +14,7 @@ mod scalars;
 mod scope;
 mod subclasses;
 mod symbols;
+mod vmap;
 mod weights;
 
 use depute_ir::{Arg, Builder, Interface, NodeId, Program, Slot, Val, Weight, WeightKind, passes};
@@ -104,6 +106,10 @@ fn weight_of(spec: &InputSpec) -> Option<(&str, &str, WeightKind)> {
     }
 }
 
+fn slot_of(scope: &Scope<'_>, tensor: &Argument) -> Slot {
+    if tensor.name().is_some_and(|name| scope.is_complex(name)) { Slot::Complex } else { Slot::Tensor }
+}
+
 impl Reader<'_> {
     fn weight<'g>(
         &mut self,
@@ -145,7 +151,7 @@ impl Reader<'_> {
                 let meta = scope.meta(name)?;
                 meta.sizes.iter().for_each(|size| self.symbols.declare_in(size));
                 let tensor = self.symbols.tensor_type(meta)?.ok_or_else(unreadable)?;
-                (Binding::Tensor(self.graph.builder().input(name, tensor)), Slot::Tensor)
+                (Binding::Tensor(self.graph.builder().input(name, tensor)), slot_of(scope, arg))
             }
             _ => {
                 let value = scope.json.sym_int_values.get(name).ok_or_else(unreadable)?;
@@ -194,7 +200,11 @@ impl Reader<'_> {
                     interface.outputs.push(Slot::Fixed { name: String::new(), value })
                 }
                 (None, value) => {
-                    interface.outputs.push(if matches!(value, Arg::Value(_)) { Slot::Tensor } else { Slot::Number });
+                    interface.outputs.push(if matches!(value, Arg::Value(_)) {
+                        slot_of(scope, output)
+                    } else {
+                        Slot::Number
+                    });
                     let variable = self.as_tensor(value, depute_ir::DType::F32)?;
                     outputs.push(self.graph.read(variable)?);
                 }

@@ -23,6 +23,9 @@ impl Reader<'_> {
             "aten.sym_is_contiguous.default" => Binding::Other(
                 self.symbols.layout(scope.meta(operand)?).is_some_and(|layout| layout.is_contiguous()).into(),
             ),
+            "aten.item.default" | "aten._local_scalar_dense.default" if scope.is_complex(operand) => {
+                return Err(unsupported!("a complex Python number that depends on data is not supported"));
+            }
             "aten.item.default" | "aten._local_scalar_dense.default" => {
                 let value = self.graph.read(scope.tensor(operand)?)?;
                 self.item(scope, node.outputs.first(), value)?
@@ -49,13 +52,14 @@ impl Reader<'_> {
     fn size_query(&mut self, scope: &Scope<'_>, node: &Node, target: &str, operand: &str) -> Result<Dim> {
         let tensor =
             self.graph.node(scope.tensor(operand)?).tensor().cloned().ok_or_else(|| damaged!("expected a tensor"))?;
+        let shape = &tensor.shape[..tensor.rank().saturating_sub(usize::from(scope.is_complex(operand)))];
         let axis = match node.inputs.get(1).map(|input| &input.arg) {
-            Some(Argument::AsInt(axis)) => (if *axis < 0 { axis + tensor.rank() as i64 } else { *axis }) as usize,
+            Some(Argument::AsInt(axis)) => (if *axis < 0 { axis + shape.len() as i64 } else { *axis }) as usize,
             _ => usize::MAX,
         };
         let size = match target {
-            "aten.sym_size.int" => tensor.shape.get(axis).cloned(),
-            "aten.sym_numel.default" => Some(tensor.numel()),
+            "aten.sym_size.int" => shape.get(axis).cloned(),
+            "aten.sym_numel.default" => Some(Dim::product(shape)),
             "aten.sym_stride.int" => {
                 self.symbols.layout(scope.meta(operand)?).and_then(|layout| layout.strides.get(axis).cloned())
             }

@@ -25,6 +25,8 @@ pub(super) struct Reader<'a> {
     /// Whether recorded shapes have turned out wrong, as older releases' are from an LSTM's final states on.
     pub shapes_are_stale: bool,
     pub scopes_opened: usize,
+    /// The levels of `vmap` that are open, the innermost last.
+    pub vmaps: Vec<depute_ir::Vectorizer>,
 }
 
 /// The names of one of the archive's graphs.
@@ -83,6 +85,10 @@ impl<'g> Scope<'g> {
         self.json.tensor_values.get(*self.names.get(&variable)?)
     }
 
+    pub fn is_complex(&self, name: &str) -> bool {
+        self.json.tensor_values.get(name).is_some_and(TensorMeta::is_complex)
+    }
+
     pub fn meta(&self, name: &str) -> Result<&'g TensorMeta> {
         self.json.tensor_values.get(name).ok_or_else(|| damaged!("`{name}` has no recorded type"))
     }
@@ -108,6 +114,7 @@ impl<'a> Reader<'a> {
             dtypes_are_stale: false,
             shapes_are_stale: false,
             scopes_opened: 0,
+            vmaps: Vec::new(),
         }
     }
 
@@ -151,7 +158,7 @@ impl<'a> Reader<'a> {
             AsLayout(STRIDED) => "strided".into(),
             AsDevice(device) => device.kind.as_str().into(),
             AsLayout(_) => return Err(unsupported!("sparse and other special layouts are not supported")),
-            AsComplex(_) => return Err(unsupported!("complex numbers are not supported")),
+            AsComplex(_) => return Err(unsupported!("a complex Python number is supported only as an op's argument")),
             AsGraph(_) => return Err(unsupported!("this higher-order op is not supported")),
             _ => return Err(unsupported!("an argument is an object or a dictionary, which is not supported")),
         })

@@ -8,7 +8,7 @@ use hashbrown::HashMap;
 use super::expression::evaluate;
 use crate::Result;
 use crate::error::unsupported;
-use crate::schema::{DTYPES, RangeConstraint, STRIDED, SymValue, TensorMeta};
+use crate::schema::{COMPLEX_DTYPES, DTYPES, RangeConstraint, STRIDED, SymValue, TensorMeta};
 
 pub(super) struct Symbols<'a> {
     ranges: &'a BTreeMap<String, RangeConstraint>,
@@ -17,10 +17,10 @@ pub(super) struct Symbols<'a> {
     parsed: HashMap<String, Dim>,
 }
 
+/// For a complex dtype, that of its parts.
 pub(super) fn dtype(code: u32) -> Result<DType> {
-    DTYPES.iter().find(|(known, _)| *known == code).map(|(_, dtype)| *dtype).ok_or_else(|| match code {
-        9..=11 => unsupported!("complex tensors are not supported"),
-        28 | 34 | 35 => unsupported!("unsigned integers wider than 8 bits are not supported"),
+    let known = DTYPES.iter().chain(&COMPLEX_DTYPES).find(|(known, _)| *known == code);
+    known.map(|(_, dtype)| *dtype).ok_or_else(|| match code {
         29..=33 => unsupported!("8-bit floats are not supported"),
         _ => unsupported!("the dtype numbered {code} is not supported"),
     })
@@ -90,7 +90,9 @@ impl<'a> Symbols<'a> {
             return Err(unsupported!("sparse and other special layouts are not supported"));
         }
         let dtype = dtype(meta.dtype)?;
-        Ok(self.dims(&meta.sizes).map(|shape| TensorType::new(dtype, shape).with_grad(meta.requires_grad)))
+        let Some(mut shape) = self.dims(&meta.sizes) else { return Ok(None) };
+        shape.extend(meta.is_complex().then(|| 2.into()));
+        Ok(Some(TensorType::new(dtype, shape).with_grad(meta.requires_grad)))
     }
 
     /// How the tensor lay in memory when it was exported.

@@ -30,7 +30,14 @@ fn layout(name: &str, meta: &TensorMeta) -> Result<Strided> {
         _ => Err(damaged!("`{name}` has a symbolic size")),
     };
     let counts = |values: &[SymValue]| values.iter().map(count).collect::<Result<Vec<_>>>();
-    Ok(Strided { shape: counts(&meta.sizes)?, strides: counts(&meta.strides)?, offset: count(&meta.storage_offset)? })
+    let mut layout =
+        Strided { shape: counts(&meta.sizes)?, strides: counts(&meta.strides)?, offset: count(&meta.storage_offset)? };
+    if meta.is_complex() {
+        layout.strides.iter_mut().chain([&mut layout.offset]).for_each(|count| *count = count.saturating_mul(2));
+        layout.shape.push(2);
+        layout.strides.push(1);
+    }
+    Ok(layout)
 }
 
 impl<'a, 'f> ArchiveWeights<'a, 'f> {

@@ -9,6 +9,7 @@ mod sizes;
 use std::collections::BTreeSet;
 use std::io::Write;
 
+use depute_ir::ops::Args;
 use depute_ir::{Graph, MappedFiles, NodeKind, NodeView, Op, Program, Slot, Storage, Weight, WeightKind, passes};
 use hashbrown::HashMap;
 use serde_json::json;
@@ -35,7 +36,27 @@ fn without_ops_of_our_own(program: &Program) -> Result<Program> {
     if ours.is_empty() {
         return Ok(program.clone());
     }
-    Ok(program.with_graph(passes::decompose(program.graph(), move |args| !ours.contains(args.op().name()))?)?)
+    let stays = move |args: &Args<'_>| {
+        let name = args.op().name();
+        !name.starts_with("depute.") && (!ours.contains(name) || passes::needs_our_own(args))
+    };
+    Ok(program.with_graph(passes::decompose(program.graph(), stays)?)?)
+}
+
+/// Arithmetic on pairs is written as it is, but PyTorch's Fourier transforms take no pairs.
+fn check_is_real(program: &Program) -> Result<()> {
+    let interface = program.interface();
+    if interface.inputs.iter().chain(&interface.outputs).any(|slot| matches!(slot, Slot::Complex)) {
+        return Err(unsupported!(
+            "complex inputs and outputs cannot be written; pass them as `view_as_real` gives them"
+        ));
+    }
+    let mut foreign = None;
+    program.graph().walk(&mut |node| {
+        let is_foreign = |op: &Op| ["depute.", "complex."].iter().any(|namespace| op.name().starts_with(namespace));
+        foreign = foreign.or(node.op().is_some_and(is_foreign).then_some(node));
+    });
+    foreign.map_or(Ok(()), |node| Err(unsupported!("{} cannot be written as an op of PyTorch's", node.describe())))
 }
 
 pub(crate) fn program(program: &Program, sink: &mut dyn Write) -> Result<()> {
@@ -43,6 +64,7 @@ pub(crate) fn program(program: &Program, sink: &mut dyn Write) -> Result<()> {
         return Err(unsupported!("{} is compiled code, which a .pt2 archive cannot hold", delegate.name));
     }
     let program = &without_ops_of_our_own(program)?;
+    check_is_real(program)?;
     let graph = memory::make_explicit(program.graph())?;
     let symbols = SymbolNames::of(program);
     let mut writer = GraphWriter::new(&graph, &symbols);

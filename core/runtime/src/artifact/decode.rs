@@ -129,6 +129,7 @@ impl Decoder<'_> {
         Ok(match slot {
             wire::Slot::Tensor => Slot::Tensor,
             wire::Slot::Number => Slot::Number,
+            wire::Slot::Complex => Slot::Complex,
             wire::Slot::Fixed(name, value) => {
                 Slot::Fixed { name: self.string(name)?, value: self.arg(&mut value.into_iter(), 0)? }
             }

@@ -124,6 +124,7 @@ impl Encoder {
         Ok(match slot {
             Slot::Tensor => wire::Slot::Tensor,
             Slot::Number => wire::Slot::Number,
+            Slot::Complex => wire::Slot::Complex,
             Slot::Fixed { name, value } => wire::Slot::Fixed(self.text(name), self.args(std::slice::from_ref(value))?),
             _ => return Err(unknown("interface")),
         })

@@ -38,6 +38,7 @@ pub enum Slot {
     Tensor,
     Number,
     Fixed(Text, Vec<Arg>),
+    Complex,
 }
 
 #[derive(Serialize, Deserialize)]

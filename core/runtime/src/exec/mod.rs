@@ -9,6 +9,7 @@ pub(crate) mod inputs;
 pub(crate) mod interrupt;
 pub(crate) mod memory;
 pub(crate) mod module;
+pub(crate) mod random;
 pub(crate) mod session;
 pub(crate) mod session_cell;
 pub(crate) mod state;

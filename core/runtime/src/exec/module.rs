@@ -5,8 +5,8 @@ use depute_ir::ops::Args;
 use depute_ir::{Graph, NodeView, Op, Program, TensorMut, TensorRef, passes};
 use hashbrown::HashMap;
 
-use super::inputs;
 use super::state::StateTable;
+use super::{inputs, random};
 use crate::plan::GraphPlan;
 use crate::{BackendError, Device, Error, Loader, Package, Result, Session};
 
@@ -63,9 +63,8 @@ impl Runtime {
         let mut unknown: BTreeMap<&str, (NodeView<'_>, usize)> = BTreeMap::new();
         program.graph().walk(&mut |node| {
             // A kernel fills outputs that exist already, so it cannot be the one to decide their size.
-            if let Some(op) =
-                node.op().filter(|op| op.is_opaque() && (self.kernel(op).is_none() || !node.defines().is_empty()))
-            {
+            let has_kernel = |op: &Op| self.kernel(op).is_some() || random::is_random(op);
+            if let Some(op) = node.op().filter(|op| op.is_opaque() && (!has_kernel(op) || !node.defines().is_empty())) {
                 unknown.entry(op.name()).or_insert((node, 0)).1 += 1;
             }
         });

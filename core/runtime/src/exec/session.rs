@@ -2,10 +2,13 @@ use std::time::{Duration, Instant};
 
 use depute_ir::{Buffer, DType, NodeId, Program, Sizes, Tensor, TensorRef};
 
+use rand::SeedableRng;
+
 use super::connection::Connection;
 use super::frame::Frame;
 use super::inputs;
 use super::interrupt::Interrupt;
+use super::random::Generator;
 use super::state::Frames;
 use super::step::{Resources, mismatch};
 use crate::plan::Place;
@@ -61,6 +64,7 @@ impl Session {
             connections: module.devices.iter().map(|device| Connection::open(&**device)).collect::<Result<_>>()?,
             interrupt: Interrupt::never(),
             files: module.package.mapped_files(),
+            generator: Generator::seed_from_u64(0),
             addresses: Vec::new(),
         };
         let frames = Frames::new(&module.plans, module.state.clone());
@@ -97,6 +101,11 @@ impl Session {
         self.resources.interrupt.is_wanted = is_wanted;
     }
 
+    /// Starts the stream that random ops draw from anew. A new session has the seed 0. The stream is not PyTorch's.
+    pub fn set_seed(&mut self, seed: u64) {
+        self.resources.generator = Generator::seed_from_u64(seed);
+    }
+
     /// Puts the model's state back to what was exported.
     pub fn reset(&mut self) -> Result<()> {
         self.resources.files.reading(|| self.frames.reset(&mut self.resources.connections))?;
@@ -106,6 +115,7 @@ impl Session {
 
     /// Takes the state of a session of the same module whose call a fork cut off.
     pub(crate) fn take_state_from(&mut self, abandoned: &mut Session) -> Result<()> {
+        self.resources.generator = abandoned.resources.generator.clone();
         self.frames.take_state_from(&mut abandoned.frames, &mut self.resources)
     }
 
@@ -138,6 +148,7 @@ impl Session {
         let state = self.frames.read(&mut self.resources.connections)?;
         let values: Vec<_> = state.iter().map(|(_, value)| value.bytes).enumerate().collect();
         clone.frames.write(&values, &mut clone.resources.connections)?;
+        clone.resources.generator = self.resources.generator.clone();
         Ok(clone)
     }
 
@@ -169,11 +180,13 @@ impl Session {
         }
         self.frames.lend_to(method, &mut self.resources.connections)?;
         self.resources.interrupt.start_call();
+        let generator_before = self.resources.generator.clone();
         let computed = self.compute(method, inputs);
         let undisturbed = self.check_undisturbed();
         let frame = &mut self.frames.of_method[method];
         if let Err(error) = undisturbed.and(computed).and_then(|()| frame.commit(inputs, &mut self.resources)) {
             self.state_lost_by = frame.undo(&mut self.resources).err().map(|cause| cause.to_string());
+            self.resources.generator = generator_before;
             // What else a device has to report of a failed call must not be blamed on the next.
             let _ = self.resources.wait();
             return Err(error);

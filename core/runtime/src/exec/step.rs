@@ -5,6 +5,7 @@ use depute_ir::{Buffer, Dim, MappedFiles, NodeView, Sizes, Symbol, TensorMut, Te
 
 use super::connection::Connection;
 use super::interrupt::Interrupt;
+use super::random::{self, Generator, Sampler};
 use crate::plan::{Action, GraphPlan, PlannedStep, failure};
 use crate::{Address, Context, DeviceCall, Error, Prepared, Profile, Result, Workers};
 
@@ -20,6 +21,7 @@ pub(crate) struct Resources {
     pub connections: Vec<Connection>,
     pub interrupt: Interrupt,
     pub files: MappedFiles,
+    pub generator: Generator,
     /// Those of the running step's operands and then of its results, if it is on a device.
     pub addresses: Vec<Address>,
 }
@@ -83,6 +85,7 @@ enum Runner {
     /// The frame does it.
     Copy,
     Custom(Specialized),
+    Random(Sampler),
     Delegate(Box<dyn Prepared>),
 }
 
@@ -152,8 +155,18 @@ impl Runner {
             }
             Action::Custom(_) => Runner::Custom(node.specialize(&resources.sizes)?),
             Action::Copy => Runner::Copy,
-            _ => Runner::Kernel(node.specialize(&resources.sizes)?.kernel().map_err(|error| error.at(node))?),
+            _ => Runner::built_in(node, &node.specialize(&resources.sizes)?).map_err(|error| error.at(node))?,
         })
+    }
+
+    fn built_in(node: NodeView<'_>, call: &Specialized) -> depute_ir::Result<Runner> {
+        let shapes = call.shapes();
+        match (node.op().and_then(random::sampler_for), shapes.first(), node.val.tensors().first()) {
+            (Some(prepare), Some(shape), Some(result)) => {
+                prepare(&random::Call { args: call.args(), shape, dtype: result.dtype }).map(Runner::Random)
+            }
+            _ => call.kernel().map(Runner::Kernel),
+        }
     }
 }
 
@@ -169,6 +182,9 @@ impl PreparedStep {
         let start = resources.profile.as_ref().map(|_| std::time::Instant::now());
         let outcome = match (&mut self.runner, &step.action) {
             (Runner::Kernel(kernel), _) => Ok(kernel(inputs, outputs).map_err(|error| error.at(node))?),
+            (Runner::Random(sample), _) => {
+                Ok(sample(&mut resources.generator, inputs, outputs).map_err(|error| error.at(node))?)
+            }
             (Runner::Custom(call), Action::Custom(kernel)) => guarded(|| kernel(&call.args(), inputs, outputs))
                 .map_err(|cause| Error::Plugin { what: node.describe(), cause }),
             (Runner::Delegate(prepared), Action::Delegate(delegate, _)) => {

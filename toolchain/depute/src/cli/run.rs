@@ -32,6 +32,9 @@ pub(super) struct Run {
     /// Write the state after the last call, as a safetensors file
     #[arg(long, value_name = "OUT")]
     pub save_state: Option<PathBuf>,
+    /// Where the stream of random ops starts. It is not PyTorch's stream
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
     #[command(flatten)]
     threads: Threads,
     /// For each call, how many of `methods` came before it.
@@ -74,6 +77,7 @@ impl Run {
         let package = crate::load_package(&self.file)?;
         let methods = self.methods(&package)?;
         let mut session = backends.runtime().load_package(&package)?.session_with_threads(self.threads.count())?;
+        session.set_seed(self.seed);
         if let Some(path) = &self.restore_state {
             crate::restore_state(&mut session, path)?;
         }

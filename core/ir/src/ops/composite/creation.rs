@@ -178,7 +178,10 @@ fn cosine_window(c: CompositeCall<'_>, mean: f64) -> Term<'_> {
         return c.full(&[length], 1, dtype);
     }
     let period = &length - i64::from(c.has("periodic") && !c.flag("periodic"));
-    ((c.arange(length).to(DType::F64) * TAU / period).apply("cos", args![]) * (mean - 1.0) + mean).to(dtype)
+    // Each step is rounded to the dtype, as in PyTorch.
+    let step = (c.scalar(TAU, DType::F64) / period).to(dtype.arithmetic());
+    let angles = (c.arange(length).to(dtype.arithmetic()) * step).to(dtype);
+    angles.apply("cos", args![]) * (mean - 1.0) + mean
 }
 
 /// Column minus row at each position of a matrix.

@@ -1,5 +1,6 @@
 //! Norms and distances.
 
+use super::linear_algebra::singular_values;
 use super::reduction::{axes, converted, keeps};
 use super::{CompositeCall, Table, Term};
 use crate::{Arg, DType, args};
@@ -17,6 +18,13 @@ pub(super) fn register(table: &mut Table) {
             "aten.norm.ScalarOpt_dim_dtype(Tensor self, Scalar? p, int[1] dim, bool keepdim, *, ScalarType dtype) -> Tensor",
         ],
         |c| norm(converted(c), if c.has("p") { c.float("p") } else { 2.0 }, &axes(c), keeps(c)),
+    );
+    table.composites(
+        &[
+            "aten.nuclear_norm.default(Tensor self, bool keepdim=False) -> Tensor",
+            "aten.nuclear_norm.dim(Tensor self, int[2] dim, bool keepdim=False) -> Tensor",
+        ],
+        |c| of_singular_values(c, c.input(), &axes(c), "sum.dim_IntList"),
     );
     table.composite("aten.frobenius_norm.dim(Tensor self, int[1] dim, bool keepdim=False) -> Tensor", |c| {
         norm(c.input(), 2.0, &axes(c), keeps(c))
@@ -130,12 +138,23 @@ fn matrix_norm<'c>(c: CompositeCall<'c>, axes: &[i64]) -> Term<'c> {
     let (x, &[rows, columns]) = (converted(c), axes) else { return c.invalid("a matrix has two dims") };
     let order = match c.arg("ord") {
         Arg::Str(name) if &*name == "fro" => return norm(x, 2.0, axes, keeps(c)),
-        order => order.as_f64().filter(|order| order.abs() == 1.0 || order.is_infinite()),
+        Arg::Str(_) => return of_singular_values(c, x, axes, "sum.dim_IntList"),
+        _ => c.float("ord"),
     };
-    let Some(order) = order else { return c.unsupported("a matrix norm that needs singular values") };
+    if order.abs() == 2.0 {
+        return of_singular_values(c, x, axes, if order > 0.0 { "amax" } else { "amin" });
+    }
+    c.require(order.abs() == 1.0 || order.is_infinite(), "no matrix norm has this order");
     let sums = x.abs().sum(&[if order.is_infinite() { columns } else { rows }], true);
     if sums.numel() == 0 {
         return sums.sum(axes, keeps(c));
     }
     sums.apply(if order > 0.0 { "amax" } else { "amin" }, args![axes, keeps(c)])
+}
+
+/// Reduces the singular values of the matrices that lie along `axes`.
+fn of_singular_values<'c>(c: CompositeCall<'c>, x: Term<'c>, axes: &[i64], reduction: &str) -> Term<'c> {
+    let values = singular_values(x.apply("movedim.intlist", args![axes, [-2, -1]]));
+    let norms = values.apply(reduction, args![[-1]]);
+    if keeps(c) { norms.unsqueeze(-1).unsqueeze(-1).apply("movedim.intlist", args![[-2, -1], axes]) } else { norms }
 }

@@ -7,11 +7,13 @@ mod backward;
 mod calculus;
 mod convolution;
 mod creation;
+mod detection;
 mod distance;
 mod einsum;
 mod indexing;
 mod join;
 mod linear;
+mod linear_algebra;
 mod loss;
 mod moments;
 mod normalization;
@@ -22,8 +24,10 @@ mod recurrent;
 mod reduction;
 mod resample;
 mod shape;
+mod special;
 mod spectral;
 mod statistics;
+mod unique;
 
 use super::expansion::Expansion;
 use super::table::Table;
@@ -39,12 +43,14 @@ pub(super) fn register(table: &mut Table) {
     backward::register(table);
     calculus::register(table);
     convolution::register(table);
+    detection::register(table);
     creation::register(table);
     distance::register(table);
     einsum::register(table);
     indexing::register(table);
     join::register(table);
     linear::register(table);
+    linear_algebra::register(table);
     loss::register(table);
     normalization::register(table);
     padding::register(table);
@@ -55,7 +61,9 @@ pub(super) fn register(table: &mut Table) {
     resample::register(table);
     shape::register(table);
     spectral::register(table);
+    special::register(table);
     statistics::register(table);
+    unique::register(table);
 }
 
 impl Table {

@@ -1,4 +1,4 @@
-//! Recurrent layers, unrolled over time. An export fixes their sequence length.
+//! Recurrent layers. A fixed length is unrolled, so that any backend can take it, and any other is a loop.
 
 use super::{CompositeCall, Table, Term};
 use crate::args;
@@ -124,6 +124,9 @@ fn sweep<'c>(
         )
     };
     let from_inputs = linear(x, 0);
+    if x.size(time).as_const().is_none() {
+        return in_loop(from_inputs.move_axis(time, 0), backward, parameters, states).move_axis(0, time);
+    }
     let length = c.count(&x.size(time), "a sequence length");
     let mut outputs = Vec::new();
     for step in (0..length).map(|step| if backward { length - 1 - step } else { step }) {
@@ -137,4 +140,20 @@ fn sweep<'c>(
         outputs.reverse();
     }
     c.stack(outputs, time)
+}
+
+/// `from_inputs` has time first.
+fn in_loop<'c>(from_inputs: Term<'c>, backward: bool, parameters: &[Term<'c>], states: &mut [Term<'c>]) -> Term<'c> {
+    let c = from_inputs.c;
+    let cell = c.op().stem().trim_start_matches("rnn_");
+    let bias = parameters.get(3).copied();
+    let projection = parameters.last().filter(|_| parameters.len() % 2 == 1).copied();
+    let initial = c.cat(states.to_vec(), 1);
+    let all = from_inputs.apply("depute.recurrence", args![initial, parameters[1], bias, projection, cell, backward]);
+    let hidden = parameters[1].size(1);
+    let last = all.select(0, if backward { 0 } else { -1 });
+    for (state, (start, end)) in states.iter_mut().zip([(0.into(), hidden.clone()), (hidden.clone(), all.size(2))]) {
+        *state = last.slice(1, start, end);
+    }
+    all.slice(2, 0, hidden)
 }

@@ -134,7 +134,13 @@ impl Lane for i64 {
 pub(crate) fn kernel(args: &Args<'_>, formula: Formula, shape: &[usize]) -> Result<Kernel> {
     let layouts = formula.operands.iter().map(|id| Ok(Strided::contiguous(&args.shape_of(*id)?).broadcast_to(shape)));
     let layouts = layouts.collect::<Result<Vec<_>>>()?;
-    if formula.compute.is_float() { typed::<f64>(formula, layouts) } else { typed::<i64>(formula, layouts) }
+    // An i64 would turn the upper half of u64 negative.
+    let widens_u64 = formula.compute == DType::U64 && formula.result.is_float();
+    if formula.compute.is_float() || widens_u64 {
+        typed::<f64>(formula, layouts)
+    } else {
+        typed::<i64>(formula, layouts)
+    }
 }
 
 fn typed<S: Lane>(formula: Formula, layouts: Vec<Strided>) -> Result<Kernel> {

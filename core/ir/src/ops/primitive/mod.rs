@@ -9,7 +9,10 @@ macro_rules! by_class {
 
 mod assemble;
 mod bitcast;
+mod boxes;
 mod convolution;
+mod factorize;
+mod fourier;
 mod gather;
 mod grid_sample;
 mod grouped;
@@ -18,6 +21,7 @@ mod index;
 mod matmul;
 mod order;
 mod pool;
+mod recurrence;
 mod reduce;
 mod sizes;
 mod window;
@@ -25,6 +29,7 @@ mod window;
 pub use convolution::Convolution;
 pub use grouped::group_end;
 pub use index::Indexing;
+pub use recurrence::Cell;
 pub use window::Window;
 
 use super::table::Table;
@@ -35,7 +40,10 @@ use crate::{Result, Strided, TensorMut, TensorRef, Val};
 pub(super) fn register(table: &mut Table) {
     assemble::register(table);
     bitcast::register(table);
+    boxes::register(table);
     convolution::register(table);
+    factorize::register(table);
+    fourier::register(table);
     gather::register(table);
     grid_sample::register(table);
     grouped::register(table);
@@ -44,6 +52,7 @@ pub(super) fn register(table: &mut Table) {
     matmul::register(table);
     order::register(table);
     pool::register(table);
+    recurrence::register(table);
     reduce::register(table);
     sizes::register(table);
 }

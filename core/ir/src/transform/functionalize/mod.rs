@@ -1,5 +1,6 @@
 //! The way from PyTorch's training IR, which writes in place and through views, to a functional graph.
 
+mod complex;
 mod foreach;
 mod resolve;
 mod view;
@@ -140,16 +141,18 @@ impl Functionalizer {
         args.iter().for_each(|arg| arg.for_each_leaf(&mut |leaf| operands.extend(leaf.as_operand())));
         for (&value, derivation) in results.iter().zip(view::derivations(self.node(call))?) {
             let Some(derivation) = derivation else { continue };
-            let parent = operands[derivation.operand];
-            let base = self.base_of(parent);
-            let depth = self.depth_of(parent) + 1;
-            let base_value = self.read(base)?;
-            self.views.insert(value, RecordedView { parent, calls: derivation.calls, base, depth, value, base_value });
-            if depth > MOST_VIEW_DEPTH {
-                self.shorten_chain(value)?;
-            }
+            self.note_view(value, operands[derivation.operand], derivation.calls)?;
         }
         Ok(())
+    }
+
+    /// Records that `calls` take the new variable `value` from `parent`.
+    fn note_view(&mut self, value: NodeId, parent: NodeId, calls: Arc<[ViewCall]>) -> Result<()> {
+        let base = self.base_of(parent);
+        let depth = self.depth_of(parent) + 1;
+        let base_value = self.read(base)?;
+        self.views.insert(value, RecordedView { parent, calls, base, depth, value, base_value });
+        if depth > MOST_VIEW_DEPTH { self.shorten_chain(value) } else { Ok(()) }
     }
 
     /// Makes a view the child of the furthest near ancestor over which strides can express it.

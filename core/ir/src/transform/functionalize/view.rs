@@ -34,7 +34,7 @@ pub(super) struct Derivation {
 }
 
 impl ViewCall {
-    fn of(node: NodeView<'_>) -> Option<ViewCall> {
+    pub fn of(node: NodeView<'_>) -> Option<ViewCall> {
         node.as_call().map(|call| ViewCall { op: call.op.clone(), args: call.args.clone() })
     }
 
