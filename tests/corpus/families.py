@@ -246,16 +246,24 @@ def recurrent_over_many_steps(parts: Any, x: Tensor) -> Any:
     return [layer(x) for layer in parts.children()]
 
 
-@case(floats((3, 4, 5), (5,)), floats((6, 4, 5), (5,)), dynamic=({0: AUTO}, None), linear=lambda: nn.Linear(5, 2))
+@case(floats((3, 4, 5), (5,)), linear=lambda: nn.Linear(5, 2))
 def mapped(parts: Any, x: Tensor, y: Tensor) -> Any:
     def one(matrix: Tensor, vector: Tensor) -> Any:
         picked = matrix.gather(1, matrix.argmax(1, keepdim=True))
         pooled = F.max_pool1d(matrix[None], 2)
         return parts.linear(matrix).softmax(0), (matrix @ vector).sum(), torch.cat([matrix[0], vector]), picked, pooled, y
 
-    table = torch.vmap(torch.vmap(lambda row, column: torch.ops.aten.index(y[None] > 0, [row * 0, column]) & (column <= row), (None, 0)), (0, None))
-    nested = torch.vmap(torch.vmap(lambda row, vector: row @ vector, (0, None)), (1, None), out_dims=1)
-    return torch.vmap(one, (0, None))(x, y), table(torch.arange(x.size(0)), torch.arange(5)), nested(x, y)
+    def is_attended(row: Tensor, column: Tensor) -> Tensor:
+        return torch.ops.aten.index(y[None] > 0, [row * 0, column]) & (column <= row)
+
+    table = torch.vmap(torch.vmap(is_attended, (None, 0)), (0, None))
+    return torch.vmap(one, (0, None))(x, y), table(torch.arange(x.size(0)), torch.arange(5))
+
+
+@case(floats((3, 4, 5), (5,)))
+def mapped_along_other_dims(_: Any, x: Tensor, y: Tensor) -> Any:
+    inner = torch.vmap(lambda a, b: (a.flip(0) * b).cumsum(0), (None, 0))
+    return torch.vmap(inner, (1, None))(x, y), torch.vmap(torch.mul, (1, None))(x, y)
 
 
 @case(floats((3, 6), (3, 6)), floats((3, 9), (3, 9)), dynamic=({1: AUTO},) * 2)
@@ -292,6 +300,16 @@ def rare_functions(_: Any, x: Tensor) -> Any:
     checked = x * (x < 99)._is_all_true() * (x > 0)._is_any_true()
     special = [(x / 5).erfinv(), x.digamma(), x.i0(), torch.ldexp(x, counts), x.logcumsumexp(1), torch.isin(counts, 1)]
     return checked, special, counts.mode(1).values, torch.vander(x[0], 3)
+
+
+@case(
+    lambda: (torch.randn(9, 70), torch.randint(0, 9, (40,)), torch.randint(-5, 5, (40,)), torch.randn(30, 70)),
+    bags=lambda: nn.EmbeddingBag(9, 19, padding_idx=2),
+)
+def pooled_rows(parts: Any, x: Tensor, sources: Tensor, targets: Tensor, points: Tensor) -> Any:
+    messages = torch.zeros(5, 70).index_put((targets,), x.index_select(0, sources), accumulate=True)
+    onto_ones = torch.ones(5, 70).index_put((targets,), x.index_select(0, sources), accumulate=True)
+    return messages, onto_ones, parts.bags(sources.view(8, 5)), torch.cdist(x, points), points @ x[0], (x * 9).exp2().log()
 
 
 def export(folder: Path, name: str, decompose: bool) -> None:

@@ -194,8 +194,11 @@ def export_all(folder: Path, patterns: list[str]) -> None:
     # This loads what every export needs, once for all the processes.
     with tempfile.TemporaryDirectory() as scratch:
         export_one(Path(scratch, "first"), partial(of_transformers, "bert"))
+    (folder / "skipped.txt").touch()
+    tried = {line.partition(":")[0] for line in (folder / "skipped.txt").read_text().splitlines()}
+    tried |= {case.name for case in folder.iterdir()}
     for name, build in architectures():
-        if any(fnmatch(name, pattern) for pattern in patterns) and not (folder / name).exists():
+        if any(fnmatch(name, pattern) for pattern in patterns) and name not in tried:
             process = multiprocessing.get_context("fork").Process(target=export_one, args=(folder / name, build))
             process.start()
             process.join(MOST_SECONDS)

@@ -216,3 +216,23 @@ def test_pytorch_opens_the_regions_with_their_backends():
     assert [call.meta["custom"]["backend"] for call in calls] == ["cuda", "cpu", "cuda"]
     with torch.no_grad():
         close(opened.module()(x), model(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128, torch.uint16, torch.uint32, torch.uint64])
+def test_complex_and_wide_unsigned_tensors_go_in_and_out(dtype):
+    def function(x):
+        return torch.cat([x[1:], x[:1]]), x * 0.5
+
+    x = (torch.arange(6.0).view(2, 3) * (1000 + 2j if dtype.is_complex else 10_000)).to(dtype)
+    program = depute.to_backend(exported(function, x), "cpu")
+    close(list(program(x)), list(function(x)))
+    close([torch.from_numpy(own) for own in program(x.numpy())], list(function(x)))
+
+
+def test_a_result_that_is_kept_outlasts_later_calls():
+    x = torch.randn(256, 1024)
+    program = depute.to_backend(exported(torch.neg, x), "cpu")
+    kept = program(x)[3:]
+    for scale in range(2, 6):
+        close(program(x * scale), -x * scale)
+    close(kept, -x[3:])

@@ -1,6 +1,7 @@
 import depute.dynamo
 import pytest
 import torch
+import transformers
 from models import Counter, LinearSinLinear, Of, close
 from torch import nn
 
@@ -84,9 +85,9 @@ def test_gradients_and_unknown_ops_run_in_pytorch_with_a_reason(caplog):
     ]
     close(*gradients)
     square = torch.randn(4, 4)
-    close(torch.compile(Of(torch.linalg.svdvals), backend="depute")(square), torch.linalg.svdvals(square))
+    close(torch.compile(Of(torch.special.airy_ai), backend="depute")(square), torch.special.airy_ai(square))
     first, second = fallbacks(caplog)
-    assert "needs gradients" in first and "svd" in second and "depute/dynamo.py" not in second
+    assert "needs gradients" in first and "airy_ai" in second and "depute/dynamo.py" not in second
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -139,3 +140,24 @@ def test_a_bad_index_raises_what_pytorch_raises():
     compiled = torch.compile(nn.Embedding(4, 2), backend="depute")
     with torch.no_grad(), pytest.raises(IndexError):
         compiled(torch.tensor([9]))
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("kind", ["mixtral", "mamba"])
+def test_experts_and_state_space_models_are_lowered_whole(kind, use_cache, lowerings, caplog):
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2} if kind == "mixtral" else {}
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes, **heads))
+    compiled, tokens = torch.compile(model.eval(), backend="depute"), torch.randint(64, (2, 7))
+    with torch.no_grad():
+        close(compiled(tokens, use_cache=use_cache).logits, model(tokens, use_cache=use_cache).logits)
+    assert lowerings and not fallbacks(caplog)
+
+
+def test_random_numbers_come_from_pytorchs_generator(caplog):
+    def draw(function):
+        torch.manual_seed(1)
+        return function(torch.ones(8))
+
+    close(draw(torch.compile(Of(torch.rand_like), backend="depute")), draw(torch.rand_like))
+    assert "random" in fallbacks(caplog)[0]

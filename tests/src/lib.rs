@@ -62,6 +62,12 @@ pub fn corners() -> &'static [Case] {
     &CORNERS
 }
 
+/// The cases of whole families of ops, such as the complex ones.
+pub fn families() -> &'static [Case] {
+    static FAMILIES: Lazy<Vec<Case>> = Lazy::new(|| unpack("families.tar.xz"));
+    &FAMILIES
+}
+
 /// The tiny models of every quantization flow.
 pub fn quantized() -> &'static [Case] {
     static QUANTIZED: Lazy<Vec<Case>> = Lazy::new(|| unpack("quantized.tar.xz"));

@@ -7,8 +7,9 @@ use quote::{ToTokens, quote};
 use syn::{Attribute, ImplItem, Item, TraitItem, UseTree, Visibility};
 
 /// Each crate, and those of ours that it may use. `docs/architecture.md` says why.
-const CRATES: [(&str, &[&str]); 14] = [
-    ("core/ir", &[]),
+const CRATES: [(&str, &[&str]); 15] = [
+    ("core/numerics", &[]),
+    ("core/ir", &["numerics"]),
     ("core/pt2", &["ir"]),
     ("core/lower", &["ir"]),
     ("core/runtime", &["ir"]),
@@ -194,7 +195,7 @@ fn definition(item: &Item) -> Option<(String, Vec<String>)> {
 fn the_rust_surface_is_as_promised() {
     let folders = CRATES.map(|(folder, _)| folder);
     let mut listing = String::new();
-    let has_no_api = ["backends/example", "backends/npu", "toolchain/python"];
+    let has_no_api = ["core/numerics", "backends/example", "backends/npu", "toolchain/python"];
     for folder in folders.into_iter().filter(|folder| !has_no_api.contains(folder)) {
         let surface = Surface::of(folder);
         for (name, modules) in &surface.exported {

@@ -67,6 +67,7 @@ pub use {
     graph::draft::Draft,
     ops::formula,
     tensor::buffer::LARGE_PAGE,
+    tensor::element::{Element, Flag},
     tensor::mapping::MappedFiles,
     transform::autocast::{Cast, CastRule},
     transform::functionalize::{Functionalizer, Invocation},

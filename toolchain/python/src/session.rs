@@ -98,7 +98,7 @@ impl Session {
                 lent.iter().map(|lent| lent.tensor_as(wanted.next().flatten().map(|own| own.dtype))).collect();
             drop(wanted);
             session.set_interrupt(interrupt(interruptible));
-            session.run_method_to_owned(method, &lent)
+            session.run_method_to_owned(method, &lent, tensors::spare_buffer)
         };
         let results = detached(py, || self.0.with(call))?;
         let mut outputs = Vec::new();

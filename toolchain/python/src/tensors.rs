@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::path::PathBuf;
+use std::sync::Mutex;
 
 use depute::ir::once::OnceBox;
 use depute::ir::{Buffer, DType, Tensor, TensorMut, TensorRef};
@@ -69,6 +70,31 @@ impl Lent {
 /// Bytes that belong to Python from now on.
 #[pyclass(module = "depute._native")]
 pub struct Memory(Buffer);
+
+/// Large results that Python has let go of, the oldest first. Fresh pages would cost more than a cheap op does.
+///
+/// Nobody waits for the lock, since a fork may leave it held.
+static SPARE: Mutex<Vec<Buffer>> = Mutex::new(Vec::new());
+const SPARE_BYTES: std::ops::RangeInclusive<usize> = 1 << 16..=64 << 20;
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if SPARE_BYTES.contains(&self.0.len())
+            && let Ok(mut spare) = SPARE.try_lock()
+        {
+            spare.push(std::mem::take(&mut self.0));
+            while spare.iter().map(|buffer| buffer.len()).sum::<usize>() > *SPARE_BYTES.end() {
+                spare.remove(0);
+            }
+        }
+    }
+}
+
+pub fn spare_buffer(length: usize) -> Option<Buffer> {
+    let mut spare = SPARE.try_lock().ok()?;
+    let position = spare.iter().rposition(|buffer| buffer.len() == length)?;
+    Some(spare.remove(position))
+}
 
 #[pymethods]
 impl Memory {

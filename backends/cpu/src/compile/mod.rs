@@ -7,6 +7,7 @@ mod products;
 mod quantized;
 mod recognize;
 mod rotary;
+mod row_sums;
 mod storage;
 mod transposed;
 

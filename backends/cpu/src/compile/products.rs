@@ -35,7 +35,9 @@ pub fn select(graph: &Graph, weights: WeightUses, options: CpuOptions) -> Result
     let selected = rewrite(graph, |rewriter, node| match (node.args(), node.tensor()) {
         _ if rewriter.has(node.id()) => Ok(()),
         (Some(args), Some(result)) if is_tuned(node) && result.numel() != 0 => match args.op().name() {
-            "aten.mm.default" | "aten.bmm.default" => selection.matmul(rewriter, node, &args),
+            "aten.mm.default" | "aten.bmm.default" if !is_dot_products(node, &args)? => {
+                selection.matmul(rewriter, node, &args)
+            }
             "aten._grouped_mm.default" => selection.grouped_matmul(rewriter, node, &args),
             "aten.addmm.default" => selection.addmm(rewriter, node, &args, result),
             "aten.convolution.default" if !args.flag("transposed")? => selection.convolution(rewriter, node, &args),
@@ -45,6 +47,13 @@ pub fn select(graph: &Graph, weights: WeightUses, options: CpuOptions) -> Result
         _ => rewriter.keep(node).map(drop),
     })?;
     Ok(passes::remove_dead_nodes(selected))
+}
+
+/// A product with one long column that is no weight. A tile would use one lane of each vector, so it stays as it is.
+fn is_dot_products(node: NodeView<'_>, args: &Args<'_>) -> Result<bool> {
+    let right = args.tensor("mat2")?;
+    let [.., depth, columns] = &right.shape[..] else { return Ok(false) };
+    Ok(right.dtype == DType::F32 && *columns == 1 && !depth.surely_at_most(63) && right_matrix(node).is_none())
 }
 
 /// A matrix whose rows are output channels, as the one group that [`panels::packed`] takes.

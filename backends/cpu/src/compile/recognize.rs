@@ -6,7 +6,7 @@ use depute_ir::{
     Arg, Builder, DType, Dim, Graph, NodeId, NodeView, Op, Result, Tensor, TensorType, args, passes, rewrite,
 };
 
-use super::{attention, call_fused, experts, is_tuned, rotary, transposed};
+use super::{attention, call_fused, experts, is_tuned, rotary, row_sums, transposed};
 use crate::fused::{PoolMode, PoolOp, VarianceOp};
 use crate::options::Arithmetic;
 
@@ -25,6 +25,12 @@ pub fn kernels(graph: &Graph, arithmetic: Arithmetic) -> Result<Graph> {
             Some("aten.bmm.default") => {
                 let grouped = experts::as_grouped(builder, kept)?;
                 rewriter.replace(old.id(), grouped);
+                return Ok(());
+            }
+            Some("aten.index_put.default") => {
+                let Some(found) = row_sums::find(builder.node(kept)) else { return Ok(()) };
+                let fused = call_fused(builder, found.to_call(), result)?;
+                rewriter.replace(old.id(), fused);
                 return Ok(());
             }
             Some(AttentionOp::NAME) => {

@@ -14,7 +14,7 @@ pub use compact::{
 };
 
 /// 0 is release 1's. 1 adds [`PackOp`]. 2 adds compact weights, pools of bytes, loops that give bytes, [`RotaryOp`],
-/// [`GroupedMatmulOp`], [`PrefixAttentionOp`] and attention over 16-bit keys and values.
+/// [`GroupedMatmulOp`], [`PrefixAttentionOp`], [`RowSumsOp`] and attention over 16-bit keys and values.
 pub const BLOB_VERSION: u32 = 2;
 
 /// The columns of a matrix are packed in panels this wide, whatever the instruction set.
@@ -142,5 +142,16 @@ fused_op! {
         pub index: NodeId,
         /// How many columns the weight has.
         pub count: Dim,
+    }
+}
+
+fused_op! {
+    /// Zeros, to whose rows `targets` the rows `sources` of a table are added. It pools embeddings into bags, and
+    /// passes a graph network's messages.
+    pub struct RowSumsOp = "cpu.row_sums.default" {
+        pub table: NodeId,
+        /// Both are vectors of one length. A negative target counts from the end.
+        pub sources: NodeId,
+        pub targets: NodeId,
     }
 }

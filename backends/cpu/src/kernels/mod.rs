@@ -22,6 +22,7 @@ mod memory;
 mod movement;
 mod reduce;
 mod reference;
+pub mod typed;
 mod walk;
 
 pub use attention::{Attention, BandedAttention, ChunkedAttention, Heads};
@@ -46,6 +47,7 @@ pub use joined::{Product, Sliding};
 pub use memory::{BufferStart, PlannedTensor};
 pub use movement::copy::Copy;
 pub use movement::gather::{Gather, Indices, Lookup};
+pub use movement::row_sums::RowSums;
 pub use reduce::fold::{Fold, Reduce};
 pub use reduce::normalize::Normalize;
 pub use reduce::variance::Variance;

@@ -99,6 +99,18 @@ impl Walk {
         Walk { block_rows: elements / block_columns, block_columns, ..self }
     }
 
+    /// With blocks of one row and at most this many elements, unless the rows are short.
+    pub fn with_runs_of(self, elements: usize) -> Walk {
+        if self.columns.size < BLOCK {
+            return self;
+        }
+        Walk { block_rows: 1, block_columns: self.columns.size.min(elements), ..self }
+    }
+
+    pub fn block_size(&self) -> usize {
+        self.block_rows * self.block_columns
+    }
+
     pub fn block_count(&self) -> usize {
         let outer: usize = self.outer.iter().map(|axis| axis.size).product();
         outer * self.rows.size.div_ceil(self.block_rows) * self.columns.size.div_ceil(self.block_columns)

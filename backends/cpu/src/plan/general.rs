@@ -1,18 +1,54 @@
 //! Plans loops, views and the ops of the table.
 
 use depute_fusion::{LoopOp, MOST_OPERANDS};
+use depute_ir::formula::Formula;
 use depute_ir::ops::{Args, Kind, Specialized};
 use depute_ir::{DType, Graph, NodeId, NodeView, Result, Sizes};
 use hashbrown::HashMap;
 
 use super::planner::CpuPlanner;
 use super::{malformed, require};
+use crate::kernels::typed::{self, TypedLoop};
 use crate::kernels::{Fold, Gather, Journal, LoopCode, PlannedTensor, Pointwise, Reduce, Reference, Update};
+
+/// With fewer elements, the reference kernel is as fast.
+const FEWEST_FOR_TYPED_LOOP: usize = 2;
 
 pub fn fused_loop(planner: &mut CpuPlanner<'_>, op: &LoopOp, dtype: DType, shape: &[usize]) -> Result<PlannedTensor> {
     let operands =
         op.operands.iter().map(|id| planner.broadcast(planner.value(*id)?, shape)).collect::<Result<Vec<_>>>()?;
     require(operands.len() <= MOST_OPERANDS, "a loop has too many operands")?;
+    let output = result_of_loop(planner, &operands, dtype, shape)?;
+    let values = [&operands[..], std::slice::from_ref(&output)].concat();
+    let expression = planner.source.expressions.get(&planner.current);
+    match expression.and_then(|expression| TypedLoop::of_bools(expression, &values)) {
+        Some(kernel) => planner.push(kernel, &values)?,
+        None => planner.push(Pointwise::new(code(planner, operands.len())?, operands, output.clone()), &values)?,
+    }
+    Ok(output)
+}
+
+/// A pointwise call that no fused loop can hold, if there is a typed one for it.
+fn typed_loop(
+    planner: &mut CpuPlanner<'_>,
+    formula: &Formula,
+    operands: &[PlannedTensor],
+    shape: &[usize],
+) -> Result<Option<PlannedTensor>> {
+    let broadcast = |id: &NodeId| planner.broadcast(operands[id.index()].clone(), shape);
+    let mut values = formula.operands.iter().map(broadcast).collect::<Result<Vec<_>>>()?;
+    let output = result_of_loop(planner, &values, formula.result, shape)?;
+    values.push(output.clone());
+    let Some(kernel) = TypedLoop::of_formula(formula, values.clone()) else { return Ok(None) };
+    planner.push(kernel, &values).map(|()| Some(output))
+}
+
+fn result_of_loop(
+    planner: &mut CpuPlanner<'_>,
+    operands: &[PlannedTensor],
+    dtype: DType,
+    shape: &[usize],
+) -> Result<PlannedTensor> {
     // The result lies as its fullest operand does, so that a channels-last image stays so.
     let moving = |value: &PlannedTensor| {
         value.shape().iter().zip(value.strides()).filter(|(size, stride)| **size > 1 && **stride > 0).count()
@@ -20,10 +56,7 @@ pub fn fused_loop(planner: &mut CpuPlanner<'_>, op: &LoopOp, dtype: DType, shape
     let leader = operands.iter().rev().max_by_key(|value| (moving(value), planner.is_temporary(value)));
     let is_output = planner.source.last_readers[planner.current.index()] == usize::MAX;
     let leader = leader.filter(|_| !is_output);
-    let output =
-        planner.allocate_in(dtype, shape, &leader.map_or_else(|| (0..shape.len()).collect(), PlannedTensor::order))?;
-    let kernel = Pointwise::new(code(planner, operands.len())?, operands.clone(), output.clone());
-    planner.push(kernel, operands.iter().chain([&output])).map(|()| output)
+    planner.allocate_in(dtype, shape, &leader.map_or_else(|| (0..shape.len()).collect(), PlannedTensor::order))
 }
 
 /// The expression of the node being planned.
@@ -82,6 +115,13 @@ fn plan_call(planner: &mut CpuPlanner<'_>, node: NodeView<'_>) -> Result<Vec<Pla
     let is_plain = operands.iter().all(|operand| operand.layout.numel() > 0)
         && operands.first().is_some_and(|first| first.rank() > 0);
     let is_f32 = is_plain && operands[0].dtype == DType::F32 && dtypes == [DType::F32];
+    let is_large = shapes.first().is_some_and(|shape| shape.iter().product::<usize>() >= FEWEST_FOR_TYPED_LOOP);
+    if is_large
+        && let Some(formula) = args.formula()?
+        && let Some(result) = typed_loop(planner, &formula, &operands, &shapes[0])?
+    {
+        return Ok(vec![result]);
+    }
     let value = match args.op().name() {
         _ if args.op().kind() == Kind::View => view(planner, &args, operands[0].clone())?,
         "aten.cat.default" if is_plain && operands.iter().all(|part| part.dtype == dtypes[0]) => {
@@ -197,7 +237,13 @@ fn reference(
         }
         _ => vec![operands[0].clone()],
     };
-    let kernel = Reference::new(call.kernel()?, operands.clone(), results.clone(), update);
+    let is_filled = operands.iter().chain(&results).all(|value| value.layout.numel() > 0);
+    let typed = dtypes
+        .first()
+        .filter(|_| is_filled)
+        .map(|result| typed::kernel(&call.args(), *result, planner.source.instructions));
+    let kernel = typed.transpose()?.flatten().map_or_else(|| call.kernel(), Ok)?;
+    let kernel = Reference::new(kernel, operands.clone(), results.clone(), update);
     planner.push(kernel, operands.iter().chain(&results))?;
     Ok(results)
 }

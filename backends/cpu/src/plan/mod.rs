@@ -31,7 +31,7 @@ use crate::InstructionSet;
 use crate::fused::{
     CompactConvolutionOp, CompactGroupedMatmulOp, CompactLookupOp, CompactMatmulOp, ConvolutionOp, DepthwiseOp,
     DynamicQuantizeOp, GroupedMatmulOp, IntegerDepthwiseOp, LookupOp, MatmulOp, PackOp, PoolOp, PrefixAttentionOp,
-    RotaryOp, VarianceOp, is_tuned_dtype,
+    RotaryOp, RowSumsOp, VarianceOp, is_tuned_dtype,
 };
 use crate::options::{Arithmetic, CpuOptions};
 #[cfg(feature = "compile")]
@@ -172,6 +172,7 @@ fn call(planner: &mut CpuPlanner<'_>, node: NodeView<'_>) -> Result<Vec<crate::k
         NormOp::NAME => rows::normalize(planner, &NormOp::decode(&args)?, &shape),
         VarianceOp::NAME => rows::variance(planner, &VarianceOp::decode(&args)?, &shape),
         RotaryOp::NAME => rows::rotary(planner, &RotaryOp::decode(&args)?, &shape),
+        RowSumsOp::NAME => rows::sums(planner, &RowSumsOp::decode(&args)?, &shape),
         LookupOp::NAME => rows::lookup(planner, &LookupOp::decode(&args)?, &shape),
         CompactMatmulOp::NAME => compact::matmul(planner, &CompactMatmulOp::decode(&args)?, result.dtype, &shape),
         CompactConvolutionOp::NAME => {

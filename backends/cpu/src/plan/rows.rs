@@ -5,8 +5,8 @@ use depute_ir::{DType, Result, Strided};
 
 use super::planner::CpuPlanner;
 use super::{malformed, require};
-use crate::fused::{LookupOp, PANEL, RotaryOp, VarianceOp};
-use crate::kernels::{Lookup, Normalize, PlannedTensor, Rotary, Variance};
+use crate::fused::{LookupOp, PANEL, RotaryOp, RowSumsOp, VarianceOp};
+use crate::kernels::{Lookup, Normalize, PlannedTensor, Rotary, RowSums, Variance};
 
 /// A value as dense rows.
 struct DenseRows {
@@ -88,4 +88,16 @@ pub fn lookup(planner: &mut CpuPlanner<'_>, op: &LookupOp, shape: &[usize]) -> R
     planner
         .push(Lookup::new(packed.clone(), count, indices.clone(), output.clone()), [&packed, &indices, &output])
         .map(|()| output)
+}
+
+pub fn sums(planner: &mut CpuPlanner<'_>, op: &RowSumsOp, shape: &[usize]) -> Result<PlannedTensor> {
+    let table = planner.with_dense_rows(planner.f32_value(op.table)?)?;
+    let sources = planner.contiguous(planner.value(op.sources)?)?;
+    let targets = planner.contiguous(planner.value(op.targets)?)?;
+    let fits = table.rank() == 2 && shape.len() == 2 && table.shape()[1] == shape[1];
+    require(fits && sources.layout.numel() == targets.layout.numel(), "the shapes of a sum of rows")?;
+    let output = planner.allocate(DType::F32, shape)?;
+    let values = [table, sources, targets, output.clone()];
+    planner.push(RowSums::new(values.clone()), &values)?;
+    Ok(output)
 }

@@ -16,7 +16,7 @@ const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
 const EXP: [f32; 6] = [1.0, 0.999_999_5, 0.499_991_42, 0.166_681_14, 0.041_898_772, 0.008_261_534];
 
 #[inline(always)]
-fn polynomial<V: Vector, const N: usize>(x: V, coefficients: [f32; N]) -> V {
+pub(super) fn polynomial<V: Vector, const N: usize>(x: V, coefficients: [f32; N]) -> V {
     let mut sum = V::splat(coefficients[N - 1]);
     for power in (0..N - 1).rev() {
         sum = sum.mul_add(x, V::splat(coefficients[power]));
@@ -40,7 +40,20 @@ fn split_exp<V: Vector>(x: V) -> (V, V) {
 #[inline(always)]
 pub fn exp<V: Vector>(x: V) -> V {
     let (mantissa, n) = split_exp(clamp(x, -105.0, 89.0));
-    // In two steps, so that results overflow and underflow as they should.
+    times_power_of_two(mantissa, n)
+}
+
+/// It is exact for whole numbers.
+#[inline(always)]
+pub fn exp2<V: Vector>(x: V) -> V {
+    let x = clamp(x, -152.0, 129.0);
+    let n = x + V::splat(ROUNDER) - V::splat(ROUNDER);
+    times_power_of_two(polynomial((x - n) * V::splat(LN_2), EXP), n)
+}
+
+/// In two steps, so that results overflow and underflow as they should.
+#[inline(always)]
+fn times_power_of_two<V: Vector>(mantissa: V, n: V) -> V {
     let half = n.mul_add(V::splat(0.5), V::splat(ROUNDER)) - V::splat(ROUNDER);
     mantissa * half.pow2() * (n - half).pow2()
 }
@@ -60,7 +73,7 @@ pub fn expm1<V: Vector>(x: V) -> V {
 
 /// `(l, n)` such that the natural logarithm is `l + n * ln 2`.
 #[inline(always)]
-fn split_log<V: Vector>(x: V) -> (V, V) {
+pub(super) fn split_log<V: Vector>(x: V) -> (V, V) {
     let zero = V::splat(0.0);
     let one = V::splat(1.0);
     let smallest = V::splat(f32::MIN_POSITIVE);

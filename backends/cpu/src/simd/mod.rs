@@ -5,10 +5,12 @@
 
 mod amx;
 mod dot;
+pub mod doubles;
 mod excess;
 pub mod math;
 mod micro_kernel;
 mod portable;
+pub mod rare_math;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 #[cfg(target_arch = "x86_64")]
@@ -85,6 +87,8 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     fn sqrt(self) -> Self;
     fn abs(self) -> Self;
     fn floor(self) -> Self;
+    /// Its size with the sign of `other`.
+    fn copysign(self, other: Self) -> Self;
     /// Halves go to the even neighbour.
     fn round(self) -> Self;
     /// The nearest bf16. Halves go to the even neighbour.
@@ -268,6 +272,17 @@ impl InstructionSet {
                 #[cfg(feature = "wide-portable")]
                 Set::WidePortable => portable::with_lanes::<16>(routine),
             }
+        }
+    }
+
+    /// Runs plain loops, which the compiler vectorizes for this set. The closure must be `#[inline(always)]`.
+    #[inline(always)]
+    pub(crate) fn vectorized<R>(self, loops: impl FnOnce() -> R) -> R {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: both sets have AVX2. Such loops wait for memory, so wider vectors would only add code.
+            Set::Avx512 { .. } | Set::Avx2 { .. } => unsafe { x86::loops_with_avx2(loops) },
+            _ => loops(),
         }
     }
 

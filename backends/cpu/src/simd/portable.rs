@@ -171,6 +171,11 @@ impl<const N: usize> Vector for PortableVector<N> {
     }
 
     #[inline]
+    fn copysign(self, other: Self) -> Self {
+        each!(lane => self.0[lane].copysign(other.0[lane]))
+    }
+
+    #[inline]
     fn floor(self) -> Self {
         each!(lane => self.0[lane].floor())
     }

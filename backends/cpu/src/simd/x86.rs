@@ -19,6 +19,11 @@ pub unsafe fn with_avx2(routine: &impl Routine) {
     unsafe { routine.run::<Avx2>() }
 }
 
+#[target_feature(enable = "avx2,fma,f16c")]
+pub fn loops_with_avx2<R>(loops: impl FnOnce() -> R) -> R {
+    loops()
+}
+
 /// # Safety
 /// The processor must have these features, and the routine's pointers must be valid.
 #[inline(never)]
@@ -163,6 +168,9 @@ impl Vector for Avx2 {
         fn min(self, other: Self) -> Self { Avx2(_mm256_min_ps(self.0, other.0)) }
         fn sqrt(self) -> Self { Avx2(_mm256_sqrt_ps(self.0)) }
         fn abs(self) -> Self { Avx2(_mm256_andnot_ps(_mm256_set1_ps(-0.0), self.0)) }
+        fn copysign(self, other: Self) -> Self {
+            Avx2(_mm256_or_ps(self.abs().0, _mm256_and_ps(_mm256_set1_ps(-0.0), other.0)))
+        }
         fn floor(self) -> Self { Avx2(_mm256_floor_ps(self.0)) }
         fn pow2(self) -> Self {
             Avx2(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256((self + Self::splat(BIASED)).0))))
@@ -289,6 +297,10 @@ impl Vector for Avx512 {
         fn min(self, other: Self) -> Self { Avx512(_mm512_min_ps(self.0, other.0)) }
         fn sqrt(self) -> Self { Avx512(_mm512_sqrt_ps(self.0)) }
         fn abs(self) -> Self { Avx512(_mm512_abs_ps(self.0)) }
+        fn copysign(self, other: Self) -> Self {
+            let sign = _mm512_and_si512(_mm512_set1_epi32(i32::MIN), _mm512_castps_si512(other.0));
+            Avx512(_mm512_castsi512_ps(_mm512_or_si512(_mm512_castps_si512(self.abs().0), sign)))
+        }
         fn floor(self) -> Self { Avx512(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(self.0)) }
         fn pow2(self) -> Self {
             Avx512(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512((self + Self::splat(BIASED)).0))))

@@ -3,6 +3,7 @@
 pub(crate) mod borrowed;
 pub(crate) mod buffer;
 pub(crate) mod dtype;
+pub(crate) mod element;
 pub(crate) mod layout;
 pub(crate) mod mapping;
 pub(crate) mod scalar;

@@ -26,6 +26,7 @@ pub trait Scalar: Copy + PartialOrd + Default + Send + 'static {
     }
 
     /// Whether this is NaN.
+    #[inline(always)]
     fn is_nan(self) -> bool {
         self.partial_cmp(&self).is_none()
     }
@@ -34,27 +35,35 @@ pub trait Scalar: Copy + PartialOrd + Default + Send + 'static {
 macro_rules! scalar {
     ($type:ty, $plus:expr, $times:expr) => {
         impl Scalar for $type {
+            #[inline(always)]
             fn from_f64(value: f64) -> Self {
                 value as $type
             }
+            #[inline(always)]
             fn from_i64(value: i64) -> Self {
                 value as $type
             }
+            #[inline(always)]
             fn to_f64(self) -> f64 {
                 self as f64
             }
+            #[inline(always)]
             fn to_i64(self) -> i64 {
                 self as i64
             }
+            #[inline(always)]
             fn from_u64(value: u64) -> Self {
                 value as $type
             }
+            #[inline(always)]
             fn to_u64(self) -> u64 {
                 if self < 0 as $type { self as i64 as u64 } else { self as u64 }
             }
+            #[inline(always)]
             fn plus(self, other: Self) -> Self {
                 $plus(self, other)
             }
+            #[inline(always)]
             fn times(self, other: Self) -> Self {
                 $times(self, other)
             }

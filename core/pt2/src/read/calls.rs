@@ -170,7 +170,8 @@ fn without_token(node: &Node) -> Result<(Node, &str)> {
     let op = op.ok_or_else(|| unsupported!("{target} has effects that are not known"))?;
     let mut call = node.clone();
     call.inputs.drain(..2);
-    call.outputs = node.outputs.iter().skip(1).filter(|output| !matches!(output, Argument::AsNone(_))).cloned().collect();
+    call.outputs =
+        node.outputs.iter().skip(1).filter(|output| !matches!(output, Argument::AsNone(_))).cloned().collect();
     for (input, parameter) in call.inputs.iter_mut().zip(op.schema().parameters()) {
         if input.name.is_empty() {
             input.name = parameter.name().to_owned();

@@ -30,6 +30,8 @@ pub struct Session {
     files_checked_at: Option<Instant>,
     /// Why the state is part old and part new, if it is.
     state_lost_by: Option<String>,
+    /// The method, position and length of each buffer that the latest call handed over.
+    handed_over: Vec<(usize, usize, usize)>,
 }
 
 /// What a call gave. It borrows the session's memory, and so lasts until the next call.
@@ -68,8 +70,15 @@ impl Session {
             addresses: Vec::new(),
         };
         let frames = Frames::new(&module.plans, module.state.clone());
-        let mut session =
-            Session { module, input_nodes, frames, resources, files_checked_at: None, state_lost_by: None };
+        let mut session = Session {
+            module,
+            input_nodes,
+            frames,
+            resources,
+            files_checked_at: None,
+            state_lost_by: None,
+            handed_over: Vec::new(),
+        };
         session.reset()?;
         Ok(session)
     }
@@ -216,11 +225,23 @@ impl Session {
     }
 
     /// Like [`run_method`](Self::run_method), but gives the outputs and then the written inputs in memory that is the caller's own.
-    /// A large output is handed over without a copy, so the next call allocates.
+    /// A large output is handed over without a copy, so the next call allocates, unless `spare` has a buffer of that
+    /// length.
     #[doc(hidden)]
-    pub fn run_method_to_owned(&mut self, method: &str, inputs: &[TensorRef<'_>]) -> Result<Vec<Owned>> {
+    pub fn run_method_to_owned(
+        &mut self,
+        method: &str,
+        inputs: &[TensorRef<'_>],
+        spare: fn(usize) -> Option<Buffer>,
+    ) -> Result<Vec<Owned>> {
         const WORTH_HANDING_OVER: usize = 1 << 16;
         let method = self.module.package.position(method)?;
+        for (method, buffer, length) in self.handed_over.drain(..) {
+            let buffer = &mut self.frames.of_method[method].memory.buffers[buffer];
+            if buffer.is_empty() {
+                *buffer = spare(length).unwrap_or_default();
+            }
+        }
         self.call(method, inputs)?;
         let plan = &*self.module.plans[method];
         let memory = &mut self.frames.of_method[method].memory;
@@ -241,8 +262,17 @@ impl Session {
                     && wanted[index + 1..].iter().all(|(_, later)| *later != value)
             };
             let bytes = match plan.buffer_of(value).filter(is_spare) {
-                Some(buffer) => std::mem::take(&mut memory.buffers[buffer]),
-                None => Buffer::copy_of(bytes)?,
+                Some(buffer) => {
+                    self.handed_over.push((method, buffer, length));
+                    std::mem::take(&mut memory.buffers[buffer])
+                }
+                None => match (length >= WORTH_HANDING_OVER).then(|| spare(length)).flatten() {
+                    Some(mut buffer) => {
+                        buffer.copy_from_slice(bytes);
+                        buffer
+                    }
+                    None => Buffer::copy_of(bytes)?,
+                },
             };
             owned.push(Owned { input, dtype, shape, bytes });
         }
@@ -253,7 +283,7 @@ impl Session {
     #[doc(hidden)]
     pub fn run_to_owned(&mut self, inputs: &[TensorRef<'_>]) -> Result<Vec<Owned>> {
         let method = self.module.package.default_method().0.to_owned();
-        self.run_method_to_owned(&method, inputs)
+        self.run_method_to_owned(&method, inputs, |_| None)
     }
 
     fn check_write_backs(&self, method: usize) -> Result<()> {

@@ -8,7 +8,9 @@ use depute_ir::{DType, Error, Result, Sizes};
 use super::activation::{Activate, Activation};
 use super::convert::{narrow, rounded, widen, wrapped};
 use super::quantize::{Dequantize, Quantize};
+use super::rare::{RareBinary, RareUnary};
 use super::{idioms, quantize};
+use crate::kernels::PlannedTensor;
 use crate::kernels::movement::copy::Move;
 use crate::kernels::walk::{BLOCK, Grid};
 use crate::options::Arithmetic;
@@ -67,9 +69,9 @@ fn without_unused(mut operations: Vec<Operation>) -> Vec<Operation> {
 
 /// Where an operation's values are. The position is masked, so that a number reads the same lanes throughout.
 #[derive(Clone, Copy)]
-struct Register {
-    first: *const f32,
-    mask: usize,
+pub(super) struct Register {
+    pub first: *const f32,
+    pub mask: usize,
 }
 
 impl LoopCode {
@@ -93,9 +95,30 @@ impl LoopCode {
         Ok(LoopCode { operations: without_unused(operations) })
     }
 
+    /// Leaves out a last rounding that storing the result as `dtype` does anyway.
+    pub(super) fn stored_as(mut self, dtype: DType) -> LoopCode {
+        let count = self.operations.len();
+        self.operations.pop_if(
+            |last| matches!(*last, Operation::Narrow(own, x) if own == dtype && !dtype.is_8_bit() && x + 2 == count),
+        );
+        self
+    }
+
     /// Gives its one operand, which a loop then stores in another float dtype.
     pub fn conversion() -> LoopCode {
         LoopCode { operations: vec![Operation::Load(0)] }
+    }
+
+    /// Whether it goes straight from runs of its operands to a run of its output, and so takes blocks of any length.
+    pub(super) fn needs_no_register(&self, operands: &[PlannedTensor], output: DType) -> bool {
+        let reads_f32 = operands.iter().all(|operand| operand.dtype == DType::F32);
+        let only_fetches = |operation: &Operation| matches!(operation, Operation::Load(_) | Operation::Number(_));
+        match &self.operations[..] {
+            [Operation::Load(_)] => reads_f32 || output == DType::F32,
+            [] | [.., Operation::Number(_)] => false,
+            [.., Operation::Binary(function, ..)] if RareBinary::copies_a_block(*function) => false,
+            [earlier @ .., _] => reads_f32 && output == DType::F32 && earlier.iter().all(only_fetches),
+        }
     }
 
     /// The floats that a run needs: a register for each operation, and the table of sources.
@@ -104,8 +127,8 @@ impl LoopCode {
     }
 }
 
-/// Every grid holds `rows` by `columns` elements, at most [`BLOCK`], and `scratch` holds [`LoopCode::scratch`] floats.
-/// The output may be one of the operands, and otherwise overlaps none.
+/// Every grid holds `rows` by `columns` elements, at most [`BLOCK`] unless the code needs no register, and `scratch`
+/// holds [`LoopCode::scratch`] floats. The output may be one of the operands, and otherwise overlaps none.
 pub struct Evaluate<'a> {
     pub code: &'a LoopCode,
     pub operands: &'a [Grid],
@@ -131,6 +154,26 @@ macro_rules! each_vector {
         }
     }};
 }
+pub(super) use each_vector;
+
+/// The same, unrolled, for an expression that costs less than a turn of the loop.
+macro_rules! each_cheap_vector {
+    ($target:ident[..$count:ident], [$($source:ident),+] => $value:expr) => {{
+        let mut target = $target;
+        let mut rest = $count;
+        $(let mut $source = $source;)+
+        while rest >= 4 * V::LANES {
+            unrolled!(turn in [0 1 2 3] {
+                $(let $source = V::load($source.first.add(turn * (V::LANES & $source.mask)));)+
+                V::store($value, target.add(turn * V::LANES));
+            });
+            $($source.first = $source.first.add((4 * V::LANES) & $source.mask);)+
+            target = target.add(4 * V::LANES);
+            rest -= 4 * V::LANES;
+        }
+        each_vector!(target[..rest], [$($source),+] => $value)
+    }};
+}
 
 impl Routine for Evaluate<'_> {
     #[inline(always)]
@@ -150,9 +193,7 @@ impl Routine for Evaluate<'_> {
                 let mut source = Register { first: target, mask: usize::MAX };
                 match operation {
                     Operation::Number(lanes) => source = Register { first: lanes.as_ptr(), mask: 0 },
-                    Operation::Load(operand) => {
-                        source.first = self.load::<V>(operands[*operand], scratch.add(index * BLOCK))
-                    }
+                    Operation::Load(operand) => source.first = self.load::<V>(operands[*operand], target),
                     Operation::Unary(function, x) => unary::<V>(*function, *sources.add(*x), target, count),
                     Operation::Binary(function, a, b) => {
                         binary::<V>(*function, *sources.add(*a), *sources.add(*b), target, count)
@@ -163,7 +204,13 @@ impl Routine for Evaluate<'_> {
                             DType::Bool => each_vector!(target[..count], [x] => rounded(x, DType::Bool)),
                             DType::F16 => each_vector!(target[..count], [x] => rounded(x, DType::F16)),
                             DType::BF16 => each_vector!(target[..count], [x] => rounded(x, DType::BF16)),
-                            _ => (0..count).for_each(|at| *target.add(at) = wrapped(*x.first.add(at & x.mask), *dtype)),
+                            dtype if x.mask == 0 => {
+                                (0..count).for_each(|at| *target.add(at) = wrapped(*x.first, *dtype))
+                            }
+                            DType::U8 => {
+                                (0..count).for_each(|at| *target.add(at) = wrapped(*x.first.add(at), DType::U8))
+                            }
+                            _ => (0..count).for_each(|at| *target.add(at) = wrapped(*x.first.add(at), DType::I8)),
                         }
                     }
                     Operation::Quantize(quantize, x) => {
@@ -190,7 +237,7 @@ impl Routine for Evaluate<'_> {
                         let condition = *sources.add(*condition);
                         let a = *sources.add(*a);
                         let b = *sources.add(*b);
-                        each_vector!(target[..count], [condition, a, b] => condition.if_equal(V::splat(0.0), b, a));
+                        each_cheap_vector!(target[..count], [condition, a, b] => condition.if_equal(V::splat(0.0), b, a));
                     }
                 }
                 *sources.add(index) = source;
@@ -238,7 +285,9 @@ impl Evaluate<'_> {
         let Evaluate { output, rows, columns, .. } = *self;
         // SAFETY: the result and the output both hold the block.
         unsafe {
-            if output.dtype != DType::F32 {
+            if output.dtype != DType::F32 && result.mask != 0 && output.is_run(rows, columns) {
+                narrow::<V>(result.first, Grid { column_stride: 1, ..output }, rows * columns);
+            } else if output.dtype != DType::F32 {
                 let columns = if result.mask == 0 { 1 } else { columns };
                 for (row, column) in
                     (0..rows).flat_map(|row| (0..self.columns).step_by(columns).map(move |at| (row, at)))
@@ -254,7 +303,7 @@ impl Evaluate<'_> {
 
 /// Whether every value is a number in `low..=high`.
 #[inline(always)]
-unsafe fn lies_in<V: Vector>(x: Register, count: usize, low: f32, high: f32) -> bool {
+pub(super) unsafe fn lies_in<V: Vector>(x: Register, count: usize, low: f32, high: f32) -> bool {
     let mut outside = V::splat(0.0);
     let whole = count - count % V::LANES;
     // SAFETY: the source holds `count` values.
@@ -272,8 +321,8 @@ unsafe fn unary<V: Vector>(function: Unary, x: Register, target: *mut f32, count
     // SAFETY: the source and the target hold `count` values.
     unsafe {
         match function {
-            Unary::Neg => each_vector!(target[..count], [x] => x * V::splat(-1.0)),
-            Unary::Abs => each_vector!(target[..count], [x] => x.abs()),
+            Unary::Neg => each_cheap_vector!(target[..count], [x] => x * V::splat(-1.0)),
+            Unary::Abs => each_cheap_vector!(target[..count], [x] => x.abs()),
             Unary::Floor => each_vector!(target[..count], [x] => x.floor()),
             Unary::Round => each_vector!(target[..count], [x] => x.round()),
             Unary::Ceil => each_vector!(target[..count], [x] => (x * V::splat(-1.0)).floor() * V::splat(-1.0)),
@@ -290,9 +339,7 @@ unsafe fn unary<V: Vector>(function: Unary, x: Register, target: *mut f32, count
             Unary::Sigmoid => each_vector!(target[..count], [x] => math::sigmoid(x)),
             Unary::Tanh => each_vector!(target[..count], [x] => math::tanh(x)),
             Unary::Erf => each_vector!(target[..count], [x] => math::erf(x)),
-            _ => {
-                (0..count).for_each(|at| *target.add(at) = function.apply(f64::from(*x.first.add(at & x.mask))) as f32)
-            }
+            _ => V::call(&RareUnary { function, x, target, count }),
         }
     }
 }
@@ -304,20 +351,17 @@ unsafe fn binary<V: Vector>(function: Binary, a: Register, b: Register, target: 
     // SAFETY: the sources and the target hold `count` values.
     unsafe {
         match function {
-            Binary::Add => each_vector!(target[..count], [a, b] => a + b),
-            Binary::Sub => each_vector!(target[..count], [a, b] => a - b),
-            Binary::Mul => each_vector!(target[..count], [a, b] => a * b),
+            Binary::Add => each_cheap_vector!(target[..count], [a, b] => a + b),
+            Binary::Sub => each_cheap_vector!(target[..count], [a, b] => a - b),
+            Binary::Mul => each_cheap_vector!(target[..count], [a, b] => a * b),
             Binary::Div => each_vector!(target[..count], [a, b] => a / b),
-            Binary::Min => each_vector!(target[..count], [a, b] => b.if_equal(b, b.min(a), b)),
-            Binary::Max => each_vector!(target[..count], [a, b] => b.if_equal(b, b.max(a), b)),
-            Binary::Equal => each_vector!(target[..count], [a, b] => a.if_equal(b, yes, no)),
-            Binary::NotEqual => each_vector!(target[..count], [a, b] => a.if_equal(b, no, yes)),
-            Binary::Less => each_vector!(target[..count], [a, b] => a.if_less(b, yes, no)),
-            Binary::LessEqual => each_vector!(target[..count], [a, b] => a.if_less_equal(b, yes, no)),
-            _ => (0..count).for_each(|at| {
-                *target.add(at) =
-                    function.apply(f64::from(*a.first.add(at & a.mask)), f64::from(*b.first.add(at & b.mask))) as f32;
-            }),
+            Binary::Min => each_cheap_vector!(target[..count], [a, b] => b.if_equal(b, b.min(a), b)),
+            Binary::Max => each_cheap_vector!(target[..count], [a, b] => b.if_equal(b, b.max(a), b)),
+            Binary::Equal => each_cheap_vector!(target[..count], [a, b] => a.if_equal(b, yes, no)),
+            Binary::NotEqual => each_cheap_vector!(target[..count], [a, b] => a.if_equal(b, no, yes)),
+            Binary::Less => each_cheap_vector!(target[..count], [a, b] => a.if_less(b, yes, no)),
+            Binary::LessEqual => each_cheap_vector!(target[..count], [a, b] => a.if_less_equal(b, yes, no)),
+            _ => V::call(&RareBinary { function, a, b, target, count }),
         }
     }
 }

@@ -32,18 +32,11 @@ pub unsafe fn widen<V: Vector>(row: Grid, to: *mut f32, count: usize) {
         };
         match (row.dtype, row.column_stride) {
             (_, 0) => return std::slice::from_raw_parts_mut(to, count).fill(from.get::<f64>(0) as f32),
-            (DType::Bool | DType::U8, 1) => {
-                for at in 0..count {
-                    *to.add(at) = f32::from(*row.first.add(at));
-                }
-                return;
-            }
-            (DType::I8, 1) => {
-                for at in 0..count {
-                    *to.add(at) = f32::from(*row.first.add(at) as i8);
-                }
-                return;
-            }
+            (DType::Bool | DType::U8, 1) => return widen_run::<u8>(row, to, count, f32::from),
+            (DType::I8, 1) => return widen_run::<i8>(row, to, count, f32::from),
+            (DType::I32, 1) => return widen_run::<i32>(row, to, count, |whole| whole as f32),
+            (DType::I64, 1) => return widen_run::<i64>(row, to, count, |whole| whole as f32),
+            (DType::F64, 1) => return widen_run::<f64>(row, to, count, |double| double as f32),
             (DType::F16 | DType::BF16, 1) => {
                 while done + V::LANES <= count {
                     let from = halves.add(done);
@@ -55,6 +48,14 @@ pub unsafe fn widen<V: Vector>(row: Grid, to: *mut f32, count: usize) {
         }
         (done..count).for_each(|at| *to.add(at) = from.get::<f64>(at * row.column_stride) as f32);
     }
+}
+
+/// # Safety
+/// As for [`widen`], and the row is a run of `T`.
+#[inline(always)]
+unsafe fn widen_run<T: Copy>(row: Grid, to: *mut f32, count: usize, convert: impl Fn(T) -> f32) {
+    // SAFETY: no position reaches `count`.
+    (0..count).for_each(|at| unsafe { *to.add(at) = convert(*row.first.cast::<T>().add(at)) });
 }
 
 /// # Safety
@@ -73,6 +74,12 @@ pub unsafe fn narrow<V: Vector>(from: *const f32, row: Grid, count: usize) {
                 return;
             }
             // The loop has made whole numbers of them, in the dtype's range.
+            (DType::U8 | DType::I8, 1) => {
+                for at in 0..count {
+                    *row.first.add(at) = (*from.add(at) + math::ROUNDER).to_bits() as u8;
+                }
+                return;
+            }
             (DType::U8 | DType::I8, stride) => {
                 for at in 0..count {
                     *row.first.add(at * stride) = (*from.add(at) + math::ROUNDER).to_bits() as u8;
@@ -103,7 +110,10 @@ pub unsafe fn narrow<V: Vector>(from: *const f32, row: Grid, count: usize) {
 /// The value after a round trip through u8 or i8, which drops a fraction and wraps around.
 #[inline(always)]
 pub fn wrapped(value: f32, dtype: DType) -> f32 {
-    let whole = value as i64;
+    // A larger float is a multiple of 256.
+    let small = if value.abs() < i32::MAX as f32 { value } else { 0.0 };
+    // SAFETY: it lies within i32. The checked conversion would keep a loop from vectorizing.
+    let whole: i32 = unsafe { small.to_int_unchecked() };
     if dtype == DType::U8 { f32::from(whole as u8) } else { f32::from(whole as i8) }
 }
 

@@ -7,4 +7,5 @@ pub mod epilogue;
 pub mod idioms;
 pub mod pointwise;
 pub mod quantize;
+mod rare;
 pub mod rotary;

@@ -6,7 +6,7 @@ use crate::kernels::walk::{BLOCK, Grid, Walk};
 use crate::kernels::{CpuKernel, LoopCode, Machine, PlannedTensor};
 use crate::simd::{Routine, Vector};
 
-/// The elements in a block of a [`Combine`].
+/// The elements in a block that needs no register.
 const PLAIN_BLOCK: usize = 8 * BLOCK;
 
 /// A fused loop on its own.
@@ -21,6 +21,8 @@ pub struct Pointwise {
 impl Pointwise {
     /// The operands have been broadcast to the output's shape.
     pub fn new(code: LoopCode, mut operands: Vec<PlannedTensor>, output: PlannedTensor) -> Pointwise {
+        let code = code.stored_as(output.dtype);
+        let needs_no_register = code.needs_no_register(&operands, output.dtype);
         operands.push(output);
         let are_two_floats = operands.len() == 3 && operands.iter().all(|value| value.dtype == DType::F32);
         let walk = Walk::new(operands);
@@ -32,7 +34,12 @@ impl Pointwise {
             ] => (a != b && are_two_floats && walk.has_dense_rows()).then_some(function),
             _ => None,
         };
-        Pointwise { code, walk: if plain.is_some() { walk.with_blocks_of(PLAIN_BLOCK) } else { walk }, plain }
+        let walk = match plain {
+            Some(_) => walk.with_blocks_of(PLAIN_BLOCK),
+            None if needs_no_register && walk.has_dense_rows() => walk.with_runs_of(PLAIN_BLOCK),
+            None => walk,
+        };
+        Pointwise { code, walk, plain }
     }
 }
 
@@ -43,7 +50,7 @@ impl CpuKernel for Pointwise {
 
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
         let code = &self.code;
-        let cost = if self.plain.is_some() { PLAIN_BLOCK } else { BLOCK * code.operations.len().div_ceil(3) };
+        let cost = self.walk.block_size() * code.operations.len().div_ceil(3);
         machine.for_ranges(self.walk.block_count(), cost, |task, blocks| {
             self.walk.visit(task.memory, blocks, |grids, rows, columns| {
                 let operands = &grids[..grids.len() - 1];

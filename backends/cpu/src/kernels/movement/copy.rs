@@ -166,6 +166,8 @@ impl Move {
                 let to = to.add(row * self.to.row_stride);
                 match (self.from.column_stride, self.to.column_stride) {
                     (1, 1) => to.copy_from_nonoverlapping(from, self.columns),
+                    // The parts of complex numbers. With a known stride the compiler uses vectors.
+                    (2, 1) => (0..columns).for_each(|column| *to.add(column) = *from.add(2 * column)),
                     (0, 1) => std::slice::from_raw_parts_mut(to, self.columns).fill(*from),
                     (read, write) => {
                         (0..self.columns).for_each(|column| *to.add(column * write) = *from.add(column * read))

@@ -1,5 +1,8 @@
 //! Selection by index.
 
+use std::ops::Range;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+
 use depute_ir::{Error, Result, TensorRef};
 
 use super::copy::Move;
@@ -11,12 +14,18 @@ use crate::kernels::{Buffers, CpuKernel, Machine, PlannedTensor};
 pub struct Indices {
     value: PlannedTensor,
     count: usize,
+    /// What is added to a negative one.
+    wrap: i64,
     pub(in crate::kernels) checked: Vec<usize>,
 }
 
 impl Indices {
     pub fn new(value: PlannedTensor, count: usize) -> Indices {
-        Indices { checked: vec![0; value.layout.numel()], value, count }
+        Indices { checked: vec![0; value.layout.numel()], value, count, wrap: 0 }
+    }
+
+    pub fn counting_from_the_end(self) -> Indices {
+        Indices { wrap: self.count as i64, ..self }
     }
 
     pub(in crate::kernels) unsafe fn check(&mut self, memory: Buffers<'_>) -> Result<()> {
@@ -28,7 +37,8 @@ impl Indices {
         for (at, checked) in self.checked.iter_mut().enumerate() {
             let index = given.get::<i64>(at);
             let count = self.count;
-            let inside = usize::try_from(index).ok().filter(|index| *index < count);
+            let position = if index < 0 { index + self.wrap } else { index };
+            let inside = usize::try_from(position).ok().filter(|position| *position < count);
             *checked = inside
                 .ok_or_else(|| Error::Invalid(format!("index {index} is out of range for a dim of size {count}")))?;
         }
@@ -41,11 +51,39 @@ pub struct Gather {
     source: PlannedTensor,
     indices: Indices,
     output: PlannedTensor,
+    stretches: Vec<Range<usize>>,
+}
+
+/// Cuts the indices into stretches that rise or fall by ones, as those of a flip or of padding do.
+fn find_stretches(picks: &[usize], stretches: &mut Vec<Range<usize>>) {
+    stretches.clear();
+    let mut start = 0;
+    while start < picks.len() {
+        let length = |step: isize| {
+            picks[start..].windows(2).take_while(|pair| pair[0].wrapping_add_signed(step) == pair[1]).count()
+        };
+        let end = start + length(1).max(length(-1)) + 1;
+        stretches.push(start..end);
+        start = end;
+    }
+}
+
+#[inline(always)]
+fn copy_stretches(stretches: &[Range<usize>], picks: &[usize], from: &[u32], to: &mut [u32]) {
+    for stretch in stretches {
+        let (first, last) = (picks[stretch.start], picks[stretch.end - 1]);
+        match &mut to[stretch.clone()] {
+            [only] => *only = from[first],
+            rising if first < last => rising.copy_from_slice(&from[first..=last]),
+            falling => falling.iter_mut().zip(from[last..=first].iter().rev()).for_each(|(to, from)| *to = *from),
+        }
+    }
 }
 
 impl Gather {
     pub fn new(source: PlannedTensor, indices: PlannedTensor, output: PlannedTensor) -> Gather {
-        Gather { indices: Indices::new(indices, source.shape()[1]), source, output }
+        let stretches = Vec::with_capacity(if source.shape()[2] == 1 { indices.layout.numel() } else { 0 });
+        Gather { indices: Indices::new(indices, source.shape()[1]), source, output, stretches }
     }
 }
 
@@ -58,6 +96,8 @@ impl CpuKernel for Gather {
         let dtype = self.source.dtype;
         let strides = self.source.strides();
         if (inner, dtype.size()) == (1, 4) {
+            find_stretches(picks, &mut self.stretches);
+            let has_stretches = strides[1] == 1 && self.stretches.len() * 8 <= picks.len();
             machine.for_ranges(self.source.shape()[0], picks.len(), |task, rows| {
                 let source = task.memory.first::<u32>(&self.source);
                 let output = task.memory.first::<u32>(&self.output);
@@ -65,6 +105,16 @@ impl CpuKernel for Gather {
                     let from = source.wrapping_add(row * strides[0]);
                     let to = output.wrapping_add(row * picks.len());
                     let step = strides[1];
+                    if has_stretches {
+                        // SAFETY: as below, and the source's row is dense.
+                        let (from, to) =
+                            unsafe { (from_raw_parts(from, self.indices.count), from_raw_parts_mut(to, picks.len())) };
+                        task.instructions.vectorized(
+                            #[inline(always)]
+                            || copy_stretches(&self.stretches, picks, from, to),
+                        );
+                        continue;
+                    }
                     // SAFETY: the indices have been checked, and the output's row is this task's alone.
                     picks.iter().enumerate().for_each(|(at, pick)| unsafe { *to.add(at) = *from.add(pick * step) });
                 }

@@ -2,3 +2,4 @@
 
 pub mod copy;
 pub mod gather;
+pub mod row_sums;

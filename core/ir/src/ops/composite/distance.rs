@@ -84,7 +84,10 @@ pub(super) fn register(table: &mut Table) {
             "aten.cdist.default(Tensor x1, Tensor x2, float p=2., int? compute_mode=None) -> Tensor",
             "aten._cdist_forward.default(Tensor x1, Tensor x2, float p, int? compute_mode) -> Tensor",
         ],
-        |c| all_distances(c, c.tensor("x1"), c.tensor("x2")),
+        |c| match (c.tensor("x1"), c.tensor("x2")) {
+            (a, b) if takes_a_product(c, a, b) => distances_by_product(a, b),
+            (a, b) => all_distances(c, a, b),
+        },
     );
     table.composites(
         &[
@@ -121,6 +124,18 @@ pub(super) fn distance<'c>(c: CompositeCall<'c>, a: Term<'c>, b: Term<'c>, keep:
 fn all_distances<'c>(c: CompositeCall<'c>, a: Term<'c>, b: Term<'c>) -> Term<'c> {
     let differences = a.unsqueeze(-2) - b.unsqueeze(-3);
     norm(differences, if differences.size(-1) == 0 { 1.0 } else { c.float("p") }, &[-1], false)
+}
+
+/// PyTorch's rule. By default it takes the quicker and less exact way once there are more than 25 points.
+fn takes_a_product(c: CompositeCall<'_>, a: Term<'_>, b: Term<'_>) -> bool {
+    let are_few = a.size(-2).surely_at_most(25) && b.size(-2).surely_at_most(25);
+    let mode = if c.has("compute_mode") { c.int("compute_mode") } else { 0 };
+    c.float("p") == 2.0 && a.size(-1) != 0 && (mode == 1 || mode == 0 && !are_few)
+}
+
+fn distances_by_product<'c>(a: Term<'c>, b: Term<'c>) -> Term<'c> {
+    let [own, other] = [a, b].map(|points| (points * points).sum(&[-1], true));
+    (a.matmul(b.transpose(-1, -2)) * -2 + own + other.transpose(-1, -2)).at_least(0).sqrt()
 }
 
 fn other_axes(x: Term<'_>, axis: i64) -> Vec<i64> {

@@ -172,12 +172,19 @@ fn embedding_bag(c: CompositeCall<'_>) -> Vec<Term<'_>> {
     let bag_of = padding.map_or(bag_of, |index| indices.eq(index).pick(&bags, bag_of));
     let rows = weight.index_select(0, indices).to(weight.dtype().arithmetic());
     let rows = c.optional("per_sample_weights").map_or(rows, |scale| rows * scale.unsqueeze(1));
-    let reduce = ["sum", "mean", "amax"].get(c.int("mode") as usize).copied().unwrap_or("");
     let zeros = c.full(&[&bags + 1, weight.size(1)], 0, rows.dtype());
-    vec![
-        zeros
-            .apply("scatter_reduce.two", args![0, bag_of.unsqueeze(1).expand(&rows.shape()), rows, reduce, false])
-            .slice(0, 0, bags)
-            .to(weight.dtype()),
-    ]
+    let sums = || zeros.apply("index_put", args![[bag_of], rows, true]);
+    let pooled = match c.int("mode") {
+        0 => sums(),
+        1 => {
+            let ones = c.full(&bag_of.shape(), 1, rows.dtype());
+            let counts = zeros.select(1, 0).apply("index_put", args![[bag_of], ones, true]);
+            sums() / counts.at_least(1).unsqueeze(1)
+        }
+        2 => {
+            zeros.apply("scatter_reduce.two", args![0, bag_of.unsqueeze(1).expand(&rows.shape()), rows, "amax", false])
+        }
+        _ => c.invalid("unknown mode"),
+    };
+    vec![pooled.slice(0, 0, bags).to(weight.dtype())]
 }

@@ -140,13 +140,17 @@ fn likelihood_loss<'c>(c: CompositeCall<'c>, logs: Term<'c>, smoothing: f64) -> 
     let axis = class_axis(c);
     let target = c.tensor("target").to(crate::DType::I64).view(&logs.shape_with(axis, &[]));
     let counts = target.ne(c.arg("ignore_index"));
-    let of_target = |x: Term<'c>| counts.pick(x.gather(axis, counts.pick(target, 0).unsqueeze(axis)).squeeze(axis), 0);
-    let weighted = by_class_weight(c, -logs);
-    let mut losses = of_target(weighted);
+    let classes = counts.pick(target, 0);
+    let weights = match c.optional("weight") {
+        Some(weight) => weight.index_select(0, classes.flat()).view(&classes.shape()),
+        None => c.full(&classes.shape(), 1, logs.dtype()),
+    };
+    let mut losses = counts.pick(-logs.gather(axis, classes.unsqueeze(axis)).squeeze(axis) * weights, 0);
     if smoothing != 0.0 {
-        losses = losses * (1.0 - smoothing) + counts.pick(weighted.mean(&[axis], false), 0) * smoothing;
+        let spread = by_class_weight(c, -logs).mean(&[axis], false);
+        losses = losses * (1.0 - smoothing) + counts.pick(spread, 0) * smoothing;
     }
-    let weight = total(of_target(by_class_weight(c, c.full(&logs.shape(), 1, logs.dtype()))));
+    let weight = total(counts.pick(weights, 0));
     match c.int("reduction") {
         NONE if logs.rank() > 1 => [losses, c.scalar(0, logs.dtype())],
         MEAN => [total(losses) / weight, weight],

@@ -1,7 +1,7 @@
 use super::moments::{Centred, centre};
 use super::{CompositeCall, Table, Term};
 use crate::ops::axes;
-use crate::{DType, Dim, args};
+use crate::{Arg, DType, Dim, args};
 
 const INSTANCE_NORM_FUNCTIONAL: &str = "depute.instance_norm_functional.default(Tensor input, Tensor? weight, \
     Tensor? bias, Tensor running_mean, Tensor running_var, bool use_input_stats, float momentum, float eps) \
@@ -45,7 +45,9 @@ pub(super) fn register(table: &mut Table) {
     table.composite_many(
         "aten.native_group_norm.default(Tensor input, Tensor? weight, Tensor? bias, SymInt N, SymInt C, SymInt HxW, int group, float eps) -> (Tensor, Tensor, Tensor)",
         |c| {
-            let (normalized, mean, scale) = standardize(c, grouped(c, widen(c.input())), &[2, 3]);
+            let groups = grouped(c, widen(c.input()));
+            let arguments = args![groups, groups.sizes(2, 4), Arg::None, Arg::None, c.arg("eps")];
+            let [normalized, mean, scale] = c.call_n("native_layer_norm", arguments);
             let per_group = |x: Term<'_>| statistic(c, c.term(x.id())).flatten(1, 4);
             vec![per_channel_affine(c, normalized.view(&c.input().shape())), per_group(mean), per_group(scale)]
         },

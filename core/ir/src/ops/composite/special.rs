@@ -29,7 +29,7 @@ pub(super) fn register(table: &mut Table) {
     for (name, function) in [("erfinv", inverse_erf as Window), ("digamma", digamma), ("i0", bessel)] {
         for prefix in ["", "special_"] {
             table.composite(&format!("aten.{prefix}{name}.default(Tensor self) -> Tensor"), move |c| {
-                function(c.input().to(DType::F64)).to(c.input().dtype().or_float())
+                c.input().to(c.input().dtype().or_float()).widened(function)
             });
         }
     }
@@ -86,15 +86,40 @@ fn cos(x: Term<'_>) -> Term<'_> {
     x.apply("cos", args![])
 }
 
-/// Winitzki's estimate, and then Newton's method on the logarithm of `erfc`, which stays accurate near one.
-fn inverse_erf(y: Term<'_>) -> Term<'_> {
-    const SHAPE: f64 = 0.147;
+/// Giles's polynomials (2010), which are enough for f32. For f64 there follows Newton's method on the logarithm of
+/// `erfc`, which stays accurate near one.
+fn inverse_erf<'c>(y: Term<'c>) -> Term<'c> {
+    const CENTRAL: [f64; 9] = [
+        2.81022636e-8,
+        3.43273939e-7,
+        -3.5233877e-6,
+        -4.39150654e-6,
+        2.1858087e-4,
+        -1.25372503e-3,
+        -4.17768164e-3,
+        0.246640727,
+        1.50140941,
+    ];
+    const OUTER: [f64; 9] = [
+        -2.00214257e-4,
+        1.00950558e-4,
+        1.34934322e-3,
+        -3.67342844e-3,
+        5.73950773e-3,
+        -7.6224613e-3,
+        9.43887047e-3,
+        1.00167406,
+        2.83297682,
+    ];
+    let polynomial = |x: Term<'c>, [first, rest @ ..]: [f64; 9]| {
+        rest.into_iter().fold(y.c.scalar(first, y.dtype()), |sum, coefficient| sum * x + coefficient)
+    };
     let size = y.abs();
-    let logarithm = (-size * size).log1p();
-    let middle = logarithm * 0.5 + 2.0 / (PI * SHAPE);
-    let mut x = ((middle * middle - logarithm / SHAPE).sqrt() - middle).at_least(0).sqrt();
+    let spread = -(size.complement() * (size + 1)).log();
+    let mut x =
+        spread.lt(5).pick(polynomial(spread - 2.5, CENTRAL), polynomial(spread.sqrt().at_most(4) - 3, OUTER)) * size;
     let target = (-size).log1p();
-    for _ in 0..3 {
+    for _ in 0..if y.dtype() == DType::F64 { 6 } else { 0 } {
         let tail = x.apply("erfc", args![]);
         let log_tail = x.lt(0.5).pick((-x.apply("erf", args![])).log1p(), tail.log());
         x = x + (log_tail - target) * tail * (x * x).exp() * (PI.sqrt() / 2.0);
@@ -111,7 +136,7 @@ fn digamma(x: Term<'_>) -> Term<'_> {
     let far = positive + STEPS;
     let inverse_square = (far * far).reciprocal();
     let series =
-        SERIES.into_iter().fold(x.c.scalar(0, DType::F64), |sum, coefficient| (sum + coefficient) * inverse_square);
+        SERIES.into_iter().fold(x.c.scalar(0, x.dtype()), |sum, coefficient| (sum + coefficient) * inverse_square);
     let at_far = far.log() - far.reciprocal() * 0.5 - series;
     let value = (1..STEPS).fold(at_far - positive.reciprocal(), |value, step| value - (positive + step).reciprocal());
     let fraction = x - x.floor();
@@ -122,11 +147,12 @@ fn digamma(x: Term<'_>) -> Term<'_> {
 /// The modified Bessel function of order zero: its power series up to 15, and its asymptotic series beyond.
 fn bessel(x: Term<'_>) -> Term<'_> {
     let size = x.abs();
-    let one = x.c.scalar(1, DType::F64);
+    let one = x.c.scalar(1, x.dtype());
+    let (near_terms, far_terms) = if x.dtype() == DType::F64 { (32, 12) } else { (21, 5) };
     let quarter_square = size * size * 0.25;
-    let near = (1..=32).rev().fold(one, |sum, k| sum * quarter_square * (1.0 / f64::from(k * k)) + 1);
+    let near = (1..=near_terms).rev().fold(one, |sum, k| sum * quarter_square * (1.0 / f64::from(k * k)) + 1);
     let inverse = size.reciprocal();
-    let series = (1..=12)
+    let series = (1..=far_terms)
         .rev()
         .fold(one, |sum, k| sum * inverse * (f64::from((2 * k - 1) * (2 * k - 1)) / f64::from(8 * k)) + 1);
     size.le(15).pick(near, series * size.exp() / (size * (2.0 * PI)).sqrt())

@@ -130,7 +130,7 @@ fn ranked<'c>(c: CompositeCall<'c>, x: Term<'c>, axis: i64, rank: Dim) -> Vec<Te
         _ if keeps(c) => all.select(axis, &rank).unsqueeze(axis),
         _ => all.select(axis, &rank),
     };
-    sorted(x, axis, false).map(pick).into()
+    c.call_n::<2>("topk", args![x, &rank + 1, axis, false]).map(pick).into()
 }
 
 /// The lower median, or the first NaN if there is one.

@@ -39,14 +39,18 @@ fn unique(c: CompositeCall<'_>, sorts: bool) -> [Term<'_>; 3] {
     let count = source.size(0);
     let rows = source.view(&[count.clone(), Dim::product(&source.sizes(1, usize::MAX))]);
     let order = sorts.then(|| lexical_order(rows));
-    let ordered = order.map_or(rows, |order| rows.index_select(0, order));
+    let ordered = order.map_or(rows, |order| rows.apply("index.Tensor", args![[order]]));
     let numbers = c.arange(&count);
-    let differs = ordered.ne(ordered.index_select(0, (numbers - 1).at_least(0))).apply("any.dim", args![1]);
+    let earlier = c.cat(vec![ordered.slice(0, 0, 1), ordered.slice(0, 0, -1)], 0).view(&ordered.shape());
+    let differs = match ordered.ne(earlier) {
+        elements if rows.size(1) == 1 => elements.flat(),
+        elements => elements.apply("any.dim", args![1]),
+    };
     let starts_run = differs.or(numbers.eq(0));
     let starts = starts_run.apply("nonzero", args![]).flat();
     let runs = starts_run.apply("cumsum", args![0]) - 1;
 
-    let values = ordered.index_select(0, starts).view(&source.shape_with(0, &[starts.size(0)]));
+    let values = ordered.apply("index.Tensor", args![[starts]]).view(&source.shape_with(0, &[starts.size(0)]));
     let inverse = order.map_or(runs, |order| runs.apply("scatter.src", args![0, order, runs]));
     let ones = c.full(&[count], 1, DType::I64);
     let counts = c.full(&starts.shape(), 0, DType::I64).apply("scatter_add", args![0, runs, ones]);
@@ -61,10 +65,11 @@ fn unique(c: CompositeCall<'_>, sorts: bool) -> [Term<'_>; 3] {
 fn lexical_order(rows: Term<'_>) -> Term<'_> {
     let c = rows.c;
     let columns = c.count(&rows.size(1), "a length of rows to tell apart");
-    (0..columns).rev().fold(c.arange(rows.size(0)), |order, column| {
-        let keys = rows.select(1, column).index_select(0, order);
-        order.index_select(0, c.call_n::<2>("sort", args![keys])[1])
-    })
+    let order_of = |keys: Term<'_>| c.call_n::<2>("sort", args![keys])[1];
+    let by_last = if columns == 0 { c.arange(rows.size(0)) } else { order_of(rows.select(1, -1)) };
+    (0..columns - 1)
+        .rev()
+        .fold(by_last, |order, column| order.index_select(0, order_of(rows.select(1, column).index_select(0, order))))
 }
 
 fn bincount(c: CompositeCall<'_>) -> Term<'_> {

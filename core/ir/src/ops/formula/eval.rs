@@ -1,7 +1,7 @@
 //! The reference kernel of every pointwise op.
 
 use super::{Binary, Formula, Step, Unary};
-use crate::error::{ensure, invalid};
+use crate::error::ensure;
 use crate::ops::{Args, Kernel};
 use crate::{DType, Result, Scalar, Sizes, Strided, TensorRef};
 
@@ -10,6 +10,7 @@ const BLOCK: usize = 128;
 
 impl Unary {
     /// The function in double precision.
+    #[inline(always)]
     pub fn apply(self, x: f64) -> f64 {
         match self {
             Unary::Neg => -x,
@@ -43,6 +44,16 @@ impl Unary {
             Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         }
     }
+
+    /// Of the others, only the roundings are computed in integers.
+    #[inline(always)]
+    pub fn apply_to_integer(self, x: i64) -> i64 {
+        match self {
+            Unary::Neg => x.wrapping_neg(),
+            Unary::Abs => x.wrapping_abs(),
+            _ => x,
+        }
+    }
 }
 
 impl Binary {
@@ -72,40 +83,19 @@ impl Binary {
             Binary::And | Binary::Or | Binary::Xor | Binary::ShiftLeft | Binary::ShiftRight => f64::NAN,
         }
     }
-}
 
-trait Lane: Scalar {
-    fn unary(function: Unary, x: Self) -> Self;
-    fn binary(function: Binary, a: Self, b: Self) -> Result<Self>;
-}
-
-impl Lane for f64 {
-    fn unary(function: Unary, x: f64) -> f64 {
-        function.apply(x)
-    }
-
+    /// Whether on integers its second operand must not be zero.
     #[inline(always)]
-    fn binary(function: Binary, a: f64, b: f64) -> Result<f64> {
-        Ok(function.apply(a, b))
-    }
-}
-
-impl Lane for i64 {
-    fn unary(function: Unary, x: i64) -> i64 {
-        match function {
-            Unary::Neg => x.wrapping_neg(),
-            Unary::Abs => x.wrapping_abs(),
-            // Only the roundings are also computed in integers.
-            _ => x,
-        }
+    pub fn divides(self) -> bool {
+        matches!(self, Binary::Div | Binary::FloorDiv | Binary::Fmod | Binary::Remainder)
     }
 
+    /// The function on integers, which wrap around. Those that no integer formula holds give zero.
     #[inline(always)]
-    fn binary(function: Binary, a: i64, b: i64) -> Result<i64> {
-        let divides = matches!(function, Binary::Div | Binary::FloorDiv | Binary::Fmod | Binary::Remainder);
-        ensure!(!(divides && b == 0), "integer division by zero");
-        let signs_differ = || a.wrapping_rem(b) != 0 && (a < 0) != (b < 0);
-        Ok(match function {
+    pub fn apply_to_integers(self, a: i64, b: i64) -> i64 {
+        // Without a branch, since signs are hard to predict.
+        let signs_differ = || (a.wrapping_rem(b) != 0) & ((a < 0) != (b < 0));
+        match self {
             Binary::Add => a.wrapping_add(b),
             Binary::Sub => a.wrapping_sub(b),
             Binary::Mul => a.wrapping_mul(b),
@@ -126,8 +116,36 @@ impl Lane for i64 {
             Binary::Xor => a ^ b,
             Binary::ShiftLeft => u32::try_from(b).ok().and_then(|by| a.checked_shl(by)).unwrap_or(0),
             Binary::ShiftRight => a >> if (0..64).contains(&b) { b } else { 63 },
-            Binary::Atan2 | Binary::CopySign => return Err(invalid!("{function:?} is not defined on integers")),
-        })
+            Binary::Atan2 | Binary::CopySign => 0,
+        }
+    }
+}
+
+trait Lane: Scalar {
+    fn unary(function: Unary, x: Self) -> Self;
+    fn binary(function: Binary, a: Self, b: Self) -> Result<Self>;
+}
+
+impl Lane for f64 {
+    fn unary(function: Unary, x: f64) -> f64 {
+        function.apply(x)
+    }
+
+    #[inline(always)]
+    fn binary(function: Binary, a: f64, b: f64) -> Result<f64> {
+        Ok(function.apply(a, b))
+    }
+}
+
+impl Lane for i64 {
+    fn unary(function: Unary, x: i64) -> i64 {
+        function.apply_to_integer(x)
+    }
+
+    #[inline(always)]
+    fn binary(function: Binary, a: i64, b: i64) -> Result<i64> {
+        ensure!(!(function.divides() && b == 0), "integer division by zero");
+        Ok(function.apply_to_integers(a, b))
     }
 }
 

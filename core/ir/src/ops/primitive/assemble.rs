@@ -45,8 +45,8 @@ fn arange_shape(args: &Args<'_>) -> Result<Val> {
 
 fn arange<S: Scalar>(start: S, step: S) -> Result<Kernel> {
     kernel(move |_, outputs| {
-        (0..outputs[0].numel())
-            .for_each(|index| outputs[0].set(index, start.plus(step.times(S::from_i64(index as i64)))));
+        let mut output = crate::TensorMut { bytes: &mut *outputs[0].bytes, ..outputs[0] };
+        (0..output.numel()).for_each(|index| output.set(index, start.plus(step.times(S::from_i64(index as i64)))));
         Ok(())
     })
 }

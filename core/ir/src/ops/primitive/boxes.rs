@@ -2,7 +2,7 @@
 
 use super::{Args, Kernel, Table, checked_index, kernel};
 use crate::error::{ensure, invalid};
-use crate::{DType, Result, TensorMut, TensorRef, TensorType, Val};
+use crate::{DType, Element, Result, Scalar, TensorMut, TensorRef, TensorType, Val, by_element};
 
 /// No bin is sampled more densely along a side, so that a wild box cannot take for ever.
 const MOST_SAMPLES: f64 = 4096.0;
@@ -94,6 +94,14 @@ struct Tap {
     weight: f64,
 }
 
+/// Neighbouring points share pixels, and each is read once.
+fn add_tap(taps: &mut Vec<Tap>, new: Tap) {
+    match taps.iter_mut().rev().take(2).find(|tap| tap.pixel == new.pixel) {
+        Some(tap) => tap.weight += new.weight,
+        None => taps.push(new),
+    }
+}
+
 /// How regions are cut into bins along one side of an image.
 struct Side {
     pooling: Pooling,
@@ -149,8 +157,8 @@ impl Side {
                 (0..count as usize).map(|sample| round(first + round(round((sample as f64 + 0.5) * step) / count)));
             for point in points.filter(|point| (-1.0..=self.pixels as f64).contains(point)) {
                 let point = point.clamp(0.0, last as f64);
-                taps.push(Tap { pixel: point as usize, weight: (1.0 - point.fract()) / count });
-                taps.push(Tap { pixel: last.min(point as usize + 1), weight: point.fract() / count });
+                add_tap(taps, Tap { pixel: point as usize, weight: (1.0 - point.fract()) / count });
+                add_tap(taps, Tap { pixel: last.min(point as usize + 1), weight: point.fract() / count });
             }
         }
         Ok(())
@@ -175,50 +183,56 @@ fn pool(args: &Args<'_>, pooling: Pooling) -> Result<Kernel> {
     };
     let mut down = side(2, "pooled_height")?;
     let mut across = side(3, "pooled_width")?;
+    let mut taps = Vec::new();
     kernel(move |inputs, outputs| {
         for region in 0..inputs[1].shape[0] {
             let [image, left, top, right, bottom] = std::array::from_fn(|at| inputs[1].get::<f64>(5 * region + at));
             let image = checked_index(image as i64, shape[0], false)?;
             down.cut(top, bottom)?;
             across.cut(left, right)?;
-            pool_region(inputs[0], image, [&down, &across], region, outputs);
+            by_element!(inputs[0].dtype, pool_region(inputs[0], image, [&down, &across], region, &mut taps, outputs));
         }
         Ok(())
     })
 }
 
-fn pool_region(
+fn pool_region<T: Element>(
     images: TensorRef<'_>,
     image: usize,
     [down, across]: [&Side; 2],
     region: usize,
+    taps: &mut Vec<Tap>,
     outputs: &mut [TensorMut<'_>],
 ) {
+    let channels = outputs[0].shape[1];
     let bins = down.bins * across.bins;
-    let per_region = outputs[0].shape[1] * bins;
+    let plane_size = down.pixels * across.pixels;
+    let planes = &images.as_slice::<T>()[image * images.shape[1] * plane_size..];
     let is_sensitive = matches!(down.pooling, Pooling::SensitiveAlign | Pooling::SensitiveMean);
-    for at in 0..per_region {
-        let channel = if is_sensitive { at } else { at / bins };
-        let plane = (image * images.shape[1] + channel) * down.pixels * across.pixels;
-        let rows = &down.taps[at % bins / across.bins];
-        let columns = &across.taps[at % across.bins];
-        let place = |row: &Tap, column: &Tap| row.pixel * across.pixels + column.pixel;
-        let (value, detail) = if down.pooling == Pooling::Max {
-            let places = rows.iter().flat_map(|row| columns.iter().map(move |column| place(row, column)));
-            let start = if rows.is_empty() || columns.is_empty() { 0.0 } else { f32::MIN.into() };
-            places.fold((start, -1), |best, place| {
-                let value = images.get::<f64>(plane + place);
-                if value > best.0 { (value, place as i64) } else { best }
-            })
-        } else {
-            let of_row = |row| {
-                columns.iter().map(|column| column.weight * images.get::<f64>(plane + place(row, column))).sum::<f64>()
+    for bin in 0..bins {
+        taps.clear();
+        for row in &down.taps[bin / across.bins] {
+            let in_row =
+                |own: &Tap| Tap { pixel: row.pixel * across.pixels + own.pixel, weight: row.weight * own.weight };
+            taps.extend(across.taps[bin % across.bins].iter().map(in_row));
+        }
+        for channel in 0..channels {
+            let source = if is_sensitive { channel * bins + bin } else { channel };
+            let plane = &planes[source * plane_size..][..plane_size];
+            let read = |tap: &Tap| plane[tap.pixel].widen().to_f64();
+            let (value, detail) = if down.pooling == Pooling::Max {
+                let start = if taps.is_empty() { 0.0 } else { f32::MIN.into() };
+                taps.iter().fold((start, -1), |best, tap| {
+                    std::hint::select_unpredictable(read(tap) > best.0, (read(tap), tap.pixel as i64), best)
+                })
+            } else {
+                (taps.iter().map(|tap| tap.weight * read(tap)).sum(), source as i64)
             };
-            (rows.iter().map(|row| row.weight * of_row(row)).sum(), channel as i64)
-        };
-        outputs[0].set(region * per_region + at, value);
-        if let Some(details) = outputs.get_mut(1) {
-            details.set(region * per_region + at, detail);
+            let at = (region * channels + channel) * bins + bin;
+            outputs[0].set(at, value);
+            if let Some(details) = outputs.get_mut(1) {
+                details.set(at, detail);
+            }
         }
     }
 }

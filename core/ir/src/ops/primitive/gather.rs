@@ -1,9 +1,9 @@
 //! Ops that read or write along one dim at given indices.
 
-use super::{Args, Kernel, Lanes, Table, checked_index, kernel, like_self};
+use super::{Args, Kernel, Lanes, Table, as_i64, checked_index, kernel, like_self, rows_of};
 use crate::error::{ensure, invalid};
 use crate::ops::axes;
-use crate::{DType, Result, Scalar, Strided, TensorType, Val};
+use crate::{DType, Element, Result, Scalar, Strided, TensorType, Val, by_element};
 
 pub(super) fn register(table: &mut Table) {
     table
@@ -16,7 +16,7 @@ pub(super) fn register(table: &mut Table) {
     table.primitive(
         "aten.gather.default(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor",
         |args| Ok(index_type(args)?.with_dtype(args.tensor("self")?.dtype).into()),
-        gather,
+        |args| by_element!(args.tensor("self")?.dtype, gather(args)),
     );
     for (schema, reduce) in [
         ("aten.scatter.src(Tensor self, int dim, Tensor index, Tensor src) -> Tensor", "last"),
@@ -28,7 +28,7 @@ pub(super) fn register(table: &mut Table) {
     ] {
         table.primitive(schema, scatter_shape, move |args| {
             let combine = Combine::named(args.string("reduce").unwrap_or(reduce))?;
-            by_class!(args.tensor("self")?.dtype, scatter(args, combine))
+            by_element!(args.tensor("self")?.dtype, scatter(args, combine))
         });
     }
 }
@@ -85,12 +85,18 @@ fn indexed(args: &Args<'_>) -> Result<(Strided, Lanes)> {
     Ok((covered(args, "self", Some(args.axis("dim", args.tensor("self")?.rank())?))?, Lanes::of(args)?))
 }
 
-fn gather(args: &Args<'_>) -> Result<Kernel> {
+fn gather<T: Element>(args: &Args<'_>) -> Result<Kernel> {
     let (starts, Lanes { length, step, .. }) = indexed(args)?;
+    let (rows, columns, stride) = rows_of(starts);
+    let mut spare = Vec::new();
     kernel(move |inputs, outputs| {
-        for (at, start) in starts.positions().enumerate() {
-            let from = start + checked_index(inputs[1].get(at), length, false)? * step;
-            outputs[0].copy_run(at, inputs[0], from, 1);
+        let source = inputs[0].as_slice::<T>();
+        let indices = as_i64(inputs[1], &mut spare).chunks_exact(columns);
+        let targets = outputs[0].as_mut_slice::<T>().chunks_exact_mut(columns);
+        for ((start, indices), targets) in rows.positions().zip(indices).zip(targets) {
+            for (column, (index, target)) in indices.iter().zip(targets).enumerate() {
+                *target = source[start + column * stride + checked_index(*index, length, false)? * step];
+            }
         }
         Ok(())
     })
@@ -126,10 +132,12 @@ impl Combine {
     }
 
     /// Whether `new` takes the place of `old` as the extreme so far. The first NaN wins.
+    #[inline(always)]
     pub fn prefers<S: Scalar>(self, old: S, new: S) -> bool {
         !old.is_nan() && (new.is_nan() || if self == Combine::Max { new > old } else { new < old })
     }
 
+    #[inline(always)]
     pub fn apply<S: Scalar>(self, old: S, new: S) -> S {
         match self {
             Combine::Sum | Combine::Mean => old.plus(new),
@@ -140,26 +148,63 @@ impl Combine {
     }
 }
 
-fn scatter<S: Scalar>(args: &Args<'_>, combine: Combine) -> Result<Kernel> {
-    let (starts, Lanes { length, step, .. }) = indexed(args)?;
-    let sources = covered(args, "src", None)?;
-    let own_count = i64::from(!args.has("include_self") || args.flag("include_self")?);
-    let needs_counts = own_count == 0 || combine == Combine::Mean;
-    let mut counts = vec![0; if needs_counts { args.shape("self")?.iter().product() } else { 0 }];
-    kernel(move |inputs, outputs| {
-        let output = &mut outputs[0];
-        output.bytes.copy_from_slice(inputs[0].bytes);
-        counts.fill(own_count);
-        for (at, (start, from)) in starts.positions().zip(sources.positions()).enumerate() {
-            let to = start + checked_index(inputs[1].get(at), length, false)? * step;
-            let new = inputs[2].get::<S>(from);
-            let is_first = counts.get(to) == Some(&0);
-            output.set(to, if is_first { new } else { combine.apply(output.as_ref().get(to), new) });
-            counts.get_mut(to).into_iter().for_each(|count| *count += 1);
+/// Where the elements of a scatter come from and go to.
+struct Routes {
+    lanes: Lanes,
+    targets: (Strided, usize, usize),
+    source_rows: Strided,
+}
+
+impl Routes {
+    /// Visits each element of `source` that the indices cover, with the position that it goes to.
+    #[inline(always)]
+    fn for_each<T: Element>(&self, indices: &[i64], source: &[T], mut visit: impl FnMut(usize, T)) -> Result<()> {
+        let Lanes { length, step, .. } = self.lanes;
+        let (ref rows, columns, stride) = self.targets;
+        let starts = rows.positions().zip(self.source_rows.positions());
+        for (indices, (start, from)) in indices.chunks_exact(columns.max(1)).zip(starts) {
+            for (column, (index, value)) in indices.iter().zip(&source[from..]).enumerate() {
+                visit(start + column * stride + checked_index(*index, length, false)? * step, *value);
+            }
         }
-        for (at, &count) in counts.iter().enumerate().filter(|(_, count)| combine == Combine::Mean && **count > 1) {
-            let mean = output.as_ref().get::<f64>(at) / count as f64;
-            output.set(at, if output.dtype.is_float() { mean } else { mean.floor() });
+        Ok(())
+    }
+}
+
+fn scatter<T: Element>(args: &Args<'_>, combine: Combine) -> Result<Kernel> {
+    let (starts, lanes) = indexed(args)?;
+    let routes = Routes { lanes, targets: rows_of(starts), source_rows: rows_of(covered(args, "src", None)?).0 };
+    let own_count = u32::from(!args.has("include_self") || args.flag("include_self")?);
+    let mut counts = vec![0; if combine == Combine::Mean { args.shape("self")?.iter().product() } else { 0 }];
+    let mut spare = Vec::new();
+    kernel(move |inputs, outputs| {
+        let is_float = outputs[0].dtype.is_float();
+        let output = outputs[0].as_mut_slice::<T>();
+        output.copy_from_slice(inputs[0].as_slice());
+        let indices = as_i64(inputs[1], &mut spare);
+        let source = inputs[2].as_slice::<T>();
+        // Without the old element, a sum starts from zero, a product from one, and an extreme from any of the new ones.
+        if combine == Combine::Last || own_count == 0 {
+            let identity = T::narrow(i64::from(combine == Combine::Product));
+            let is_total = matches!(combine, Combine::Sum | Combine::Mean | Combine::Product);
+            routes.for_each(indices, source, |to, new| output[to] = if is_total { identity } else { new })?;
+        }
+        match combine {
+            Combine::Last => Ok(()),
+            Combine::Sum | Combine::Mean => {
+                routes.for_each(indices, source, |to, new| output[to] = T::narrow(output[to].widen().plus(new.widen())))
+            }
+            _ => routes.for_each(indices, source, |to, new| {
+                output[to] = T::narrow(combine.apply(output[to].widen(), new.widen()))
+            }),
+        }?;
+        if combine == Combine::Mean {
+            counts.fill(own_count);
+            routes.for_each(indices, source, |to, _| counts[to] += 1)?;
+            for (sum, count) in output.iter_mut().zip(&counts).filter(|(_, count)| **count > 1) {
+                let mean = sum.widen().to_f64() / f64::from(*count);
+                *sum = T::narrow(if is_float { mean } else { mean.floor() });
+            }
         }
         Ok(())
     })

@@ -1,6 +1,6 @@
 use super::{Args, Kernel, Table, kernel};
 use crate::error::ensure;
-use crate::{Result, TensorType, Val};
+use crate::{Element, Result, Scalar, TensorType, Val, by_element};
 
 const BILINEAR: i64 = 0;
 const NEAREST: i64 = 1;
@@ -12,12 +12,12 @@ pub(super) fn register(table: &mut Table) {
     table.primitive(
         "aten.grid_sampler_2d.default(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners) -> Tensor",
         |args| shape(args, 2),
-        sample,
+        |args| by_element!(args.tensor("input")?.dtype, sample(args)),
     );
     table.primitive(
         "aten.grid_sampler_3d.default(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners) -> Tensor",
         |args| shape(args, 3),
-        sample,
+        |args| by_element!(args.tensor("input")?.dtype, sample(args)),
     );
 }
 
@@ -58,8 +58,8 @@ impl Sampler {
         match self.mode {
             NEAREST => [tap(inside.round_ties_even(), 1.0), None, None, None],
             BILINEAR => [
-                tap(inside.floor(), 1.0 - inside.rem_euclid(1.0)),
-                tap(inside.floor() + 1.0, inside.rem_euclid(1.0)),
+                tap(inside.floor(), 1.0 - (inside - inside.floor())),
+                tap(inside.floor() + 1.0, inside - inside.floor()),
                 None,
                 None,
             ],
@@ -87,36 +87,69 @@ fn cubic(distance: f64) -> f64 {
     }
 }
 
-fn sample(args: &Args<'_>) -> Result<Kernel> {
+/// The taps of some points, to be applied to each channel in turn.
+struct Samples {
+    sampler: Sampler,
+    /// So many for each point: a position in a plane, past its end if the tap is outside, and a weight.
+    per_point: usize,
+    taps: Vec<(usize, f64)>,
+}
+
+type Apply<T> = fn(&Samples, &[T], &mut [T]);
+
+impl Samples {
+    fn add_point(&mut self, grid: crate::TensorRef<'_>, point: usize, sizes: &[usize]) {
+        // The grid lists x first, which is the last dim.
+        let [x, y, z] = [0, 1, 2].map(|axis| match sizes.iter().rev().nth(axis) {
+            Some(&size) => (self.sampler.taps(grid.get(point * sizes.len() + axis), size), size),
+            None => ([Some((0, 1.0)), None, None, None], 1),
+        });
+        let end = self.taps.len() + self.per_point;
+        for deep in z.0.iter().flatten() {
+            for tall in y.0.iter().flatten() {
+                let row = (deep.0 * y.1 + tall.0) * x.1;
+                self.taps.extend(x.0.iter().flatten().map(|wide| (row + wide.0, deep.1 * tall.1 * wide.1)));
+            }
+        }
+        self.taps.resize(end, (usize::MAX, 0.0));
+    }
+
+    fn apply<T: Element, const TAPS: usize>(&self, plane: &[T], targets: &mut [T]) {
+        let term = |(at, weight): &(usize, f64)| plane.get(*at).map_or(0.0, |value| weight * value.widen().to_f64());
+        for (taps, target) in self.taps.as_chunks::<TAPS>().0.iter().zip(targets) {
+            *target = T::narrow(taps[1..].iter().fold(term(&taps[0]), |sum, tap| sum + term(tap)));
+        }
+    }
+}
+
+fn sample<T: Element>(args: &Args<'_>) -> Result<Kernel> {
+    const POINTS_AT_ONCE: usize = 256;
     let mode = args.int("interpolation_mode")?;
     let padding = args.int("padding_mode")?;
     let sampler = Sampler { mode, padding, aligned: args.flag("align_corners")? };
-    ensure!(mode != BICUBIC || args.tensor("input")?.rank() == 4, "bicubic sampling takes images only");
-    let mut taps = Vec::with_capacity(16);
+    let is_image = args.tensor("input")?.rank() == 4;
+    ensure!(mode != BICUBIC || is_image, "bicubic sampling takes images only");
+    let (per_point, apply): (usize, Apply<T>) = match mode {
+        NEAREST => (1, Samples::apply::<T, 1>),
+        BICUBIC => (16, Samples::apply::<T, 16>),
+        _ if is_image => (4, Samples::apply::<T, 4>),
+        _ => (8, Samples::apply::<T, 8>),
+    };
+    let mut samples = Samples { sampler, per_point, taps: Vec::with_capacity(POINTS_AT_ONCE * per_point) };
     kernel(move |inputs, outputs| {
-        let input = inputs[0];
-        let grid = inputs[1];
-        let channels = input.shape[1];
-        let sizes = &input.shape[2..];
+        let (channels, sizes) = (inputs[0].shape[1], &inputs[0].shape[2..]);
         let plane = sizes.iter().product::<usize>();
         let points = outputs[0].shape[2..].iter().product::<usize>();
-        for point in 0..grid.numel() / sizes.len() {
-            // The grid lists x first, which is the last dim.
-            let [x, y, z] = [0, 1, 2].map(|axis| match sizes.iter().rev().nth(axis) {
-                Some(&size) => (sampler.taps(grid.get(point * sizes.len() + axis), size), size),
-                None => ([Some((0, 1.0)), None, None, None], 1),
-            });
-            taps.clear();
-            for (deep, tall) in z.0.iter().flatten().flat_map(|deep| y.0.iter().flatten().map(move |tall| (deep, tall)))
-            {
-                let row = (deep.0 * y.1 + tall.0) * x.1;
-                taps.extend(x.0.iter().flatten().map(|wide| (row + wide.0, deep.1 * tall.1 * wide.1)));
-            }
-            let first_channel = point / points * channels;
-            let within = point % points;
-            for channel in first_channel..first_channel + channels {
-                let terms = taps.iter().map(|(at, weight)| weight * input.get::<f64>(channel * plane + at));
-                outputs[0].set(channel * points + within, terms.fold(0.0, |sum, term| sum + term));
+        let images = inputs[0].as_slice::<T>().chunks_exact(channels * plane);
+        let results = outputs[0].as_mut_slice::<T>().chunks_exact_mut(channels * points);
+        for (number, (image, result)) in images.zip(results).enumerate() {
+            for start in (0..points).step_by(POINTS_AT_ONCE) {
+                samples.taps.clear();
+                (start..points.min(start + POINTS_AT_ONCE))
+                    .for_each(|point| samples.add_point(inputs[1], number * points + point, sizes));
+                for (plane, targets) in image.chunks_exact(plane).zip(result.chunks_exact_mut(points)) {
+                    apply(&samples, plane, &mut targets[start..]);
+                }
             }
         }
         Ok(())

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use super::sizes::true_positions;
-use super::{Args, Kernel, Table, checked_index, kernel, like_self};
+use super::sizes::{count_true, list_true};
+use super::{Args, Kernel, Table, as_i64, checked_index, kernel, like_self};
 use crate::error::{ensure, invalid};
 use crate::graph::val::shapes_may_equal;
 use crate::ops::FreshSizes;
 use crate::ops::promotion::broadcast;
-use crate::{DType, Dim, NodeId, Result, Scalar, Strided, TensorRef, TensorType, Val};
+use crate::{DType, Dim, Element, NodeId, Result, Scalar, Strided, TensorRef, TensorType, Val, by_element};
 
 pub(super) fn register(table: &mut Table) {
     table.measured(
@@ -21,7 +21,7 @@ pub(super) fn register(table: &mut Table) {
         "aten.index_put.default(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor",
         index_put_shape,
         written,
-        |args| by_class!(args.tensor("self")?.dtype, index_put(args)),
+        |args| by_element!(args.tensor("self")?.dtype, index_put(args)),
     );
 }
 
@@ -32,7 +32,7 @@ fn is_mask(dtype: DType) -> bool {
 /// The number of positions that some masks select together. A mask that selects one broadcasts.
 fn mask_count(indices: &[TensorRef<'_>]) -> usize {
     let masks = indices.iter().filter(|index| is_mask(index.dtype));
-    masks.map(|mask| true_positions(*mask).count()).find(|count| *count != 1).unwrap_or(1)
+    masks.map(|mask| count_true(*mask)).find(|count| *count != 1).unwrap_or(1)
 }
 
 /// Which dims the index tensors consume, and where the others go in the result.
@@ -111,7 +111,8 @@ struct Selection {
     /// The broadcast shape of all the indices; the strides are those of the index being read.
     walk: Strided,
     offsets: Vec<usize>,
-    mask_offsets: Vec<usize>,
+    /// What the index being read comes to, if it is a mask or is not of i64.
+    spare: Vec<i64>,
 }
 
 impl Selection {
@@ -133,7 +134,7 @@ impl Selection {
             integer_shape,
             walk,
             offsets: Vec::new(),
-            mask_offsets: Vec::new(),
+            spare: Vec::new(),
         })
     }
 
@@ -149,31 +150,44 @@ impl Selection {
         for (id, axes) in &self.pattern.indices {
             let index = inputs[id.index()];
             let stride = self.source.strides[..axes.end].last().copied().unwrap_or(0);
-            if is_mask(index.dtype) {
-                self.mask_offsets.clear();
-                self.mask_offsets.reserve(index.numel());
-                self.mask_offsets.extend(true_positions(index).map(|position| position * stride));
-                broadcast_strides(&mut self.walk, &[self.mask_offsets.len()])?;
-                self.offsets.iter_mut().zip(self.walk.positions()).for_each(|(sum, at)| *sum += self.mask_offsets[at]);
+            let (positions, size) = if is_mask(index.dtype) {
+                list_true(index, &mut self.spare);
+                broadcast_strides(&mut self.walk, &[self.spare.len()])?;
+                (&self.spare[..], index.numel())
             } else {
                 broadcast_strides(&mut self.walk, index.shape)?;
-                for (sum, at) in self.offsets.iter_mut().zip(self.walk.positions()) {
-                    *sum += checked_index(index.get(at), self.source.shape[axes.start], true)? * stride;
+                (as_i64(index, &mut self.spare), self.source.shape[axes.start])
+            };
+            let add = |(sum, position): (&mut usize, &i64)| {
+                checked_index(*position, size, true).map(|at| *sum += at * stride)
+            };
+            match positions.len() == self.offsets.len() {
+                true => self.offsets.iter_mut().zip(positions).try_for_each(add)?,
+                false => {
+                    self.offsets.iter_mut().zip(self.walk.positions().map(|at| &positions[at])).try_for_each(add)?
                 }
             }
         }
         Ok(())
     }
 
-    /// Visits the start of each run in order, with the number of elements that came before it.
+    /// Visits the start of each run in order, with the number of elements that came before it and its length.
     #[inline(always)]
-    fn for_each_run(&self, mut visit: impl FnMut(usize, usize)) {
+    fn for_each_run(&self, mut visit: impl FnMut(usize, usize, usize)) {
         let mut done = 0;
+        let (starts, run) = (&self.runs.0[..], self.runs.1);
         for before in self.before.positions().filter(|_| self.after.numel() > 0) {
+            if (starts, run) == (&[0], 1) {
+                for offset in &self.offsets {
+                    visit(before + offset, done, 1);
+                    done += 1;
+                }
+                continue;
+            }
             for offset in &self.offsets {
-                for after in &self.runs.0 {
-                    visit(before + offset + after, done);
-                    done += self.runs.1;
+                for after in starts {
+                    visit(before + offset + after, done, run);
+                    done += run;
                 }
             }
         }
@@ -198,7 +212,7 @@ fn index(args: &Args<'_>) -> Result<Kernel> {
     let mut selection = Selection::new(args)?;
     kernel(move |inputs, outputs| {
         selection.resolve(inputs)?;
-        selection.for_each_run(|from, to| outputs[0].copy_run(to, inputs[0], from, selection.runs.1));
+        selection.for_each_run(|from, to, run| outputs[0].copy_run(to, inputs[0], from, run));
         Ok(())
     })
 }
@@ -206,12 +220,12 @@ fn index(args: &Args<'_>) -> Result<Kernel> {
 fn written(args: &Args<'_>) -> Result<crate::ops::Written> {
     let mut selection = Selection::new(args)?;
     Ok(Box::new(move |inputs, visit| {
-        selection.resolve(inputs).map(|()| selection.for_each_run(|start, _| visit(start..start + selection.runs.1)))
+        selection.resolve(inputs).map(|()| selection.for_each_run(|start, _, run| visit(start..start + run)))
     }))
 }
 
 /// It checks every index before it writes.
-fn index_put<S: Scalar>(args: &Args<'_>) -> Result<Kernel> {
+fn index_put<T: Element>(args: &Args<'_>) -> Result<Kernel> {
     let mut selection = Selection::new(args)?;
     let accumulates = args.flag("accumulate")?;
     let mut spread = Strided::contiguous(&[]);
@@ -225,17 +239,33 @@ fn index_put<S: Scalar>(args: &Args<'_>) -> Result<Kernel> {
         if !inputs[0].bytes.is_empty() {
             output.bytes.copy_from_slice(inputs[0].bytes);
         }
-        if !accumulates && values.dtype == output.dtype && values.numel() == spread.numel() {
-            selection.for_each_run(|to, from| output.copy_run(to, values, from, selection.runs.1));
-            return Ok(());
-        }
-        let mut sources = spread.positions();
-        selection.for_each_run(|start, _| {
-            for (to, from) in (start..start + selection.runs.1).zip(&mut sources) {
-                let value = values.get::<S>(from);
-                output.set(to, if accumulates { value.plus(output.as_ref().get(to)) } else { value });
+        let is_alike = values.dtype == output.dtype;
+        if is_alike && !accumulates && values.numel() == spread.numel() {
+            selection.for_each_run(|to, from, run| output.copy_run(to, values, from, run));
+        } else if is_alike && values.numel() == spread.numel() {
+            let (sums, terms) = (output.as_mut_slice::<T>(), values.as_slice::<T>());
+            let add = |sum: &mut T, term: &T| *sum = T::narrow(sum.widen().plus(term.widen()));
+            match selection.runs.1 {
+                1 => selection.for_each_run(|to, from, _| add(&mut sums[to], &terms[from])),
+                _ => selection.for_each_run(|to, from, run| {
+                    sums[to..to + run].iter_mut().zip(&terms[from..]).for_each(|(sum, term)| add(sum, term))
+                }),
             }
-        });
+        } else if is_alike && !accumulates && values.numel() == 1 {
+            let (targets, value) = (output.as_mut_slice::<T>(), values.as_slice::<T>()[0]);
+            match selection.runs.1 {
+                1 => selection.for_each_run(|to, _, _| targets[to] = value),
+                _ => selection.for_each_run(|to, _, run| targets[to..to + run].fill(value)),
+            }
+        } else {
+            let mut sources = spread.positions();
+            selection.for_each_run(|start, _, run| {
+                for (to, from) in (start..start + run).zip(&mut sources) {
+                    let value = values.get::<T::Wide>(from);
+                    output.set(to, if accumulates { value.plus(output.as_ref().get(to)) } else { value });
+                }
+            });
+        }
         Ok(())
     })
 }

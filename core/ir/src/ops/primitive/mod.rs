@@ -1,4 +1,5 @@
-//! Ops with a shape rule and a reference kernel. The kernels aim to be plainly right for every dtype, not fast.
+//! Ops with a shape rule and a reference kernel. The kernels are plainly right for every dtype. Those that vectors would
+//! not speed up are fast as well, and the CPU backend has none of its own for them.
 
 /// Instantiates a kernel for `f64` or for `i64`, whichever holds the dtype.
 macro_rules! by_class {
@@ -70,7 +71,29 @@ fn like_self(args: &Args<'_>) -> Result<Val> {
 fn checked_index(index: i64, size: usize, wraps: bool) -> Result<usize> {
     let position = if wraps && index < 0 { index.saturating_add(size as i64) } else { index };
     let inside = usize::try_from(position).ok().filter(|position| *position < size);
-    inside.ok_or_else(move || invalid!("index {index} is out of range for a dim of size {size}"))
+    inside.ok_or_else(move || out_of_range(index, size))
+}
+
+#[cold]
+fn out_of_range(index: i64, size: usize) -> crate::Error {
+    invalid!("index {index} is out of range for a dim of size {size}")
+}
+
+/// Where each row of a layout starts, and the length and stride that they all have.
+fn rows_of(mut layout: Strided) -> (Strided, usize, usize) {
+    let length = layout.shape.pop().unwrap_or(1);
+    let stride = layout.strides.pop().unwrap_or(0);
+    (layout, length, stride)
+}
+
+/// The elements of an integer tensor, which are copied to `spare` unless they are i64.
+fn as_i64<'a>(tensor: TensorRef<'a>, spare: &'a mut Vec<i64>) -> &'a [i64] {
+    if tensor.dtype == crate::DType::I64 {
+        return tensor.as_slice();
+    }
+    spare.clear();
+    spare.extend((0..tensor.numel()).map(|at| tensor.get::<i64>(at)));
+    spare
 }
 
 /// The one-dimensional slices of a tensor along one dim.

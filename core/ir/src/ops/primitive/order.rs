@@ -1,38 +1,81 @@
 //! Sorting and searching. NaN counts as larger than everything.
 
-use std::cmp::Ordering;
-
 use super::{Args, Kernel, Lanes, Table, kernel};
 use crate::error::{ensure, unsupported};
 use crate::graph::val::shapes_may_equal;
 use crate::ops::axes;
-use crate::{DType, Result, Scalar, TensorType, Val};
+use crate::{DType, Result, TensorRef, TensorType, Val};
 
 pub(super) fn register(table: &mut Table) {
     table
         .primitive(
             "aten.sort.default(Tensor self, int dim=-1, bool descending=False) -> (Tensor values, Tensor indices)",
             sort_shape,
-            |args| by_class!(args.tensor("self")?.dtype, sort(args, "descending")),
+            |args| sort(args, "descending"),
         )
         .axes(axes::mixes_along_dim);
     table
         .primitive(
             "aten.topk.default(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True) -> (Tensor values, Tensor indices)",
             sort_shape,
-            |args| by_class!(args.tensor("self")?.dtype, sort(args, "largest")),
+            |args| sort(args, "largest"),
         )
         .axes(axes::mixes_along_dim);
     table.primitive(
         "aten.searchsorted.Tensor(Tensor sorted_sequence, Tensor self, *, bool out_int32=False, bool right=False, str? side=None, Tensor? sorter=None) -> Tensor",
         search_shape,
-        |args| by_class!(args.tensor("self")?.dtype.promote(args.tensor("sorted_sequence")?.dtype), search(args)),
+        search,
     );
 }
 
-fn compare<S: Scalar>(a: S, b: S) -> Ordering {
-    a.partial_cmp(&b).unwrap_or(a.is_nan().cmp(&b.is_nan()))
+/// Gives integers that are in the order of a tensor's elements. For a dtype of up to four bytes they fit 32 bits.
+#[derive(Clone, Copy)]
+struct Keys(DType);
+
+impl Keys {
+    #[inline(always)]
+    fn at(self, tensor: TensorRef<'_>, position: usize) -> i64 {
+        // Adding zero makes the two zeros one, and the bits of a negative float count the wrong way.
+        match self.0 {
+            DType::F64 => {
+                let value = tensor.get::<f64>(position) + 0.0;
+                let bits = value.to_bits() as i64;
+                if value.is_nan() { i64::MAX } else { bits ^ (bits >> 63 & i64::MAX) }
+            }
+            DType::F32 | DType::F16 | DType::BF16 => {
+                let value = tensor.get::<f64>(position) as f32 + 0.0;
+                let bits = value.to_bits() as i32;
+                i64::from(if value.is_nan() { i32::MAX } else { bits ^ (bits >> 31 & i32::MAX) })
+            }
+            _ => tensor.get(position),
+        }
+    }
 }
+
+/// A key and an index in one integer, which sorts faster than a pair.
+trait Entry: Copy + Ord + Send + 'static {
+    const GREATEST: Self;
+    fn new(key: i64, index: usize) -> Self;
+    fn index(self) -> usize;
+}
+
+macro_rules! entry {
+    ($type:ty, $half:ty) => {
+        impl Entry for $type {
+            const GREATEST: $type = <$type>::MAX;
+
+            fn new(key: i64, index: usize) -> $type {
+                <$type>::from(key) << <$half>::BITS | index as $type
+            }
+
+            fn index(self) -> usize {
+                self as $half as usize
+            }
+        }
+    };
+}
+entry!(i64, u32);
+entry!(i128, u64);
 
 fn sort_shape(args: &Args<'_>) -> Result<Val> {
     let source = args.tensor("self")?;
@@ -47,26 +90,42 @@ fn sort_shape(args: &Args<'_>) -> Result<Val> {
 }
 
 /// Always stable. With a `k`, only that many come out.
-fn sort<S: Scalar>(args: &Args<'_>, descending: &str) -> Result<Kernel> {
+fn sort(args: &Args<'_>, descending: &str) -> Result<Kernel> {
+    let fits_halves = args.tensor("self")?.dtype.size() <= 4 && Lanes::of(args)?.length < u32::MAX as usize;
+    if fits_halves { sort_as::<i64>(args, descending) } else { sort_as::<i128>(args, descending) }
+}
+
+fn sort_as<E: Entry>(args: &Args<'_>, descending: &str) -> Result<Kernel> {
     let lanes = Lanes::of(args)?;
-    let descending = args.flag(descending)?;
+    let keys = Keys(args.tensor("self")?.dtype);
+    let flip = -i64::from(args.flag(descending)?);
     let kept = if args.has("k") && args.tensor("self")?.rank() > 0 { args.int("k")? as usize } else { lanes.length };
-    let order = move |a: &(S, i64), b: &(S, i64)| {
-        if descending { compare(b.0, a.0) } else { compare(a.0, b.0) }.then(a.1.cmp(&b.1))
-    };
-    let mut entries: Vec<(S, i64)> = Vec::with_capacity(lanes.length);
+    // Whenever this many have gathered, all but the best go, and then few of the rest need be looked at twice.
+    let room = 4 * kept + 8;
+    let mut entries: Vec<E> = Vec::with_capacity(lanes.length.min(room));
     kernel(move |inputs, outputs| {
+        let source = inputs[0];
         for (lane, start) in lanes.starts.positions().enumerate() {
+            let mut bar = E::GREATEST;
             entries.clear();
-            entries.extend(lanes.lane(start).map(|at| inputs[0].get::<S>(at)).zip(0..));
-            if kept < entries.len() {
-                entries.select_nth_unstable_by(kept, order);
+            for (index, at) in lanes.lane(start).enumerate() {
+                let entry = E::new(keys.at(source, at) ^ flip, index);
+                if entry < bar {
+                    entries.push(entry);
+                    if entries.len() == room {
+                        bar = *entries.select_nth_unstable(kept - 1).1;
+                        entries.truncate(kept);
+                    }
+                }
             }
-            entries[..kept].sort_unstable_by(order);
+            if kept < entries.len() {
+                entries.select_nth_unstable(kept);
+            }
+            entries[..kept].sort_unstable();
             let first = lane / lanes.step * kept * lanes.step + lane % lanes.step;
-            for (at, (value, index)) in lanes.lane(first).zip(&entries[..kept]) {
-                outputs[0].set(at, *value);
-                outputs[1].set(at, *index);
+            for (at, entry) in lanes.lane(first).zip(&entries[..kept]) {
+                outputs[0].copy_run(at, source, start + entry.index() * lanes.step, 1);
+                outputs[1].set(at, entry.index() as i64);
             }
         }
         Ok(())
@@ -85,20 +144,24 @@ fn search_shape(args: &Args<'_>) -> Result<Val> {
     Ok(values.with_dtype(if args.flag("out_int32")? { DType::I32 } else { DType::I64 }).into())
 }
 
-fn search<S: Scalar>(args: &Args<'_>) -> Result<Kernel> {
+fn search(args: &Args<'_>) -> Result<Kernel> {
     let takes_right = args.flag("right")? || args.string("side") == Some("right");
+    let is_float = args.tensor("self")?.dtype.is_float() || args.tensor("sorted_sequence")?.dtype.is_float();
+    let keys = Keys(if is_float { DType::F64 } else { DType::I64 });
     kernel(move |inputs, outputs| {
         let sorted = inputs[0];
         let values = inputs[1];
         let length = sorted.shape[sorted.shape.len() - 1];
         let per_row = if sorted.shape.len() == 1 { values.numel() } else { values.shape[values.shape.len() - 1] };
         for at in 0..values.numel() {
-            let mut low = 0;
-            let mut high = length;
-            while low < high {
-                let middle = low.midpoint(high);
-                let order = compare(sorted.get::<S>(at / per_row * length + middle), values.get(at));
-                if order.is_lt() || takes_right && order.is_eq() { low = middle + 1 } else { high = middle }
+            let key = keys.at(values, at);
+            let first = at / per_row * length;
+            let (mut low, mut count) = (0, length);
+            while count > 0 {
+                let other = keys.at(sorted, first + low + count / 2);
+                let is_past = (other < key) | (takes_right & (other == key));
+                low += std::hint::select_unpredictable(is_past, count - count / 2, 0);
+                count /= 2;
             }
             outputs[0].set(at, low as i64);
         }

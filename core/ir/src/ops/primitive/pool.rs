@@ -3,7 +3,7 @@
 use super::{Args, Kernel, Table, Window, kernel, like_self};
 use crate::error::{ensure, invalid};
 use crate::ops::axes;
-use crate::{DType, Dim, Result, Scalar, Sizes, TensorType, Val};
+use crate::{DType, Dim, Element, Result, Scalar, Sizes, TensorType, Val, by_element};
 
 pub(super) fn register(table: &mut Table) {
     let maxima = [
@@ -24,7 +24,7 @@ pub(super) fn register(table: &mut Table) {
         };
         table
             .primitive(schema, shape, move |args| {
-                by_class!(args.tensor("self")?.dtype, maximum(Patches::new(args, count)?))
+                by_element!(args.tensor("self")?.dtype, maximum(Patches::new(args, count)?))
             })
             .axes(axes::pool(count));
     }
@@ -44,7 +44,7 @@ pub(super) fn register(table: &mut Table) {
             .primitive(
                 schema,
                 move |args| pooled(args, count).map(Val::from),
-                move |args| average(Patches::new(args, count)?),
+                move |args| by_element!(args.tensor("self")?.dtype, average(Patches::new(args, count)?)),
             )
             .axes(axes::pool(count));
     }
@@ -162,37 +162,46 @@ impl Patch<'_> {
         }
     }
 
+    #[inline(always)]
+    fn first(&self) -> Option<usize> {
+        let [deep, tall, wide] = self.spans.map(|span| span.positions.first());
+        Some((deep? * self.of.sizes[1] + tall?) * self.of.sizes[2] + wide?)
+    }
+
+    #[inline(always)]
     fn divisor(&self) -> f64 {
         self.of.divisor.unwrap_or(self.spans.iter().map(|span| span.divisor).product::<usize>() as f64)
     }
 }
 
-fn maximum<S: Scalar>(patches: Patches) -> Result<Kernel> {
+fn maximum<T: Element>(patches: Patches) -> Result<Kernel> {
     kernel(move |inputs, outputs| {
-        let input = inputs[0];
-        patches.for_each(input.numel(), |at, patch| {
-            let mut best: Option<(usize, S)> = None;
+        let [values, indices] = outputs else { unreachable!("it has two results") };
+        let (input, values, indices) =
+            (inputs[0].as_slice::<T>(), values.as_mut_slice::<T>(), indices.as_mut_slice::<i64>());
+        patches.for_each(input.len(), |at, patch| {
+            let plane = &input[patch.start..];
+            let mut best = patch.first().map_or((T::narrow(f64::NEG_INFINITY), 0), |first| (plane[first], first));
             patch.for_each(|position| {
-                let value = input.get::<S>(patch.start + position);
-                if best.is_none_or(|(_, old)| value > old || value.is_nan()) {
-                    best = Some((position, value));
+                let value = plane[position];
+                if value > best.0 || value.widen().is_nan() {
+                    best = (value, position);
                 }
             });
-            let (position, value) = best.unwrap_or((0, S::from_f64(f64::NEG_INFINITY)));
-            outputs[0].set(at, value);
-            outputs[1].set(at, position as i64);
+            (values[at], indices[at]) = (best.0, best.1 as i64);
         });
         Ok(())
     })
 }
 
-fn average(patches: Patches) -> Result<Kernel> {
+fn average<T: Element>(patches: Patches) -> Result<Kernel> {
     kernel(move |inputs, outputs| {
-        let input = inputs[0];
-        patches.for_each(input.numel(), |at, patch| {
+        let (input, output) = (inputs[0].as_slice::<T>(), outputs[0].as_mut_slice::<T>());
+        patches.for_each(input.len(), |at, patch| {
+            let plane = &input[patch.start..];
             let mut sum = 0.0;
-            patch.for_each(|position| sum += input.get::<f64>(patch.start + position));
-            outputs[0].set(at, sum / patch.divisor());
+            patch.for_each(|position| sum += plane[position].widen().to_f64());
+            output[at] = T::narrow(sum / patch.divisor());
         });
         Ok(())
     })

@@ -4,7 +4,7 @@ use super::gather::Combine;
 use super::{Args, Kernel, Lanes, Table, kernel};
 use crate::error::ensure;
 use crate::ops::axes;
-use crate::{DType, Dim, Result, Scalar, Strided, TensorType, Val};
+use crate::{DType, Dim, Element, Result, Scalar, Strided, TensorType, Val, by_element};
 
 pub(super) fn register(table: &mut Table) {
     let totals = [
@@ -62,7 +62,12 @@ pub(super) fn register(table: &mut Table) {
             .primitive(
                 schema,
                 |args| Ok(running_type(args, total_dtype(args)?)?.into()),
-                move |args| by_class!(total_dtype(args)?, accumulate(args, combine)),
+                move |args| match (args.tensor("self")?.dtype, total_dtype(args)?) {
+                    (DType::F32, DType::F32) => accumulate_elements::<f32, f32>(args, combine),
+                    (DType::I64, DType::I64) => accumulate_elements::<i64, i64>(args, combine),
+                    (DType::Bool, DType::I64) => accumulate_elements::<crate::Flag, i64>(args, combine),
+                    (_, total) => by_class!(total, accumulate(args, combine)),
+                },
             )
             .axes(axes::mixes_along_dim);
     }
@@ -74,7 +79,7 @@ pub(super) fn register(table: &mut Table) {
             Ok([running_type(args, args.tensor("self")?.dtype)?, running_type(args, DType::I64)?].into())
         };
         table.primitive(schema, shape, move |args| {
-            by_class!(args.tensor("self")?.dtype, running_extreme(args, combine))
+            by_element!(args.tensor("self")?.dtype, running_extreme(args, combine))
         });
     }
 }
@@ -152,19 +157,50 @@ fn accumulate<S: Scalar>(args: &Args<'_>, combine: Combine) -> Result<Kernel> {
     })
 }
 
-fn running_extreme<S: Scalar>(args: &Args<'_>, combine: Combine) -> Result<Kernel> {
+/// [`accumulate`], for the usual dtypes.
+fn accumulate_elements<T: Element, Total: Element<Wide = T::Wide>>(
+    args: &Args<'_>,
+    combine: Combine,
+) -> Result<Kernel> {
+    let Lanes { length, step, .. } = Lanes::of(args)?;
+    let identity = T::Wide::from_i64(i64::from(combine == Combine::Product));
+    let mut totals = vec![identity; step];
+    kernel(move |inputs, outputs| {
+        let advance = |total: &mut T::Wide, (element, target): (&T, &mut Total)| {
+            *total = if combine == Combine::Sum { total.plus(element.widen()) } else { total.times(element.widen()) };
+            *target = Total::narrow(*total);
+        };
+        let planes = inputs[0].as_slice::<T>().chunks_exact(length * step);
+        for (plane, targets) in planes.zip(outputs[0].as_mut_slice::<Total>().chunks_exact_mut(length * step)) {
+            if step == 1 {
+                let mut total = identity;
+                plane.iter().zip(targets).for_each(|pair| advance(&mut total, pair));
+                continue;
+            }
+            totals.fill(identity);
+            for (row, targets) in plane.chunks_exact(step).zip(targets.chunks_exact_mut(step)) {
+                totals.iter_mut().zip(row.iter().zip(targets)).for_each(|(total, pair)| advance(total, pair));
+            }
+        }
+        Ok(())
+    })
+}
+
+fn running_extreme<T: Element>(args: &Args<'_>, combine: Combine) -> Result<Kernel> {
     let lanes = Lanes::of(args)?;
     kernel(move |inputs, outputs| {
+        let [values, indices] = outputs else { unreachable!("it has two results") };
+        let (source, values, indices) =
+            (inputs[0].as_slice::<T>(), values.as_mut_slice::<T>(), indices.as_mut_slice::<i64>());
         for start in lanes.starts.positions() {
-            let mut best = (0, inputs[0].get::<S>(start));
-            for (index, at) in lanes.lane(start).enumerate() {
-                let value = inputs[0].get::<S>(at);
+            let mut best = (source[start], 0);
+            for (at, index) in lanes.lane(start).zip(0..) {
+                let value = source[at];
                 // Here, unlike in `argmax`, PyTorch takes the last of equals.
-                if value.is_nan() || !(best.1.is_nan() || combine.prefers(value, best.1)) {
-                    best = (index as i64, value);
+                if if combine == Combine::Max { value >= best.0 } else { value <= best.0 } || value.widen().is_nan() {
+                    best = (value, index);
                 }
-                outputs[0].set(at, best.1);
-                outputs[1].set(at, best.0);
+                (values[at], indices[at]) = best;
             }
         }
         Ok(())

@@ -3,13 +3,13 @@
 use super::{Args, Kernel, Table, kernel};
 use crate::error::{ensure, unsupported};
 use crate::ops::FreshSizes;
-use crate::{DType, Result, TensorRef, TensorType, Val};
+use crate::{DType, Element, Result, TensorRef, TensorType, Val, by_element};
 
 pub(super) fn register(table: &mut Table) {
     table.measured(
         "aten.nonzero.default(Tensor self) -> Tensor",
         nonzero_shape,
-        |inputs| true_positions(inputs[0]).count() as i64,
+        |inputs| count_true(inputs[0]) as i64,
         nonzero,
     );
     table.measured(
@@ -35,8 +35,31 @@ pub(super) fn register(table: &mut Table) {
     });
 }
 
-pub(super) fn true_positions(tensor: TensorRef<'_>) -> impl Iterator<Item = usize> {
-    (0..tensor.numel()).filter(move |index| tensor.get::<f64>(*index) != 0.0)
+fn is_true<T: Element>(element: &T) -> bool {
+    element.widen() != Default::default()
+}
+
+pub(super) fn count_true(tensor: TensorRef<'_>) -> usize {
+    fn count<T: Element>(tensor: TensorRef<'_>) -> usize {
+        // Counts of a byte's width go many to a vector.
+        let of_chunk = |chunk: &[T]| chunk.iter().fold(0u8, |count, element| count + u8::from(is_true(element)));
+        tensor.as_slice().chunks(224).map(|chunk| usize::from(of_chunk(chunk))).sum()
+    }
+    by_element!(tensor.dtype, count(tensor))
+}
+
+/// Puts the row-major positions of the elements that are not zero in place of what `positions` holds.
+pub(super) fn list_true(tensor: TensorRef<'_>, positions: &mut Vec<i64>) {
+    fn list<T: Element>(tensor: TensorRef<'_>, positions: &mut [i64]) -> usize {
+        // Each is written, and only some are kept, since a branch would be mispredicted.
+        tensor.as_slice::<T>().iter().zip(0..).fold(0, |count, (element, position)| {
+            positions[count] = position;
+            count + usize::from(is_true(element))
+        })
+    }
+    positions.resize(tensor.numel(), 0);
+    let count = by_element!(tensor.dtype, list(tensor, positions));
+    positions.truncate(count);
 }
 
 fn nonzero_shape(args: &Args<'_>, fresh: &mut FreshSizes) -> Result<Val> {
@@ -44,13 +67,17 @@ fn nonzero_shape(args: &Args<'_>, fresh: &mut FreshSizes) -> Result<Val> {
 }
 
 fn nonzero(_: &Args<'_>) -> Result<Kernel> {
-    kernel(|inputs, outputs| {
-        let shape = inputs[0].shape;
-        for (row, mut position) in true_positions(inputs[0]).enumerate() {
-            for (axis, size) in shape.iter().enumerate().rev() {
-                outputs[0].set(row * shape.len() + axis, (position % size) as i64);
+    let mut positions = Vec::new();
+    kernel(move |inputs, outputs| {
+        list_true(inputs[0], &mut positions);
+        let inner_sizes = &inputs[0].shape[1..];
+        let rows = outputs[0].as_mut_slice::<i64>().chunks_exact_mut(inputs[0].shape.len());
+        for (coordinates, mut position) in rows.zip(positions.iter().map(|position| *position as usize)) {
+            for (coordinate, size) in coordinates[1..].iter_mut().zip(inner_sizes).rev() {
+                *coordinate = (position % size) as i64;
                 position /= size;
             }
+            coordinates[0] = position as i64;
         }
         Ok(())
     })
@@ -76,7 +103,7 @@ fn message(args: &Args<'_>) -> String {
 fn assert_tensor(args: &Args<'_>) -> Result<Kernel> {
     let message = message(args);
     kernel(move |inputs, _| {
-        ensure!(inputs.iter().all(|input| true_positions(*input).count() == input.numel()), "{message}");
+        ensure!(inputs.iter().all(|input| count_true(*input) == input.numel()), "{message}");
         Ok(())
     })
 }
