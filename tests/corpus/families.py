@@ -71,7 +71,9 @@ def complex_arithmetic(_: Any, x: Tensor, y: Tensor, real: Tensor) -> Any:
     return a + b, a - b, a * b, a / b, -a, mixed, powers, tests, a.to(torch.complex128) * real, a.real * a.imag
 
 
-@case(floats((3, 4, 2)), lambda: (torch.tensor([0.0, 0, -2, 0, -2, -0.0, 0, 3, 30, 1, -30, 1]).repeat(2).view(3, 4, 2),))
+@case(
+    floats((3, 4, 2)), lambda: (torch.tensor([0.0, 0, -2, 0, -2, -0.0, 0, 3, 30, 1, -30, 1]).repeat(2).view(3, 4, 2),)
+)
 def complex_functions(_: Any, x: Tensor) -> Any:
     (a,) = pairs(x)
     names = "abs angle conj sgn exp expm1 log log2 log10 log1p sqrt sin cos tan sinh cosh tanh sigmoid square"
@@ -82,9 +84,31 @@ def complex_functions(_: Any, x: Tensor) -> Any:
 @case(floats((7, 3, 4, 2)), floats((5, 3, 4, 2)), dynamic=({0: AUTO},))
 def complex_shapes(_: Any, x: Tensor) -> Any:
     (a,) = pairs(x)
-    views = [a.mT, a.mH, a[..., 1:3], a[:, -1], a.flatten(-2), a.unsqueeze(-1), a.diagonal(0, -1, -2), a.unfold(-1, 2, 1)]
-    joined = [torch.cat([a, a.real], -1), torch.stack([a, a], -1), a.chunk(2, -1), a.repeat(1, 2, 1), a.mT.reshape(a.size(0), -1, 6)]
-    moved = [a.roll(1, -1), a.flip(-1), F.pad(a, (1, 2)), a.tril(), a[:, torch.arange(2), torch.arange(2) + 2], a.masked_fill(a.real > 0, 2j)]
+    views = [
+        a.mT,
+        a.mH,
+        a[..., 1:3],
+        a[:, -1],
+        a.flatten(-2),
+        a.unsqueeze(-1),
+        a.diagonal(0, -1, -2),
+        a.unfold(-1, 2, 1),
+    ]
+    joined = [
+        torch.cat([a, a.real], -1),
+        torch.stack([a, a], -1),
+        a.chunk(2, -1),
+        a.repeat(1, 2, 1),
+        a.mT.reshape(a.size(0), -1, 6),
+    ]
+    moved = [
+        a.roll(1, -1),
+        a.flip(-1),
+        F.pad(a, (1, 2)),
+        a.tril(),
+        a[:, torch.arange(2), torch.arange(2) + 2],
+        a.masked_fill(a.real > 0, 2j),
+    ]
     summed = [a.sum(), a.sum(-1), a.mean((1, -1)), a.cumsum(-1), linalg.vector_norm(a, dim=-1)]
     return views, joined, moved, summed, torch.ones_like(a), a.new_full((a.size(-1),), 1 - 1j)
 
@@ -93,7 +117,16 @@ def complex_shapes(_: Any, x: Tensor) -> Any:
 def complex_products(parts: Any, x: Tensor, y: Tensor) -> Any:
     a, b = pairs(x, y)
     convolved = F.conv1d(a, b[:3, :2].expand(2, 3, 2), b[0, :2])
-    return a @ b, a @ a.mH, torch.einsum("bij,jk->bki", a, b), torch.vdot(b[0], b[1]), parts.linear(a), convolved, a.var(-1), a.std(-1)
+    return (
+        a @ b,
+        a @ a.mH,
+        torch.einsum("bij,jk->bki", a, b),
+        torch.vdot(b[0], b[1]),
+        parts.linear(a),
+        convolved,
+        a.var(-1),
+        a.std(-1),
+    )
 
 
 @case(floats((2, 8)), floats((2, 8)), total=lambda: torch.zeros(2, 5, dtype=torch.complex64))
@@ -112,7 +145,15 @@ def complex_writes(parts: Any, x: Tensor) -> Any:
 @case(floats((3, 6, 7), (3, 6, 7, 2)), floats((3, 6, 101), (3, 6, 101, 2)), dynamic=({2: AUTO}, {2: AUTO}))
 def fourier_of_one_dim(_: Any, real: Tensor, x: Tensor) -> Any:
     (a,) = pairs(x)
-    forms = [(fft.fft, a), (fft.fft, real), (fft.ifft, a), (fft.rfft, real), (fft.irfft, a), (fft.hfft, a), (fft.ihfft, real)]
+    forms = [
+        (fft.fft, a),
+        (fft.fft, real),
+        (fft.ifft, a),
+        (fft.rfft, real),
+        (fft.irfft, a),
+        (fft.hfft, a),
+        (fft.ihfft, real),
+    ]
     options: list[dict[str, Any]] = [{}, {"n": 9, "dim": 1, "norm": "ortho"}, {"n": 4, "dim": -2, "norm": "forward"}]
     return [function(operand, **own) for function, operand in forms for own in options], fft.fftshift(a, -2)
 
@@ -121,7 +162,11 @@ def fourier_of_one_dim(_: Any, real: Tensor, x: Tensor) -> Any:
 def fourier_of_several_dims(_: Any, real: Tensor, x: Tensor) -> Any:
     (a,) = pairs(x)
     forms = {"fft": a, "ifft": real, "rfft": real, "irfft": a, "hfft": a, "ihfft": real}
-    options: list[dict[str, Any]] = [{}, {"s": (6, 3), "norm": "ortho"}, {"s": (-1, 4), "dim": (2, 0), "norm": "forward"}]
+    options: list[dict[str, Any]] = [
+        {},
+        {"s": (6, 3), "norm": "ortho"},
+        {"s": (-1, 4), "dim": (2, 0), "norm": "forward"},
+    ]
     spectra = [getattr(fft, name + end)(forms[name], **own) for name in forms for end in "2n" for own in options]
     return spectra, fft.fftfreq(5, 0.5), fft.fftfreq(4), fft.rfftfreq(7), fft.fft(real.long())
 
@@ -153,7 +198,9 @@ def regions(count: int) -> Tensor:
     return torch.cat([torch.randint(0, 2, (count, 1)), corners, corners + torch.rand(count, 2) * 9], 1)
 
 
-@case(lambda: (regions(40)[:, 1:], torch.rand(40)), lambda: (regions(7)[:, 1:], torch.rand(7)), dynamic=({0: AUTO},) * 2)
+@case(
+    lambda: (regions(40)[:, 1:], torch.rand(40)), lambda: (regions(7)[:, 1:], torch.rand(7)), dynamic=({0: AUTO},) * 2
+)
 def suppression(_: Any, boxes: Tensor, scores: Tensor) -> Any:
     return vision.nms(boxes, scores, 0.3), boxes[vision.nms(boxes, scores.round(), 0.1)]
 
@@ -180,7 +227,12 @@ def labels(rows: int) -> Callable[[], Call]:
 def unique_values(_: Any, x: Tensor, weights: Tensor) -> Any:
     both = {"return_inverse": True, "return_counts": True}
     flat = [x.unique(), x.unique(**both), weights.round().unique_consecutive(), x.unique_consecutive(**both)]
-    counts = [x[:, 0].bincount(), x[:, 1].bincount(weights, minlength=5), x[x > 9].bincount(minlength=2), x[x > 9].unique()]
+    counts = [
+        x[:, 0].bincount(),
+        x[:, 1].bincount(weights, minlength=5),
+        x[x > 9].bincount(minlength=2),
+        x[x > 9].unique(),
+    ]
     return flat, x.unique(dim=0, **both), x.unique_consecutive(dim=0, **both), counts
 
 
@@ -197,10 +249,21 @@ def systems(dtype: torch.dtype) -> Callable[[], Call]:
 @case(systems(torch.float32))
 def linear_systems(_: Any, a: Tensor, b: Tensor) -> Any:
     factors = linalg.lu_factor(a)
-    solved = [linalg.solve(a, b), linalg.solve(a, b[..., 0]), linalg.solve(a[0], b.mT, left=False), linalg.solve_ex(a, b[0])]
+    solved = [
+        linalg.solve(a, b),
+        linalg.solve(a, b[..., 0]),
+        linalg.solve(a[0], b.mT, left=False),
+        linalg.solve_ex(a, b[0]),
+    ]
     by_factors = [linalg.lu_solve(*factors, b, adjoint=True), linalg.lu_solve(*factors, b.mT, left=False), factors]
     triangular = [linalg.solve_triangular(a + 9, b, upper=True), linalg.solve_triangular(a, b.mT, upper=False, left=False, unitriangular=True)]  # fmt: skip
-    determinants = [linalg.det(a), linalg.slogdet(a), torch.logdet(a @ a.mT), linalg.det(a * 0), linalg.inv_ex(a * 0)[1]]
+    determinants = [
+        linalg.det(a),
+        linalg.slogdet(a),
+        torch.logdet(a @ a.mT),
+        linalg.det(a * 0),
+        linalg.inv_ex(a * 0)[1],
+    ]
     powers = [linalg.inv(a), linalg.matrix_power(a / 4, 5), linalg.matrix_power(a, -2), linalg.matrix_power(a, 0)]
     return solved, by_factors, triangular, determinants, powers, linalg.lu(b), linalg.lu(b.mT), linalg.matrix_exp(a / 3)
 
@@ -209,7 +272,12 @@ def linear_systems(_: Any, a: Tensor, b: Tensor) -> Any:
 def factorizations(_: Any, a: Tensor, b: Tensor) -> Any:
     positive = a @ a.mT
     lower = linalg.cholesky(positive)
-    cholesky = [lower, linalg.cholesky(positive, upper=True), torch.cholesky_solve(b, lower), torch.cholesky_inverse(lower)]
+    cholesky = [
+        lower,
+        linalg.cholesky(positive, upper=True),
+        torch.cholesky_solve(b, lower),
+        torch.cholesky_inverse(lower),
+    ]
     qr = [linalg.qr(matrix, mode) for matrix in (a, b, b.mT) for mode in ("reduced", "complete", "r")]
     values, vectors = linalg.eigh(a)
     symmetric = [values, vectors * values[:, None] @ vectors.mT, vectors.abs(), linalg.eigvalsh(a, "U")]
@@ -251,7 +319,14 @@ def mapped(parts: Any, x: Tensor, y: Tensor) -> Any:
     def one(matrix: Tensor, vector: Tensor) -> Any:
         picked = matrix.gather(1, matrix.argmax(1, keepdim=True))
         pooled = F.max_pool1d(matrix[None], 2)
-        return parts.linear(matrix).softmax(0), (matrix @ vector).sum(), torch.cat([matrix[0], vector]), picked, pooled, y
+        return (
+            parts.linear(matrix).softmax(0),
+            (matrix @ vector).sum(),
+            torch.cat([matrix[0], vector]),
+            picked,
+            pooled,
+            y,
+        )
 
     def is_attended(row: Tensor, column: Tensor) -> Tensor:
         return torch.ops.aten.index(y[None] > 0, [row * 0, column]) & (column <= row)
@@ -309,7 +384,14 @@ def rare_functions(_: Any, x: Tensor) -> Any:
 def pooled_rows(parts: Any, x: Tensor, sources: Tensor, targets: Tensor, points: Tensor) -> Any:
     messages = torch.zeros(5, 70).index_put((targets,), x.index_select(0, sources), accumulate=True)
     onto_ones = torch.ones(5, 70).index_put((targets,), x.index_select(0, sources), accumulate=True)
-    return messages, onto_ones, parts.bags(sources.view(8, 5)), torch.cdist(x, points), points @ x[0], (x * 9).exp2().log()
+    return (
+        messages,
+        onto_ones,
+        parts.bags(sources.view(8, 5)),
+        torch.cdist(x, points),
+        points @ x[0],
+        (x * 9).exp2().log(),
+    )
 
 
 def export(folder: Path, name: str, decompose: bool) -> None:
