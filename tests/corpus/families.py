@@ -256,7 +256,10 @@ def linear_systems(_: Any, a: Tensor, b: Tensor) -> Any:
         linalg.solve_ex(a, b[0]),
     ]
     by_factors = [linalg.lu_solve(*factors, b, adjoint=True), linalg.lu_solve(*factors, b.mT, left=False), factors]
-    triangular = [linalg.solve_triangular(a + 9, b, upper=True), linalg.solve_triangular(a, b.mT, upper=False, left=False, unitriangular=True)]  # fmt: skip
+    triangular = [
+        linalg.solve_triangular(a + 9, b, upper=True),
+        linalg.solve_triangular(a, b.mT, upper=False, left=False, unitriangular=True),
+    ]
     determinants = [
         linalg.det(a),
         linalg.slogdet(a),

@@ -7,9 +7,6 @@
 
 #include "standin.h"
 
-extern "C" unsigned short standin_to_half(float x);
-extern "C" float standin_from_half(unsigned short bits);
-
 namespace {
 
 // Every opaque object is its attributes, each of which must be set with the size that the header gives.
@@ -42,7 +39,7 @@ struct Matrix {
         if (operation == CUBLAS_OP_T) std::swap(rows, columns), std::swap(down, across);
     }
 
-    size_t width() const { return type == CUDA_R_64F ? 8 : type == CUDA_R_32F ? 4 : 2; }
+    size_t width() const { return width_of(type); }
 
     char* first() const {
         return device_bytes(address, width() * (1 + (batches - 1) * batch_step + (rows - 1) * down + (columns - 1) * across));
@@ -52,31 +49,19 @@ struct Matrix {
     std::vector<double> read() const {
         std::vector<double> values;
         const char* start = first();
-        for (int64_t at = 0; at < batches * columns * rows; ++at) {
-            const void* from = start + position(at);
-            values.push_back(type == CUDA_R_64F   ? *static_cast<const double*>(from)
-                             : type == CUDA_R_32F ? *static_cast<const float*>(from)
-                             : type == CUDA_R_16F ? standin_from_half(*static_cast<const uint16_t*>(from))
-                                                  : __builtin_bit_cast(float, uint32_t(*static_cast<const uint16_t*>(from)) << 16));
-        }
+        for (int64_t at = 0; at < batches * columns * rows; ++at) values.push_back(read_number(type, start + position(at)));
         return values;
     }
 
     void write(const std::vector<double>& values) const {
         char* start = first();
-        for (size_t at = 0; at < values.size(); ++at) {
-            uint32_t bits = __builtin_bit_cast(uint32_t, float(values[at]));
-            uint16_t half = type == CUDA_R_16F ? standin_to_half(values[at]) : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-            std::memcpy(start + position(at), width() == 8 ? (const void*)&values[at] : width() == 4 ? (const void*)&bits : &half, width());
-        }
+        for (size_t at = 0; at < values.size(); ++at) write_number(type, start + position(at), values[at]);
     }
 
     size_t position(int64_t at) const {
         return width() * (at / rows / columns * batch_step + at % rows * down + at / rows % columns * across);
     }
 };
-
-double to_tf32(double x) { return __builtin_bit_cast(float, (__builtin_bit_cast(uint32_t, float(x)) + 0x1000) & ~0x1fffu); }
 
 }  // namespace
 
@@ -152,9 +137,11 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t product, co
     auto factor = [&](const void* from) { return own[SCALE] == CUDA_R_64F ? *static_cast<const double*>(from) : *static_cast<const float*>(from); };
     double of_product = factor(alpha), of_addend = factor(beta);
     bool has_bias = own[CUBLASLT_MATMUL_DESC_EPILOGUE] == CUBLASLT_EPILOGUE_BIAS, rounds = own[COMPUTE] == CUBLAS_COMPUTE_32F_FAST_TF32;
+    if (has_bias && own[CUBLASLT_MATMUL_DESC_BIAS_POINTER] % 16 != 0) return CUBLAS_STATUS_EXECUTION_FAILED;
+    standin_set("workspace", room);
     bias.address = own[CUBLASLT_MATMUL_DESC_BIAS_POINTER], bias.columns = bias.batches = 1;
     CUresult status = enqueue(stream, [=] {
-        std::memset(device_bytes(CUdeviceptr(workspace), room), 0xff, room);
+        std::memset(device_bytes(CUdeviceptr(workspace), room), 0xff, std::min<size_t>(room, 1 << 16));
         std::vector<double> left = a.read(), right = b.read(), sums(d.batches * d.columns * d.rows);
         std::vector<double> added = of_addend != 0 ? c.read() : sums, biases = has_bias ? bias.read() : std::vector<double>(d.rows);
         for (auto* side : {&left, &right}) {

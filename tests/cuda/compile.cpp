@@ -42,7 +42,14 @@ nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const 
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* const* options) {
     BEGIN(nvrtcResult);
-    for (int at = 0; at < count; ++at) program->is_virtual |= std::strstr(options[at], "=compute_") != nullptr;
+    int needed = 2;
+    for (std::string option : std::vector<std::string>(options, options + count)) {
+        needed -= option == "--device-as-default-execution-space" || option == "--fmad=false";
+        if (!option.starts_with("--gpu-architecture=")) continue;
+        program->is_virtual = option.find("=compute_") != option.npos;
+        program->source.insert(0, "#define __CUDA_ARCH__ " + option.substr(option.find('_') + 1) + "0\n");
+    }
+    if (needed > 0) return NVRTC_ERROR_COMPILATION;
     return NVRTC_SUCCESS;
 }
 
@@ -51,7 +58,7 @@ static std::string between(const std::string& text, const std::string& start, co
     return text.substr(first, text.find(end, first) - first);
 }
 
-// Shared arrays come from the running block's memory, and the two PTX instructions become calls.
+// Shared arrays come from the running block's memory, and PTX instructions become calls.
 static std::string for_host(const std::string& text) {
     std::istringstream lines(text);
     std::string result;
@@ -61,6 +68,9 @@ static std::string for_host(const std::string& text) {
             std::string sizes = "[" + between(line, "[", ";");
             line = "auto& " + declared.substr(type.size()) + " = *(" + type + "(*)" + sizes +
                    ")standin_shared([] { static char site; return &site; }(), sizeof(" + type + sizes + "));";
+        } else if (line.starts_with("#define MMA(")) {
+            while (line.ends_with('\\')) std::getline(lines, line);
+            line = "#define MMA standin_mma";
         } else if (size_t start = line.find("asm(\"cvt."); start != line.npos) {
             bool narrows = line.find("cvt.rn.f16.f32 %0, %1;") != line.npos;
             std::string to = between(line, narrows ? "\"=h\"(" : "\"=f\"(", ")"), from = between(line, narrows ? " \"f\"(" : " \"h\"(", ")");

@@ -15,6 +15,8 @@ char* standin_locate(unsigned long long address, long long* before, long long* a
 [[noreturn]] void standin_trap(const char* cause);
 unsigned short standin_to_half(float x);
 float standin_from_half(unsigned short bits);
+void standin_mma(const char* shape, float* sums, const unsigned* a, const unsigned* b);
+bool standin_holds(const void* first, unsigned long bytes);
 
 #define UNARY(name) double name(double); float name##f(float);
 #define BINARY(name) double name(double, double); float name##f(float, float);
@@ -22,6 +24,8 @@ UNARY(fabs) UNARY(rint) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(sqrt) UNARY(
 UNARY(log10) UNARY(log1p) UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh)
 UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh) UNARY(erf) UNARY(erfc) UNARY(lgamma)
 BINARY(pow) BINARY(atan2) BINARY(copysign) BINARY(fmod) BINARY(fmax)
+double fma(double, double, double);
+float fmaf(float, float, float);
 }
 
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
@@ -35,6 +39,20 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
     __builtin_memcpy(&value, &word, sizeof value);
     return value;
 }
+
+// One thread runs at a time.
+inline unsigned long long atomicCAS(unsigned long long* word, unsigned long long expected, unsigned long long value) {
+    unsigned long long old = *word;
+    return *word = old == expected ? value : old, old;
+}
+
+// Kernels use this cast only to load or store a vector.
+template <class To> To as_vector(const void* first) {
+    if ((unsigned long)first % __alignof__(*To()) != 0) standin_trap("a misaligned vector");
+    if (!standin_holds(first, sizeof *To())) standin_trap("a vector out of bounds");
+    return (To)first;
+}
+#define reinterpret_cast as_vector
 
 // Takes the place of a kernel's pointer.
 template <class T> struct Checked {

@@ -9,8 +9,7 @@
 using Work = std::vector<std::function<void()>>;
 
 struct CUstream_st {
-    Work queued, captured;
-    bool is_capturing = false;
+    Work queued;
     // A fault is sticky. On a GPU it would poison the whole context, which tests share.
     CUresult fault = CUDA_SUCCESS;
 };
@@ -18,6 +17,7 @@ struct CUgraph_st { Work work; };
 struct CUgraphExec_st { Work work; };
 struct CUmod_st { std::vector<std::pair<std::string, CUfunction>> kernels; };
 struct CUctx_st {};
+struct CUevent_st { CUstream recorded_on; };
 
 std::recursive_mutex state_lock;
 
@@ -30,19 +30,22 @@ struct Allocation {
 
 // Addresses are never used twice, and none is one that the host could read.
 std::map<CUdeviceptr, Allocation> allocations;
+std::map<const char*, size_t> sizes_by_start;
 CUdeviceptr next_address = 0x4000'0000'0000'0000;
 
 thread_local std::map<std::string, long> counts, settings;
-thread_local int contexts, captures;
+thread_local int contexts;
 
 CUdeviceptr allocate(size_t bytes, bool is_mapped) {
     allocations[next_address] = {std::vector<char>(bytes, char(0xff)), is_mapped};
+    sizes_by_start[allocations[next_address].bytes.data()] = bytes;
     counts["live allocations"] += 1;
     return std::exchange(next_address, next_address + (bytes / 256 + 2) * 256);
 }
 
 CUresult release(CUdeviceptr address) {
     counts["live allocations"] -= 1;
+    if (allocations.count(address)) sizes_by_start.erase(allocations[address].bytes.data());
     return allocations.erase(address) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
@@ -54,7 +57,6 @@ CUdeviceptr mapped_at(void* memory) {
 }
 
 CUresult drain(CUstream stream) {
-    if (stream->is_capturing) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     counts["waits"] += !stream->queued.empty();
     for (auto& work : std::exchange(stream->queued, {})) {
         try {
@@ -80,14 +82,21 @@ int counted(const char* function) {
 
 CUresult enqueue(CUstream stream, std::function<void()> work) {
     if (!stream) return CUDA_ERROR_INVALID_HANDLE;
-    (stream->is_capturing ? stream->captured : stream->queued).push_back(std::move(work));
+    stream->queued.push_back(std::move(work));
     return stream->fault;
 }
 
 extern "C" {
 
 void standin_set(const char* name, long value) { settings[name] = value; }
-long standin_count(const char* name) { return counts[name]; }
+long standin_count(const char* name) { return setting(name, counts[name]); }
+
+bool standin_holds(const void* first, size_t bytes) {
+    auto found = sizes_by_start.upper_bound(static_cast<const char*>(first));
+    if (found == sizes_by_start.begin()) return false;
+    --found;
+    return static_cast<const char*>(first) + bytes <= found->first + found->second;
+}
 
 // Also gives the bytes of the allocation on each side. Outside any, there are none.
 char* standin_locate(CUdeviceptr address, long long* before, long long* after) {
@@ -110,9 +119,6 @@ char* device_bytes(CUdeviceptr address, size_t count) {
 #define IN_CONTEXT   \
     BEGIN(CUresult); \
     if (!has_context()) return CUDA_ERROR_INVALID_CONTEXT
-#define NOT_CAPTURING \
-    IN_CONTEXT;       \
-    if (captures > 0) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
 
 CUresult cuInit(unsigned flags) {
     BEGIN(CUresult);
@@ -128,11 +134,12 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
     NAME(CUDA_ERROR_INVALID_VALUE);
     NAME(CUDA_ERROR_INVALID_CONTEXT);
     NAME(CUDA_ERROR_ILLEGAL_ADDRESS);
+    NAME(CUDA_ERROR_NO_BINARY_FOR_GPU);
     NAME(CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES);
     return *name = nullptr, CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = 0, ordinal == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE; }
+CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, ordinal < 2 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE; }
 CUresult cuDeviceGetName(char* name, int length, CUdevice) { return std::strncpy(name, "Stand-in GPU", length), CUDA_SUCCESS; }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
@@ -141,7 +148,8 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     return CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+    standin_set("device", device);
     static CUctx_st primary;
     return *context = &primary, CUDA_SUCCESS;
 }
@@ -152,8 +160,9 @@ CUresult cuCtxPopCurrent(CUcontext*) { return contexts-- > 0 ? CUDA_SUCCESS : CU
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     {
-        NOT_CAPTURING;
+        IN_CONTEXT;
     }
+    if (!std::strncmp(static_cast<const char*>(image), "\177ELF", 4)) return CUDA_ERROR_NO_BINARY_FOR_GPU;
     CUmod_st loaded;
     if (!compile_for_host(static_cast<const char*>(image), loaded.kernels)) return CUDA_ERROR_INVALID_IMAGE;
     return *module = new CUmod_st(loaded), CUDA_SUCCESS;
@@ -173,18 +182,18 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 }
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
-    NOT_CAPTURING;
+    IN_CONTEXT;
     if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
     return bytes >> 32 ? CUDA_ERROR_OUT_OF_MEMORY : (*address = allocate(bytes, false), CUDA_SUCCESS);
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
-    NOT_CAPTURING;
+    IN_CONTEXT;
     return release(address);
 }
 
 CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned flags) {
-    NOT_CAPTURING;
+    IN_CONTEXT;
     if (flags != CU_MEMHOSTALLOC_DEVICEMAP) return CUDA_ERROR_INVALID_VALUE;
     return *memory = allocations[allocate(bytes, true)].bytes.data(), CUDA_SUCCESS;
 }
@@ -195,20 +204,18 @@ CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* memory, unsigned 
 }
 
 CUresult cuMemFreeHost(void* memory) {
-    NOT_CAPTURING;
+    IN_CONTEXT;
     return release(mapped_at(memory));
 }
 
-// As for pageable memory: an upload takes its bytes at once, and a download returns when it is done.
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t count, CUstream stream) {
-    NOT_CAPTURING;
+    IN_CONTEXT;
     counts["bytes up"] += count;
-    std::string staged(static_cast<const char*>(from), count);
-    return enqueue(stream, [=] { staged.copy(device_bytes(to, count), count); });
+    return enqueue(stream, [=] { std::memcpy(device_bytes(to, count), from, count); });
 }
 
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t count, CUstream stream) {
-    NOT_CAPTURING;
+    IN_CONTEXT;
     counts["bytes down"] += count;
     enqueue(stream, [=] { std::memcpy(to, device_bytes(from, count), count); });
     return drain(stream);
@@ -235,31 +242,61 @@ CUresult cuStreamSynchronize(CUstream stream) {
     return drain(stream);
 }
 
-CUresult cuLaunchKernel(CUfunction kernel, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads, unsigned block_y,
-                        unsigned block_z, unsigned shared_bytes, CUstream stream, void** parameters, void** extra) {
+CUresult cuEventCreate(CUevent* event, unsigned flags) {
     IN_CONTEXT;
-    if (grid_y * grid_z * block_y * block_z != 1 || shared_bytes != 0 || extra) return CUDA_ERROR_NOT_SUPPORTED;
+    return flags == CU_EVENT_DISABLE_TIMING ? (*event = new CUevent_st{}, CUDA_SUCCESS) : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuEventDestroy(CUevent event) { return delete event, CUDA_SUCCESS; }
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+    IN_CONTEXT;
+    return event->recorded_on = stream == CU_STREAM_LEGACY ? nullptr : stream, CUDA_SUCCESS;
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+    IN_CONTEXT;
+    if (flags != 0) return CUDA_ERROR_INVALID_VALUE;
+    return enqueue(stream, [other = event->recorded_on] { other ? drain(other) : CUDA_SUCCESS; });
+}
+
+static CUresult work_of(const CUDA_KERNEL_NODE_PARAMS& own, std::function<void()>& work) {
+    static_assert(sizeof own == 72, "the backend's declaration has this size");
+    CUfunction kernel = own.func;
+    unsigned blocks = own.gridDimX, threads = own.blockDimX;
+    if (own.gridDimY * own.gridDimZ * own.blockDimY * own.blockDimZ != 1 || own.sharedMemBytes != 0 || own.extra) return CUDA_ERROR_NOT_SUPPORTED;
     if (blocks == 0 || blocks > 0x7fffffff || threads == 0 || threads > 1024 || kernel->parameters * 8 > 4096) return CUDA_ERROR_INVALID_VALUE;
     if (threads > kernel->most_threads) return CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;
     std::vector<uint64_t> words;
-    for (size_t at = 0; at < kernel->parameters; ++at) words.push_back(*static_cast<uint64_t*>(parameters[at]));
-    return enqueue(stream, [=] { run_grid(kernel, blocks, threads, words.data()); });
+    for (size_t at = 0; at < kernel->parameters; ++at) words.push_back(*static_cast<uint64_t*>(own.kernelParams[at]));
+    return work = [=] { run_grid(kernel, blocks, threads, words.data()); }, CUDA_SUCCESS;
 }
 
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
-    NOT_CAPTURING;
-    if (mode != CU_STREAM_CAPTURE_MODE_THREAD_LOCAL) return CUDA_ERROR_INVALID_VALUE;
-    return ++captures, stream->is_capturing = true, CUDA_SUCCESS;
-}
-
-CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+CUresult cuLaunchKernel(CUfunction kernel, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads, unsigned block_y,
+                        unsigned block_z, unsigned shared_bytes, CUstream stream, void** parameters, void** extra) {
     IN_CONTEXT;
-    if (!std::exchange(stream->is_capturing, false)) return CUDA_ERROR_ILLEGAL_STATE;
-    return --captures, *graph = new CUgraph_st{std::exchange(stream->captured, {})}, CUDA_SUCCESS;
+    std::function<void()> work;
+    CUresult status = work_of({kernel, blocks, grid_y, grid_z, threads, block_y, block_z, shared_bytes, parameters, extra}, work);
+    return status == CUDA_SUCCESS ? enqueue(stream, work) : status;
+}
+
+CUresult cuGraphCreate(CUgraph* graph, unsigned flags) {
+    IN_CONTEXT;
+    return flags == 0 ? (*graph = new CUgraph_st, CUDA_SUCCESS) : CUDA_ERROR_INVALID_VALUE;
+}
+
+// A node is its count, and one that does not depend on the latest runs first.
+CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after, size_t count, const CUDA_KERNEL_NODE_PARAMS* own) {
+    IN_CONTEXT;
+    std::function<void()> work;
+    if (CUresult status = work_of(*own, work)) return status;
+    bool follows = count == 1 && size_t(*after) == graph->work.size();
+    graph->work.insert(follows ? graph->work.end() : graph->work.begin(), work);
+    return *node = CUgraphNode(graph->work.size()), CUDA_SUCCESS;
 }
 
 CUresult cuGraphInstantiate(CUgraphExec* replay, CUgraph graph, unsigned long long) {
-    NOT_CAPTURING;
+    IN_CONTEXT;
     return *replay = new CUgraphExec_st{graph->work}, CUDA_SUCCESS;
 }
 
@@ -267,7 +304,7 @@ CUresult cuGraphDestroy(CUgraph graph) { return delete graph, CUDA_SUCCESS; }
 CUresult cuGraphExecDestroy(CUgraphExec replay) { return delete replay, CUDA_SUCCESS; }
 
 CUresult cuGraphLaunch(CUgraphExec replay, CUstream stream) {
-    NOT_CAPTURING;
+    IN_CONTEXT;
     for (auto& work : replay->work) enqueue(stream, work);
     return stream->fault;
 }

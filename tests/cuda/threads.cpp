@@ -131,6 +131,30 @@ void* standin_shared(const void* site, size_t bytes) {
     return array;
 }
 
-unsigned short standin_to_half(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
-float standin_from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+// The fragments are where PTX's manual puts them, by a lane's group of four and its place in that group.
+void standin_mma(const char* shape, float* sums, const unsigned* a, const unsigned* b) {
+    int64_t type = !std::strcmp(shape, "m16n8k8.row.col.f32.tf32.tf32.f32")    ? CUDA_R_32F
+                   : !std::strcmp(shape, "m16n8k16.row.col.f32.f16.f16.f32")   ? CUDA_R_16F
+                   : !std::strcmp(shape, "m16n8k16.row.col.f32.bf16.bf16.f32") ? CUDA_R_16BF
+                                                                               : -1;
+    if (type < 0) standin_trap("an unknown mma");
+    static float lefts[32][16][16], rights[32][16][8];
+    unsigned warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, place = threadIdx.x % 4;
+    auto element = [&](const unsigned* words, int index) -> float {
+        if (type == CUDA_R_32F) return __builtin_bit_cast(float, words[index] & ~0x1fffu);
+        return read_number(type, reinterpret_cast<const char*>(words) + 2 * index);
+    };
+    int depth = type == CUDA_R_32F ? 8 : 16;
+    for (int i = 0; i < depth / 2; ++i) {
+        if (depth == 8) lefts[warp][group + i % 2 * 8][place + i / 2 * 4] = element(a, i);
+        else lefts[warp][group + i / 2 % 2 * 8][place * 2 + i % 2 + i / 4 * 8] = element(a, i);
+    }
+    for (int i = 0; i < depth / 4; ++i) rights[warp][depth == 8 ? place + i * 4 : place * 2 + i % 2 + i / 2 * 8][group] = element(b, i);
+    standin_shuffle(~0u, 0, 0);
+    for (int i = 0; i < 4; ++i) {
+        for (int k = 0; k < depth; ++k) sums[i] += lefts[warp][group + i / 2 * 8][k] * rights[warp][k][place * 2 + i % 2];
+    }
+    standin_shuffle(~0u, 0, 0);
+    if (threadIdx.x == 0) counted("mma");
+}
 }

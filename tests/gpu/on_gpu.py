@@ -1,112 +1,144 @@
 #!/usr/bin/env python3
-"""Checks the CUDA backend's answers on a GPU, and times it beside eager PyTorch and torch.compile.
+"""Checks the CUDA backend on a GPU, and times it beside eager PyTorch and torch.compile, in under ten minutes.
 
-`bundle` packs this with what it needs. It uses PyTorch and NumPy alone, and downloads nothing.
-Each timing is of a whole call at batch 1, from inputs in host memory to outputs in host memory.
+`bundle` packs this with what it needs. It uses PyTorch and NumPy alone, and downloads nothing. Each timing is of a whole
+call at batch 1, with tensors on the GPU, until its result is complete. What there is no time for is listed as skipped.
 """
 
 import argparse
+import copy
 import json
+import logging
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import check
+import depute
+import depute.distributed
+import depute.dynamo
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+import torch.distributed as dist
+from gpu_models import MODELS
 
 HERE = Path(__file__).parent
-BINARY = str(HERE / "depute")
-ROUTES = [["--to=cuda"], ["--to=cuda:source_fn=torch.nn.Linear", "--to=cpu"]]
-
-
-def convolution(taken: int, given: int, size: int, stride: int = 1) -> nn.Module:
-    return nn.Sequential(nn.Conv2d(taken, given, size, stride, size // 2, bias=False), nn.BatchNorm2d(given))
-
-
-class Residual(nn.Module):
-    def __init__(self, taken: int, given: int) -> None:
-        super().__init__()
-        stride = given // taken
-        self.main = nn.Sequential(convolution(taken, given, 3, stride), nn.ReLU(), convolution(given, given, 3))
-        self.side = convolution(taken, given, 1, stride) if stride > 1 else nn.Identity()
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.main(x) + self.side(x))
-
-
-class Block(nn.Module):
-    def __init__(self, width: int, is_causal: bool) -> None:
-        super().__init__()
-        self.norm, self.qkv, self.out = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        )
-        self.is_causal = is_causal
-
-    def forward(self, x: Tensor) -> Tensor:
-        query, key, value = self.qkv(self.norm(x)).unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4)
-        heads = F.scaled_dot_product_attention(query, key, value, is_causal=self.is_causal)
-        x = x + self.out(heads.transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
-
-
-def resnet18() -> tuple[nn.Module, Tensor]:
-    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
-    stem = [convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
-    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)]
-    return nn.Sequential(*stem, *map(Residual, widths, widths[1:]), *head), torch.randn(1, 3, 224, 224)
-
-
-def transformer(layers: int, width: int, length: int, is_causal: bool) -> tuple[nn.Module, Tensor]:
-    blocks = [Block(width, is_causal) for _ in range(layers)]
-    return nn.Sequential(nn.Embedding(30000, width), *blocks), torch.randint(30000, (1, length))
-
-
-MODELS: dict[str, Callable[[], tuple[nn.Module, Tensor]]] = {
-    "resnet18": resnet18,
-    "small-encoder": lambda: transformer(2, 128, 32, False),
-    "bert-sized": lambda: transformer(12, 768, 128, False),
-    "gpt2-sized": lambda: transformer(12, 768, 64, True),
+BINARY = str(HERE / "bin/depute")
+ROUTES = [["cuda", "cpu"], ["cuda:source_fn=torch.nn.Linear", "cpu"]]
+# No step starts after this many seconds.
+DEADLINE = 480
+# The least signal-to-noise ratio against PyTorch's f32 on the CPU, by dtype and target.
+PRECISIONS = {
+    "f32": (torch.float32, "cuda", 80),
+    "tf32": (torch.float32, "cuda:option=tf32=true", 45),
+    "f16": (torch.float16, "cuda", 40),
+    "bf16": (torch.bfloat16, "cuda", 25),
 }
 
 
-def save_tensor(path: Path, name: str, tensor: Tensor) -> None:
-    data = tensor.contiguous().numpy().tobytes()
-    entry = {"dtype": "F32" if tensor.is_floating_point() else "I64", "shape": list(tensor.shape)}
-    header = json.dumps({name: entry | {"data_offsets": [0, len(data)]}}).encode()
-    path.write_bytes(len(header).to_bytes(8, "little") + header + data)
-
-
-def median_ms(model: Callable[[Tensor], Tensor], x: Tensor, device: str) -> float:
+def median_ms(call: Callable[[], Any]) -> float:
     times = []
     for _ in range(60):
         start = time.perf_counter()
-        model(x.to(device)).cpu()
+        call()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
     return 1000 * statistics.median(times[10:])
 
 
-def compare(name: str, case: Path, options: argparse.Namespace) -> dict[str, object]:
-    model, x = MODELS[name]()
-    program = torch.export.export(model.eval(), (x,))
-    torch.export.save(program, case / "model.pt2")
-    save_tensor(case / "input-0.safetensors", program.graph_signature.user_inputs[0], x)
-    save_tensor(case / "expected-0.safetensors", "0", model(x))
-    check.check(BINARY, case, ["cuda"])
-    check.call(BINARY, "lower", case / "model.pt2", "-o", case / "lowered", "--to=cuda")
-    ours = json.loads(check.call(BINARY, "bench", case / "lowered", "-i", case / "input-0.safetensors", "--json"))
-    eager = median_ms(model.to(options.device), x, options.device)
-    row = {"model": name, "ours_ms": ours["median_ms"], "eager_ms": eager, "speedup": eager / ours["median_ms"]}
-    if not options.no_compile:
-        row["compiled_ms"] = median_ms(torch.compile(model, mode="reduce-overhead"), x, options.device)
-    return row
+def time_model(name: str, precision: str, device: str, compiles: bool) -> dict[str, Any]:
+    dtype, target, least_db = PRECISIONS[precision]
+    torch.manual_seed(0)
+    model, inputs = MODELS[name]()
+    expected = copy.deepcopy(model.eval())(*inputs)
+    inputs = tuple(own.to(dtype) if own.is_floating_point() else own for own in inputs)
+    ours = depute.to_backend(torch.export.export(model.to(dtype), inputs), target, require_full=True)
+    inputs, model = tuple(own.to(device) for own in inputs), model.to(device)
+    result = ours(*inputs)
+    decibels = check.decibels(expected.numpy(), result.float().cpu().numpy())
+    assert result.device.type == device and decibels >= least_db, f"{decibels:.1f} dB, on {result.device}"
+
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    callers = {"ours_ms": ours, "eager_ms": model}
+    if compiles:
+        callers["compiled_ms"] = torch.compile(model, mode="reduce-overhead")
+    times = {label: round(median_ms(partial(caller, *inputs)), 3) for label, caller in callers.items()}
+    return {"dB": round(decibels), **times, "speedup": round(times["eager_ms"] / times["ours_ms"], 2)}
+
+
+def follows_the_callers_stream() -> None:
+    last = torch.cuda.device_count() - 1
+    program = depute.to_backend(depute.parse("%x = input : f32[4096]  %y = aten.neg.default(%x)  return (%y)"), "cuda")
+    with torch.cuda.device(last), torch.cuda.stream(torch.cuda.Stream()):
+        for value in range(4):
+            x = torch.zeros(4096, device="cuda")
+            torch.cuda._sleep(20_000_000)
+            (y,) = program(x.add_(value))
+            assert y.device == x.device and bool((y == -value).all())
+
+
+def works_under_torch_compile() -> None:
+    fallbacks: list[logging.LogRecord] = []
+    logging.getLogger("depute").addFilter(lambda record: bool(fallbacks.append(record)))
+    model, (tokens,) = MODELS["small-encoder"]()
+    compiled = torch.compile(model.eval().cuda(), backend=depute.dynamo.backend)
+    torch.backends.cuda.matmul.allow_tf32 = False
+    for length in (32, 17, 9):
+        own = tokens[:, :length].cuda()
+        torch.testing.assert_close(compiled(own), model(own), rtol=1e-3, atol=1e-3)
+    assert not fallbacks, [record.getMessage() for record in fallbacks]
+
+
+def reduces_with_nccl() -> None:
+    text = """%x = input : f32[8]  %y = aten.neg.default(%x)
+        %sum = opaque "_c10d_functional.all_reduce.default"("input" = %y, "reduce_op" = "sum", "group_name" = "mesh_dim_0") : f32[8]
+        %z = aten.mul.Tensor(%sum, 2)  return (%z)"""  # noqa: E501
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    kernels = depute.distributed.collectives(dist.init_device_mesh("cuda", (1,)))
+    x = torch.arange(8.0, device="cuda")
+    torch.testing.assert_close(depute.to_backend(depute.parse(text), "cuda", kernels=kernels)(x)[0], x * -2)
+    dist.destroy_process_group()
+
+
+def stored_cases(archive: Path, targets: list[str]) -> str:
+    def complaint(case: Path) -> str | None:
+        try:
+            return check.check(BINARY, case, targets)
+        except check.Failure as failure:
+            return f"{case.name}: {failure}"
+
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(min(os.cpu_count() or 1, 12)) as pool:
+        # One export of each model is enough here, and exact arithmetic is an option of the CPU's.
+        found = check.find_cases([archive], Path(scratch))
+        cases = [case for case in found if not case.suffix and not case.name.startswith("exact")]
+        complaints = list(filter(None, pool.map(complaint, cases)))
+    assert cases and not complaints, "\n".join(complaints)
+    return f"{len(cases)} cases"
+
+
+def steps(options: argparse.Namespace) -> Iterator[tuple[str, Callable[[], Any]]]:
+    """The most telling first."""
+    if options.device == "cuda":
+        yield from (
+            (own.__name__, own) for own in (follows_the_callers_stream, works_under_torch_compile, reduces_with_nccl)
+        )
+    for name in options.models:
+        yield f"{name} in f32", partial(time_model, name, "f32", options.device, False)
+    for archive in [] if options.no_cases else sorted(HERE.glob("*.tar.xz")):
+        for targets in ROUTES[: 2 if archive.name.startswith("shapes") else 1]:
+            yield f"{archive.name} to {targets[0]}", partial(stored_cases, archive, targets)
+    for precision in ("f16", "bf16", "tf32"):
+        for name in (name for name in options.models if name != "sampling"):
+            compiles = precision == "f16" and not options.no_compile
+            yield f"{name} in {precision}", partial(time_model, name, precision, options.device, compiles)
 
 
 def main() -> int:
@@ -117,24 +149,19 @@ def main() -> int:
     parser.add_argument("--no-cases", action="store_true", help="leave the stored cases out")
     options = parser.parse_args()
     torch.set_grad_enabled(False)
-    # Both sides compute in true f32.
-    torch.backends.cudnn.allow_tf32 = False
     # The binary takes NVIDIA's libraries from the environment that PyTorch is in.
     os.environ.setdefault("VIRTUAL_ENV", sys.prefix)
     print(check.call(BINARY, "backends"), end="", flush=True)
 
-    failures = 0
-    for name in options.models:
-        with tempfile.TemporaryDirectory() as case:
-            try:
-                print(json.dumps(compare(name, Path(case), options)), flush=True)
-            except check.Failure as failure:
-                failures += 1
-                print(name, *failure.args, flush=True)
-    for route in [] if options.no_cases else ROUTES:
-        archives = [HERE / "shapes.tar.xz", HERE / "edges.tar.xz"]
-        failures += subprocess.call([sys.executable, HERE / "check.py", BINARY, *archives, *route]) != 0
-    return int(failures > 0)
+    start, verdicts = time.monotonic(), set()
+    for name, step in steps(options):
+        try:
+            verdict, outcome = ("ok", step()) if time.monotonic() - start < DEADLINE else ("skipped", None)
+        except Exception:
+            verdict, outcome = "FAILED", traceback.format_exc()
+        verdicts.add(verdict)
+        print(f"{verdict:8}{name}", json.dumps(outcome) if isinstance(outcome, dict) else outcome or "", flush=True)
+    return int(verdicts != {"ok"})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-//! The CUDA backend without a GPU: on the stand-in for NVIDIA's libraries, and through the real NVRTC.
+//! The CUDA backend without a GPU: on the stand-in for NVIDIA's libraries.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ const ROUTES: [&[&str]; 2] = [&["cuda"], &["cuda:source_fn=torch.nn.Linear", "cp
 
 /// The distinct kernels of some programs, a few hundred to a source, since starting a compiler costs more than a
 /// kernel.
-fn batches(programs: impl Iterator<Item = Program>) -> Vec<String> {
+pub fn batches(programs: impl Iterator<Item = Program>) -> Vec<String> {
     let mut prelude = String::new();
     let mut kernels = BTreeSet::new();
     for program in programs {
@@ -45,7 +45,7 @@ fn corners() -> impl Iterator<Item = &'static Case> {
 }
 
 /// Loads each as a delegate that launches nothing. The stand-in then has its kernels compiled.
-fn preload(standin: &StandIn, sources: &[String]) {
+pub fn preload(standin: &StandIn, sources: &[String]) {
     for source in sources {
         standin.loader(&["driver", "nvrtc"]).load(&with_source(source)).map(drop).unwrap();
     }
@@ -62,11 +62,11 @@ fn with_source(source: &str) -> Delegate {
     delegate
 }
 
-fn session(backends: &Backends, program: &Program) -> Session {
+pub fn session(backends: &Backends, program: &Program) -> Session {
     backends.runtime().load(program).unwrap().session().unwrap()
 }
 
-fn lowered(text: &str, targets: &[&str]) -> (Program, Vec<Tensor>) {
+pub fn lowered(text: &str, targets: &[&str]) -> (Program, Vec<Tensor>) {
     let program: Program = text.parse().unwrap();
     (lower(&program, targets), verify::generated_inputs(&program).unwrap())
 }
@@ -92,7 +92,7 @@ fn a_missing_driver_is_a_plain_error() {
 fn every_case_gives_pytorchs_answers() {
     let Some(standin) = standin() else { return };
     preload(standin, &OF_CASES);
-    let [with_blas, without] = [standin.backends(), standin.backends_without_blas()];
+    let [with_blas, without] = [standin.backends(), standin.backends_without_libraries()];
     let left = standin.counting(["live allocations"], || {
         for case in cases() {
             let [whole, linears] = ROUTES.map(|targets| reloaded(&lower(&case.program(), targets)));
@@ -104,7 +104,8 @@ fn every_case_gives_pytorchs_answers() {
         }
     });
     assert_eq!(left, [0]);
-    assert!(standin.count("cublasLtMatmul") > 300 && standin.count("cuGraphLaunch") > 10);
+    assert!(standin.count("cublasLtMatmul") > 200 && standin.count("cuGraphLaunch") > 10);
+    assert!(standin.count("cudnnBackendExecute") > 20);
 }
 
 #[test]
@@ -173,30 +174,9 @@ fn it_passes_the_conformance_kit() {
     assert!(outcome.ops.len() > 500, "{outcome}");
 }
 
-fn compile_with_nvrtc(standin: &StandIn, sources: &[String], capability: u32) {
-    let cache = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("nvrtc");
-    let nvrtc = CudaLoader::default().with_cache(Some(cache)).only_in(vec![standin.toolkit.join("lib")]);
-    assert!(!sources.is_empty());
-    for source in sources {
-        assert!(nvrtc.precompile(source, capability).unwrap().starts_with(b"\x7fELF"));
-    }
-}
-
-/// Those of the stored cases, of the kit, and of the cases in the folder `DEPUTE_ZOO` if it is set.
-fn every_kernel() -> Vec<String> {
-    let zoo = std::env::var_os("DEPUTE_ZOO").into_iter().flat_map(|folder| std::fs::read_dir(folder).unwrap());
-    let zoo = batches(zoo.map(|case| lower(&depute::load(case.unwrap().path().join("model.pt2")).unwrap(), &["cuda"])));
-    [&OF_CASES[..], &OF_QUANTIZED, &OF_CORNERS, &OF_KIT, &zoo].concat()
-}
-
-#[test]
-fn nvrtc_compiles_every_kernel_for_sm_80() {
-    standin().into_iter().for_each(|standin| compile_with_nvrtc(standin, &every_kernel(), 80));
-}
-
-#[test]
-fn nvrtc_compiles_every_kernel_for_sm_90() {
-    standin().into_iter().for_each(|standin| compile_with_nvrtc(standin, &every_kernel(), 90));
+/// Those of the stored cases and of the kit.
+pub fn sources() -> Vec<String> {
+    [&OF_CASES[..], &OF_QUANTIZED, &OF_CORNERS, &OF_KIT].concat()
 }
 
 const TRAFFIC: [&str; 4] = ["bytes up", "bytes down", "bytes within", "waits"];
@@ -286,10 +266,20 @@ fn tf32_is_used_only_on_request() {
 }
 
 #[test]
+fn a_gpu_is_chosen_by_its_index() {
+    let Some(standin) = standin() else { return };
+    let probe = |index| standin.loader(&["driver", "nvrtc"]).with_device(index).probe();
+    assert!(probe(1).is_ok() && standin.count("device") == 1);
+    assert_eq!(probe(2).unwrap_err().to_string(), "there is no GPU with the index 2");
+}
+
+#[test]
 fn what_is_missing_or_too_old_is_named() {
     let Some(standin) = standin() else { return };
     let probe = |libraries: &[&str]| standin.loader(libraries).probe().unwrap_or_else(|error| error.to_string());
-    assert_eq!(probe(&["driver", "nvrtc", "blas"]), "Stand-in GPU (sm_80), NVRTC 0.0, cuBLASLt");
+    assert_eq!(probe(&["driver", "nvrtc", "blas", "dnn"]), "Stand-in GPU (sm_80), NVRTC 0.0, cuBLASLt, cuDNN");
+    standin.fail("nvrtcCompileProgram", 1, 7);
+    assert!(probe(&["driver", "nvrtc"]).starts_with("nvrtcCompileProgram failed: status 7"));
     assert!(
         probe(&["driver", "nvrtc"]).contains("without cuBLASLt (libcublasLt.so.13 or libcublasLt.so.12 was not found)")
     );
@@ -311,7 +301,6 @@ fn a_failure_at_any_call_is_reported_leaks_nothing_and_leaves_state_as_it_was() 
     for (function, status, words) in [
         ("cuMemAlloc", 2, "out of memory"),
         ("cuLaunchKernel", 701, "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"),
-        ("cublasLtMatmul", 13, "its kernel did not start"),
         ("nvrtcCompileProgram", 6, "as the test asked"),
         ("cuMemcpyHtoDAsync", 1, "cuMemcpyHtoDAsync"),
         ("cuMemcpyDtoHAsync", 1, "cuMemcpyDtoHAsync"),
@@ -330,7 +319,7 @@ fn a_failure_at_any_call_is_reported_leaks_nothing_and_leaves_state_as_it_was() 
         }
     }
     // These only cost speed.
-    for function in ["cublasLtMatmulAlgoGetHeuristic", "cuStreamBeginCapture", "cuGraphInstantiateWithFlags"] {
+    for function in ["cuGraphCreate", "cuGraphAddKernelNode", "cuGraphInstantiateWithFlags"] {
         standin.fail(function, 1, 15);
         assert!(standin.counting([function], || case.check_on(backends.runtime(), 1, &program))[0] > 0);
     }

@@ -7,6 +7,8 @@ mod backend_kit;
 mod cached_attention;
 mod corners;
 mod cuda;
+mod cuda_compilers;
+mod cuda_kernels;
 mod damage;
 mod decomposition;
 mod delegation;

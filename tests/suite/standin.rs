@@ -10,9 +10,7 @@ use libloading::Library;
 use once_cell::sync::Lazy;
 
 pub struct StandIn {
-    /// NVIDIA's headers and libraries.
-    pub toolkit: PathBuf,
-    folder: PathBuf,
+    pub folder: PathBuf,
     library: Library,
 }
 
@@ -23,30 +21,34 @@ static BUILT: Lazy<Option<StandIn>> = Lazy::new(|| {
     assert!(std::process::Command::new(script).args([&toolkit, &folder]).status().unwrap().success());
     // SAFETY: it is the library that has just been built.
     let library = unsafe { Library::new(folder.join("driver/libcuda.so.1")) }.unwrap();
-    Some(StandIn { toolkit, folder, library })
+    Some(StandIn { folder, library })
 });
 
 /// `None` if the tools are not installed, which it says past the test harness.
 pub fn standin() -> Option<&'static StandIn> {
     if BUILT.is_none() {
-        let test = std::thread::current().name().unwrap_or_default().to_owned();
-        let line = format!("SKIPPED {test}: DEPUTE_CUDA_TOOLKIT is not set; see docs/cuda.md\n");
-        std::io::stderr().write_all(line.as_bytes()).unwrap();
+        say_skipped("DEPUTE_CUDA_TOOLKIT");
     }
     BUILT.as_ref()
 }
 
+pub fn say_skipped(variable: &str) {
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    let line = format!("SKIPPED {test}: {variable} is not set; see docs/cuda.md\n");
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
+}
+
 impl StandIn {
-    /// A loader that finds only these of `driver`, `nvrtc` and `blas`.
+    /// A loader that finds only these of `driver`, `nvrtc`, `blas` and `dnn`.
     pub fn loader(&self, libraries: &[&str]) -> CudaLoader {
         CudaLoader::default().with_cache(None).only_in(libraries.iter().map(|name| self.folder.join(name)).collect())
     }
 
     pub fn backends(&self) -> Backends {
-        Backends::default().with(CudaBackend::default(), self.loader(&["driver", "nvrtc", "blas"]))
+        Backends::default().with(CudaBackend::default(), self.loader(&["driver", "nvrtc", "blas", "dnn"]))
     }
 
-    pub fn backends_without_blas(&self) -> Backends {
+    pub fn backends_without_libraries(&self) -> Backends {
         Backends::default().with(CudaBackend::default(), self.loader(&["driver", "nvrtc"]))
     }
 

@@ -31,7 +31,7 @@ fn format_of(file: &Storage) -> usize {
 }
 
 /// Every stored artifact of this name, with the case that has PyTorch's answers for it.
-fn stored(file: &str) -> Vec<(&'static Case, Program)> {
+pub fn stored(file: &str) -> Vec<(&'static Case, Program)> {
     let mut all = Vec::new();
     for Stored { format, folders, answers } in STORED.iter() {
         let before = all.len();

@@ -3,7 +3,7 @@
 //! - `compile` turns a region into CUDA C and a launch plan, both for symbolic sizes.
 //! - `plan` defines that plan, which is what an artifact holds.
 //! - `run` compiles the C for the device at hand, and queues the plan's launches.
-//! - `api` binds the driver, NVRTC and cuBLASLt.
+//! - `api` binds the driver, NVRTC, cuBLASLt and cuDNN.
 //!
 //! Without the feature `compile`, which is on by default, the crate only runs artifacts.
 
@@ -19,27 +19,32 @@ use std::sync::Arc;
 
 use depute_ir::Delegate;
 use depute_ir::once::OnceBox;
-use depute_runtime::{BackendError, Executable, Loader};
+use depute_runtime::{Address, BackendError, Device, Executable, Loader};
 
 use api::LibrarySearch;
 #[cfg(feature = "compile")]
 pub use compile::CudaBackend;
 pub use error::Error;
 use error::Result;
-use run::Gpu;
+#[doc(hidden)]
+pub use run::{Caller, DeviceTensor};
+use run::{Compiler, Gpu};
 
 const NAME: &str = "cuda";
 
-/// Runs what [`CudaBackend`] compiled, on the first visible GPU. Clones share that GPU and the weights on it.
+/// Runs what [`CudaBackend`] compiled, on one GPU. Clones share that GPU and the weights on it.
 #[derive(Clone)]
 pub struct CudaLoader {
     search: LibrarySearch,
     cache: Option<PathBuf>,
+    /// The index of the GPU, as it was given.
+    device: Result<usize, String>,
     gpu: Arc<OnceBox<Arc<Gpu>>>,
 }
 
 impl Default for CudaLoader {
     /// Looks for libraries in `DEPUTE_CUDA_PATH` and then in the usual places, and caches in the user's cache folder.
+    /// The GPU is the one that `DEPUTE_CUDA_DEVICE` numbers, or else the first.
     fn default() -> CudaLoader {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let user = || {
@@ -48,7 +53,11 @@ impl Default for CudaLoader {
                 .or_else(|| Some(variable("HOME")?.join(".cache")))
         };
         let cache = variable("DEPUTE_CACHE_DIR").or_else(|| Some(user()?.join("depute")));
-        CudaLoader { search: LibrarySearch::Usual(Vec::new()), cache, gpu: Arc::default() }
+        let device = variable("DEPUTE_CUDA_DEVICE").map_or(Ok(0), |index| {
+            let index = index.to_string_lossy();
+            index.trim().parse().map_err(|_| format!("DEPUTE_CUDA_DEVICE must be a GPU's index, not `{index}`"))
+        });
+        CudaLoader { search: LibrarySearch::Usual(Vec::new()), cache, device, gpu: Arc::default() }
     }
 }
 
@@ -69,15 +78,51 @@ impl CudaLoader {
         CudaLoader { cache, gpu: Arc::default(), ..self }
     }
 
+    /// Runs on the GPU of this index among the visible ones, which is PyTorch's `cuda:INDEX`.
+    pub fn with_device(self, index: usize) -> CudaLoader {
+        CudaLoader { device: Ok(index), gpu: Arc::default(), ..self }
+    }
+
+    /// The index of its GPU.
+    pub fn device_index(&self) -> Result<usize> {
+        self.device.clone().map_err(Error::Unusable)
+    }
+
     /// Compiles CUDA C for a compute capability such as 90, and fills the cache. It needs NVRTC, but no GPU.
     pub fn precompile(&self, source: &str, capability: u32) -> Result<Vec<u8>> {
-        run::Compiler::new(api::Nvrtc::open(&self.search, api::NEWEST_RELEASE)?, capability, self.cache.clone())?
-            .image(source)
+        self.compiler(capability)?.image(source)
+    }
+
+    /// What the assembler says of each kernel's registers, spills and shared memory.
+    #[doc(hidden)]
+    pub fn report(&self, source: &str, capability: u32) -> Result<String> {
+        self.compiler(capability)?.report(source)
+    }
+
+    /// Its GPU, for kernels that take their tensors there.
+    #[doc(hidden)]
+    pub fn device(&self) -> Result<Arc<dyn Device>> {
+        Ok(self.gpu()?.clone())
+    }
+
+    /// For one call whose inputs are on the GPU wherever they have an address.
+    ///
+    /// # Safety
+    /// `stream` must be a live stream of the GPU's primary context, or a default one. Each address must hold its dense
+    /// tensor from the end of that stream's work until the call has ended.
+    #[doc(hidden)]
+    pub unsafe fn caller(&self, stream: usize, inputs: Vec<Option<Address>>) -> Result<Caller> {
+        Ok(Caller::new(self.gpu()?.clone(), stream, inputs))
+    }
+
+    fn compiler(&self, capability: u32) -> Result<Compiler> {
+        Compiler::open(&self.search, api::NEWEST_RELEASE, capability, self.cache.clone())
     }
 
     fn gpu(&self) -> Result<&Arc<Gpu>> {
         api::check_not_forked()?;
-        self.gpu.get_or_try_init(|| Gpu::open(&self.search, self.cache.clone()).map(Arc::new).map(Box::new))
+        let open = || Gpu::open(&self.search, self.device_index()?, self.cache.clone());
+        self.gpu.get_or_try_init(|| open().map(Arc::new).map(Box::new))
     }
 }
 
@@ -92,6 +137,6 @@ impl Loader for CudaLoader {
     }
 
     fn probe(&self) -> Result<String, BackendError> {
-        Ok(self.gpu()?.description.clone())
+        Ok(self.gpu()?.probe()?)
     }
 }

@@ -6,14 +6,14 @@
 
 use std::sync::Arc;
 
-use depute_fusion::fused_op;
+use depute_fusion::{Windows, fused_op};
 use depute_ir::{Dim, NodeId, Program};
 
 use crate::Result;
 use crate::error::malformed;
 
-/// The plan's ops and conventions are still those of release 1.
-pub const BLOB_VERSION: u32 = 0;
+/// 0 is release 1's. 1 adds the ops for cuDNN.
+pub const BLOB_VERSION: u32 = 1;
 
 fused_op! {
     /// Memory that holds leftovers.
@@ -54,6 +54,31 @@ fused_op! {
         /// `[batches, rows, depth, columns]`.
         pub shape: [Dim; 4],
         pub allows_tf32: bool,
+    }
+}
+
+fused_op! {
+    /// What cuDNN may do in place of the next launch.
+    pub struct DnnAttentionOp = "cuda.dnn_attention.default" {
+        /// The query, the key, the value and the result.
+        pub buffers: Vec<NodeId>,
+        /// For each in turn: its offset, its sizes and its strides.
+        pub layouts: Vec<Dim>,
+        pub scale: f64,
+        /// Zero for the sizes with which nothing is to be done.
+        pub condition: Dim,
+    }
+}
+
+fused_op! {
+    /// Likewise. With `has_finish`, the next launch completes cuDNN's work, and the two replace the launch after that.
+    pub struct DnnConvolutionOp = "cuda.dnn_convolution.default" {
+        /// The image, the filters and the result.
+        pub buffers: Vec<NodeId>,
+        pub layouts: Vec<Dim>,
+        pub windows: Windows,
+        pub allows_tf32: bool,
+        pub has_finish: bool,
     }
 }
 

@@ -30,6 +30,8 @@ mod loops;
 #[cfg(feature = "compile")]
 mod pipeline;
 #[cfg(feature = "compile")]
+mod prefix;
+#[cfg(feature = "compile")]
 mod quantized;
 #[cfg(feature = "compile")]
 mod recognize;

@@ -55,7 +55,9 @@ def from_pairs(pairs: Array, as_tensor: bool) -> Any:
     return pairs.astype(np.finfo(dtype).dtype, copy=False).view(dtype)[..., 0]
 
 
-def to_tensor(array: Array) -> Any:
+def to_tensor(array: Any) -> Any:
     torch = sys.modules["torch"]
+    if not isinstance(array, np.ndarray):
+        return array if isinstance(array, torch.Tensor) else torch.from_dlpack(array)
     tensor = torch.from_numpy(array)
     return tensor.view(torch.bfloat16) if tensor.dtype is torch.uint16 else tensor

@@ -2,7 +2,8 @@
 
     torchrun --nproc-per-node 4 -m depute.distributed DIR -i IN -o OUT
 
-Whole inputs go in and whole outputs come out. The compute between collectives is delegated.
+Whole inputs go in and whole outputs come out. The compute between collectives is delegated. If a target is `cuda`,
+each rank takes a GPU, tensors stay there, and the collectives are NCCL's.
 """
 
 import argparse
@@ -21,7 +22,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from . import _native
+from . import _gpu, _native
 from ._arrays import Array, to_array, to_tensor
 from .errors import DeputeError, FormatError, InputError, UsageError
 from .lowering import to_backend
@@ -48,42 +49,53 @@ def read_plan(folder: FilePath, processes: int) -> dict[str, Any]:
 def collectives(mesh: DeviceMesh) -> dict[str, Callable[..., Any]]:
     groups = {f"mesh_dim_{dim}": mesh.get_group(dim) for dim in range(mesh.ndim)}
 
-    def all_reduce(input: Array, reduce_op: str, group_name: str) -> torch.Tensor:
-        total = to_tensor(input)
+    def all_reduce(input: Any, reduce_op: str, group_name: str) -> torch.Tensor:
+        total = to_tensor(input).clone()
         dist.all_reduce(total, group=groups[group_name])
         return total
 
-    def all_gather_into_tensor(input: Array, group_size: int, group_name: str) -> torch.Tensor:
+    def all_gather_into_tensor(input: Any, group_size: int, group_name: str) -> torch.Tensor:
         # As bytes, since gloo lacks some dtypes.
-        part = torch.from_numpy(input.reshape(-1).view(np.uint8))
+        own = to_tensor(input)
+        part = own.reshape(-1).view(torch.uint8)
         parts = [torch.empty_like(part) for _ in range(group_size)]
         dist.all_gather(parts, part, group=groups[group_name])
-        return to_tensor(torch.cat(parts).numpy().view(input.dtype).reshape(group_size * len(input), *input.shape[1:]))
+        shape = group_size * len(own), *own.shape[1:]
+        return torch.cat(parts).view(own.dtype).reshape(shape) if own.numel() else own.new_empty(shape)
 
-    def reduce_scatter_tensor(input: Array, reduce_op: str, group_size: int, group_name: str) -> torch.Tensor:
+    def reduce_scatter_tensor(input: Any, reduce_op: str, group_size: int, group_name: str) -> torch.Tensor:
         whole = to_tensor(input)
         part = whole.new_empty(len(whole) // group_size, *whole.shape[1:])
         dist.reduce_scatter_tensor(part, whole, group=groups[group_name])
         return part
 
-    def wait_tensor(tensor: Array) -> Array:
+    def wait_tensor(tensor: Any) -> Any:
         return tensor
 
     functions: list[Callable[..., Any]] = [all_reduce, all_gather_into_tensor, reduce_scatter_tensor, wait_tensor]
-    return {f"_c10d_functional.{function.__name__}": function for function in functions}
+    is_on_gpus = mesh.device_type == "cuda"
+    return {f"_c10d_functional.{own.__name__}": _gpu.GpuKernel(own) if is_on_gpus else own for own in functions}
+
+
+def wants_gpu(targets: Sequence[Any]) -> bool:
+    return any(str(target).partition(":")[0].strip().lower() == "cuda" for target in targets)
 
 
 class Rank:
-    """This process's part of a sharded program. The default process group must exist, and must take CPU tensors."""
+    """This process's part of a sharded program. The default process group must exist.
+
+    If that has NCCL and a target is `cuda`, the rank runs on torch's current GPU. Otherwise it must take CPU tensors.
+    """
 
     def __init__(self, folder: FilePath, targets: Sequence[str] = ("cpu",), threads: int = 1) -> None:
         self._plan = read_plan(folder, dist.get_world_size())
-        self._mesh = init_device_mesh("cpu", tuple(self._plan["mesh"]))
+        is_on_gpus = wants_gpu(targets) and "nccl" in dist.get_backend_config()
+        self._mesh = init_device_mesh("cuda" if is_on_gpus else "cpu", tuple(self._plan["mesh"]))
         path = Path(folder, f"rank-{dist.get_rank()}.pt2")
         self.program = to_backend(path, list(targets), kernels=collectives(self._mesh))
         if self.program._native.rank() != dist.get_rank():
             raise FormatError(f"{path} is not the program of rank {dist.get_rank()}")
-        self._session = self.program.session(threads)
+        self._session = self.program.session(threads, device=torch.cuda.current_device() if is_on_gpus else None)
 
     def _part(self, whole: Array, placed: Mapping[str, Any]) -> Array:
         fits = all(not size.isdigit() or int(size) == own for size, own in zip(placed["shape"], whole.shape))
@@ -128,7 +140,14 @@ def main() -> int:
         parser.error("start it with torchrun, and give each -i its -o")
     try:
         read_plan(options.folder, int(os.environ["WORLD_SIZE"]))
-        dist.init_process_group("gloo", timeout=timedelta(seconds=options.timeout))
+        # NCCL needs a GPU for each rank.
+        has_gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        is_on_gpus = wants_gpu(options.to or []) and has_gpus
+        if is_on_gpus:
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if is_on_gpus else "gloo", timeout=timedelta(seconds=options.timeout)
+        )
         rank = Rank(options.folder, options.to or ["cpu"], options.threads)
         results = [rank(_native.read_tensors(path)) for path in options.input]
         if dist.get_rank() == 0:

@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="depute")`, for inference. `options={"targets": ["cuda", "cpu"]}` chooses the targets.
+"""`torch.compile(model, backend="depute")`, for inference. `options={"targets": [...]}` chooses the targets.
 
 What runs in PyTorch instead is logged with its reason, as a warning of the logger `depute`.
 """
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.export import Dim
 
-from . import _native
+from . import _gpu, _native
 from ._layouts import Layouts
 from .errors import InputError, RunError
 from .lowering import to_backend
@@ -34,7 +34,8 @@ def fingerprint(weight: torch.Tensor) -> tuple[int, int]:
     known = getattr(storage, "_depute_digest", None)
     if known is None or known[0] != version or not torch._C._is_cow_tensor(weight):
         # Not through `.numpy()`, which would pin the storage's size for good.
-        known = version, _native.digest(np.from_dlpack(torch.empty(0, dtype=torch.uint8).set_(storage)))
+        every_byte = torch.empty(0, dtype=torch.uint8, device=weight.device).set_(storage)
+        known = version, _native.digest(np.from_dlpack(every_byte.cpu()))
         # One that torch did not allocate, or has lent to NumPy for good, cannot be marked. It is hashed on every call.
         if storage.resizable():
             storage._depute_digest = known
@@ -60,11 +61,13 @@ class WithWeights(torch.nn.Module):
 
 
 class Compiled:
-    def __init__(self, graph: torch.fx.GraphModule, examples: Sequence[Any], targets: Sequence[Any]) -> None:
-        self.graph, self.targets = graph, targets
+    def __init__(self, graph: torch.fx.GraphModule, examples: Sequence[Any], targets: Sequence[Any] | None) -> None:
+        self.graph, self.gpu = graph, _gpu.gpu_of(_gpu.first_on_gpu(examples))
+        self.targets = targets or (["cpu"] if self.gpu is None else ["cuda", "cpu"])
         placeholders = graph.graph.find_nodes(op="placeholder")
         inputs = [node.meta.get("example_value", example) for node, example in zip(placeholders, examples)]
         outputs = [getattr(node, "meta", {}).get("example_value") for node in graph.graph.output_node().args[0]]
+        self.devices = [getattr(fake, "device", None) for fake in outputs]
         self.layouts, self.dims = Layouts(inputs, outputs), [self._dims(fake) for fake in inputs]
         # An input has a `grad_fn` here if the graph writes to it what needs a gradient.
         tracked = [*outputs, *(fake for fake in inputs if getattr(fake, "grad_fn", None))]
@@ -99,9 +102,12 @@ class Compiled:
             return "it needs gradients; call it under torch.no_grad()"
         if self.final_grad_mode not in (None, torch.is_grad_enabled()):
             return "it switches gradients on or off for the code that follows"
-        if any(not tensor.is_cpu or tensor.layout != torch.strided for tensor in tensors):
-            return "its tensors are not all dense and on the CPU"
-        return "it is called under autocast" if torch.is_autocast_enabled("cpu") else self.failure
+        if any(tensor.layout != torch.strided or not (tensor.is_cpu or tensor.is_cuda) for tensor in tensors):
+            return "its tensors are not all dense and on the CPU or a GPU"
+        if len({tensor.device for tensor in tensors if tensor.is_cuda}) > 1:
+            return "its tensors are on several GPUs"
+        is_under_autocast = torch.is_autocast_enabled("cpu" if self.gpu is None else "cuda")
+        return "it is called under autocast" if is_under_autocast else self.failure
 
     def _notice_changes(self, args: Sequence[Any]) -> None:
         now = [fingerprint(args[at]) for at in self.packed]
@@ -127,11 +133,11 @@ class Compiled:
             raise InputError("it draws random numbers, which must come from PyTorch's generator")
         if program._native.has_state():
             # The graph writes to them, and that must reach the model's own tensors.
-            written = {int(name.rpartition("_")[2]) for name in program.session(1).state()}
+            written = {int(name.rpartition("_")[2]) for name in program.session(1, device=self.gpu).state()}
             self.packed = [at for at in self.packed if at not in written]
             self._notice_changes(args)
             return self._lower(args)
-        program._session = program.session()
+        program._session = program.session(device=self.gpu)
         # Only the packed weights are needed from here on.
         program._lineage = type(program._lineage)(program._native)
         return program
@@ -156,7 +162,9 @@ class Compiled:
         reason = self._objection(args)
         if reason is None:
             try:
-                return self.layouts.restore(args, self._run(args))
+                placed = zip(self._run(args), self.devices)
+                results = [own if device is None or own.device == device else own.to(device) for own, device in placed]
+                return self.layouts.restore(args, results)
             except (InputError, RunError) as error:
                 # If the call itself is at fault, PyTorch then raises what its callers expect.
                 reason = str(error)
@@ -174,5 +182,5 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """What the entry point names. torch.compile's `mode` makes no difference to it."""
-    targets = (options or {}).get("targets", "cpu")
-    return Compiled(graph, examples, targets if isinstance(targets, list | tuple) else [targets]).__call__
+    targets = (options or {}).get("targets")
+    return Compiled(graph, examples, targets if isinstance(targets, list | tuple | None) else [targets]).__call__

@@ -238,16 +238,17 @@ class _Operand:
     position: int
 
 
+def _filled(arg: Any, arrays: list[Any]) -> Any:
+    if isinstance(arg, tuple):
+        return [_filled(item, arrays) for item in arg]
+    return arrays[arg.position] if isinstance(arg, _Operand) else arg
+
+
 def _as_kernel(function: Callable[..., Any]) -> Callable[[dict[str, Any]], Function]:
     """A user's function of an op's named arguments, in the form that the native module calls."""
 
-    def filled(arg: Any, arrays: list[Array]) -> Any:
-        if isinstance(arg, tuple):
-            return [filled(item, arrays) for item in arg]
-        return arrays[arg.position] if isinstance(arg, _Operand) else arg
-
     def run(args: dict[str, Any], arrays: list[Array]) -> list[Array]:
-        results = function(**{name: filled(arg, arrays) for name, arg in args.items()})
+        results = function(**{name: _filled(arg, arrays) for name, arg in args.items()})
         is_one = is_tensor(results) or not isinstance(results, tuple | list | None)
         return [to_array(result) for result in ([results] if is_one else results or [])]
 

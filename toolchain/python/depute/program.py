@@ -5,14 +5,14 @@ import html
 import json
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from . import _native
+from . import _gpu, _native
 from ._arrays import Array, is_tensor, to_array, to_tensor
 from ._locks import ProcessLock
 from .errors import CheckError, DeputeError, UsageError
@@ -66,7 +66,7 @@ class Program:
         self._native, self._lineage = self._natives[default], lineages[default]
         self._interface = self._interfaces[default]
         self._loading = ProcessLock()
-        self._module: _native.Module | None = None
+        self._modules: dict[int | None, _native.Module] = {}
         self._session: Session | None = None
 
     @staticmethod
@@ -79,27 +79,32 @@ class Program:
         natives = self._natives.items()
         return {name: Program._of(native, self._lineages[name], self._threads, name) for name, native in natives}
 
-    def session(self, threads: int | None = None) -> Session:
-        """A new session, with the state as it was exported. By default it has a thread for each core."""
+    def session(self, threads: int | None = None, *, device: int | None = None) -> Session:
+        """A new session, with the state as it was exported. By default it has a thread for each core.
+
+        `device` is the index of the GPU for its CUDA delegates.
+        """
         if threads is None:
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
             threads = cores if self._threads is None else self._threads
         if not 1 <= threads <= 1024:
             raise UsageError(f"there cannot be {threads} threads")
         with self._loading.lock:
-            if self._module is None:
-                kernels = {op: _as_kernel(function) for op, function in (self._lineage.kernels or {}).items()}
-                self._module = _native.Module(self._package, self._lineage.backends, kernels)
-        return Session(self._module.session(threads), self._package, self._interfaces)
+            if device not in self._modules:
+                given = (self._lineage.kernels or {}).items()
+                kernels = {op: own if isinstance(own, _gpu.GpuKernel) else _as_kernel(own) for op, own in given}
+                self._modules[device] = _native.Module(self._package, self._lineage.backends, kernels, device)
+        return Session(self._modules[device].session(threads), self._package, self._interfaces)
 
-    def _own_session(self) -> Session:
+    def _own_session(self, arguments: Iterable[Any] = ()) -> Session:
+        """It takes the GPU that its first call's arguments are on."""
         if self._session is None:
             with self._loading.lock:
-                self._session = self._session or self.session()
+                self._session = self._session or self.session(device=_gpu.gpu_of(_gpu.first_on_gpu(arguments)))
         return self._session
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._own_session()(*args, **kwargs)
+        return (self._session or self._own_session([*args, *kwargs.values()]))(*args, **kwargs)
 
     def method(self, name: str) -> Callable[..., Any]:
         """A function that calls this method in the program's own session."""

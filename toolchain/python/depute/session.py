@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _native
+from . import _gpu, _native
 from ._arrays import Array, as_pairs, from_pairs, is_tensor, to_array, to_tensor, view_of
 from ._locks import ProcessLock
 from ._nesting import Signature, Tree
@@ -23,6 +23,9 @@ class Interface:
     def __init__(self, program: _native.Program) -> None:
         self.inputs, self.outputs = program.input_slots(), program.output_slots()
         self.written = program.written_inputs()
+        self.kinds_of_results = [
+            kind for kind, _, _ in self.outputs if kind in ("tensor", "complex", "uint16", "number")
+        ]
         arguments, results, names = program.nesting()
         flat = Tree.container("builtins.tuple", [Tree.leaves(len(self.inputs)), Tree.container("builtins.dict", [])])
         self.signature = Signature(Tree.parse(arguments) if arguments else Tree(flat), names)
@@ -47,12 +50,14 @@ class Interface:
             elif not isinstance(leaf, int | float | str | None) or leaf != fixed and (leaf == leaf or fixed == fixed):
                 raise InputError(f"`{name}` was fixed to {fixed!r} at export, and cannot be {leaf!r}")
         for position in self.written:
-            self._check_writable(position, operands)
+            is_on_gpu = _gpu.gpu_of(operands[position]) is not None
+            (_gpu.check_writable if is_on_gpu else self._check_writable)(position, operands)
         return operands
 
     @staticmethod
     def _check_writable(position: int, operands: list[Any]) -> None:
-        target, others = view_of(operands[position]), operands[:position] + operands[position + 1 :]
+        target = view_of(operands[position])
+        others = [other for at, other in enumerate(operands) if at != position and _gpu.gpu_of(other) is None]
         if not target.flags.writeable or any(
             step == 0 and size > 1 for step, size in zip(target.strides, target.shape)
         ):
@@ -68,7 +73,8 @@ class Interface:
             elif kind == "complex":
                 leaves.append(from_pairs(next(remaining), as_tensors))
             elif kind == "uint16":
-                leaves.append(sys.modules["torch"].from_numpy(next(remaining)) if as_tensors else next(remaining))
+                array = next(remaining)
+                leaves.append(to_tensor(array).view(sys.modules["torch"].uint16) if as_tensors else array)
             else:
                 leaves.append(next(remaining).item() if kind == "number" else fixed)
         return self.results.build(iter(leaves))
@@ -85,6 +91,7 @@ class Session:
         self._native, self._package, self._interfaces = native, package, interfaces
         self._default = package.default_method()
         self._turn = ProcessLock()
+        self._uses_gpu = native.uses_gpu()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the model, without the GIL. The results are torch's tensors unless the inputs are NumPy's arrays."""
@@ -99,17 +106,37 @@ class Session:
     def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         interface = self._interfaces[method]
         operands = interface.operands(args, kwargs)
-        arrays = [to_array(operand) for operand in operands]
-        with self._turn.lock:
-            outputs, written = self._native.run(arrays, gets_signals(), method)
+        on_gpu = _gpu.first_on_gpu(operands) if self._uses_gpu else None
+        if on_gpu is None:
+            arrays = [to_array(operand) for operand in operands]
+            with self._turn.lock:
+                outputs, written = self._native.run(arrays, gets_signals(), method)
+            as_tensors = "torch" in sys.modules and not any(isinstance(operand, np.ndarray) for operand in operands)
+        else:
+            outputs, written = self._run_on_gpu(method, operands, on_gpu)
+            as_tensors = is_tensor(on_gpu)
         for position, new in written:
             if is_tensor(operands[position]):
                 target = operands[position].detach()
                 target.copy_(to_tensor(new).view(target.dtype))
             else:
                 operands[position][...] = new
-        as_tensors = "torch" in sys.modules and not any(isinstance(operand, np.ndarray) for operand in operands)
         return interface.result(outputs, as_tensors)
+
+    def _run_on_gpu(self, method: str, operands: list[Any], leader: Any) -> tuple[list[Any], list[tuple[int, Any]]]:
+        """The results are like `leader`, the first operand that is on the GPU."""
+        interface, stream = self._interfaces[method], _gpu.stream_of(leader)
+        kinds = interface.kinds_of_results
+        on_host = [
+            at for at, kind in enumerate(kinds) if kind == "number" or kind == "complex" and not is_tensor(leader)
+        ]
+        on_host += [len(kinds) + at for at, own in enumerate(interface.written) if _gpu.gpu_of(operands[own]) is None]
+        lent = [_gpu.lent(operand, stream) for operand in operands]
+        with self._turn.lock:
+            outputs, written = self._native.run_on_gpu(lent, stream, on_host, gets_signals(), method)
+        if is_tensor(leader):
+            outputs = [own if at in on_host else to_tensor(own).to(leader.device) for at, own in enumerate(outputs)]
+        return outputs, written
 
     def set_seed(self, seed: int) -> None:
         """Starts the stream of random ops anew. A new session has the seed 0. The stream is not PyTorch's."""

@@ -1,6 +1,7 @@
 //! What the `depute` Python package calls. `depute/_native.pyi` has the signatures.
 
 mod backend;
+mod dlpack;
 mod errors;
 mod generator;
 mod graph;
@@ -13,18 +14,29 @@ mod program;
 mod session;
 mod tensors;
 
+use depute::cuda::{CudaBackend, CudaLoader};
 use depute::ir::once::OnceBox;
 use pyo3::prelude::*;
 
-/// The built-in backends. CUDA's also looks where this Python's wheels put NVIDIA's libraries.
-fn backends(py: Python<'_>) -> PyResult<depute::Backends> {
-    static SHARED: OnceBox<depute::Backends> = OnceBox::new();
+/// The one loader for the GPU of this index, or for the default one. It also looks where this Python's wheels put
+/// NVIDIA's libraries.
+fn cuda_loader(py: Python<'_>, device: Option<usize>) -> PyResult<CudaLoader> {
+    const MOST_GPUS: usize = 64;
+    static LOADERS: [OnceBox<CudaLoader>; MOST_GPUS] = [const { OnceBox::new() }; MOST_GPUS];
+    let usual = CudaLoader::default();
+    // A bad default is reported only when CUDA is used.
+    let Some(index) = device.or(usual.device_index().ok()) else { return Ok(usual) };
+    let Some(slot) = LOADERS.get(index) else { return Ok(usual.with_device(index)) };
     let make = || {
         let folders = py.import("sys")?.getattr("path")?.extract().unwrap_or_default();
-        let loader = depute::cuda::CudaLoader::default().with_site_packages(folders);
-        Ok(Box::new(depute::Backends::default().with(depute::cuda::CudaBackend::default(), loader)))
+        Ok(Box::new(usual.with_site_packages(folders).with_device(index)))
     };
-    SHARED.get_or_try_init(make).cloned()
+    slot.get_or_try_init(make).cloned()
+}
+
+/// The built-in backends.
+fn backends(py: Python<'_>) -> PyResult<depute::Backends> {
+    Ok(depute::Backends::default().with(CudaBackend::default(), cuda_loader(py, None)?))
 }
 
 #[pyfunction]
@@ -48,6 +60,8 @@ mod _native {
 
     #[pymodule_export]
     use super::backend::{Sizes, check_backend};
+    #[pymodule_export]
+    use super::dlpack::DeviceArray;
     #[pymodule_export]
     use super::generator::Generator;
     #[pymodule_export]

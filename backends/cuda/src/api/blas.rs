@@ -7,11 +7,12 @@ use depute_ir::DType;
 use depute_runtime::Address;
 
 use super::driver::Current;
-use super::{Handle, LibrarySearch, call, functions, versions};
+use super::{Answer, Handle, LibrarySearch, alignment_of, call, functions, versions};
 use crate::{Error, Result};
 
-/// What a product may use for itself.
-pub const WORKSPACE_BYTES: usize = 4 << 20;
+const NOT_SUPPORTED: c_int = 15;
+/// Some kernels load a bias in vectors of this many bytes, whatever the heuristic was told.
+const BIAS_ALIGNMENT: u32 = 16;
 
 const COMPUTE_32F: c_int = 68;
 const COMPUTE_64F: c_int = 70;
@@ -63,6 +64,8 @@ functions!(Table {
 pub struct Blas {
     table: Table,
     handle: Handle,
+    /// What a product may use for itself.
+    workspace_bytes: usize,
 }
 
 /// Where a batch of row-major matrices lies in a buffer, in elements.
@@ -105,13 +108,15 @@ macro_rules! set {
 
 impl Blas {
     /// No later than the major release `newest`. The error says why it is not there.
-    pub fn open(search: &LibrarySearch, newest: u32, _: &Current<'_>) -> Result<Blas, String> {
+    pub fn open(search: &LibrarySearch, newest: u32, capability: u32, _: &Current<'_>) -> Result<Blas, String> {
+        // As NVIDIA recommends, for Hopper and later and for the rest.
+        let workspace_bytes = if capability >= 90 { 32 << 20 } else { 4 << 20 };
         let table =
             Table::of(search.open(&versions(newest, "libcublasLt", |major| format!("cublasLt64_{major}.dll")))?)?;
         let mut handle = Handle::NULL;
         // SAFETY: a context is current.
         match unsafe { (table.cublasLtCreate)(&mut handle) } {
-            0 => Ok(Blas { table, handle }),
+            0 => Ok(Blas { table, handle, workspace_bytes }),
             status => Err(format!("cublasLtCreate failed with status {status}")),
         }
     }
@@ -122,7 +127,7 @@ impl Blas {
             3 => "it is out of memory",
             7 => "a value is invalid",
             13 => "its kernel did not start",
-            15 => "it does not support this",
+            NOT_SUPPORTED => "it does not support this",
             _ => "an internal error",
         };
         Err(Error::Call { function, cause: format!("{cause} (status {status})") })
@@ -162,9 +167,10 @@ impl BlasProduct {
             _ => (1, COMPUTE_64F, 1),
         };
         let result = Matrix { offset: 0, strides: [rows * columns, columns, 1] };
-        let adds_bias = shape
-            .addend
-            .is_some_and(|addend| batches == 1 && addend.strides[1..] == [0, 1] && shape.dtype != DType::F64);
+        let adds_bias = shape.addend.is_some_and(|addend| {
+            let is_vector = batches == 1 && addend.strides[1..] == [0, 1];
+            is_vector && shape.dtype != DType::F64 && alignment_of(addend.offset, shape.dtype) >= BIAS_ALIGNMENT
+        });
         let addend = shape.addend.filter(|_| !adds_bias).unwrap_or(result);
         let matrices = [
             ([depth, columns], shape.right),
@@ -228,7 +234,7 @@ impl BlasProduct {
                         matrix.strides[0] as i64
                     ))?;
                 }
-                let alignment = 1u32 << ((matrix.offset * width) | 256).trailing_zeros();
+                let alignment = alignment_of(matrix.offset, own.shape.dtype);
                 set!(blas.cublasLtMatmulPreferenceSetAttribute(
                     own.preference,
                     MIN_ALIGNMENT_A + position as c_int,
@@ -238,7 +244,7 @@ impl BlasProduct {
             set!(blas.cublasLtMatmulPreferenceSetAttribute(
                 own.preference,
                 MAX_WORKSPACE_BYTES,
-                WORKSPACE_BYTES as u64
+                blas.workspace_bytes as u64
             ))?;
             set!(blas.cublasLtMatmulPreferenceSetAttribute(own.preference, REDUCTION_SCHEMES, REDUCE_IN_COMPUTE_TYPE))?;
             let [a, b, c, d] = own.layouts;
@@ -258,8 +264,12 @@ impl BlasProduct {
         Ok((status == 0 && found > 0 && own.choice.status == 0).then_some(own))
     }
 
+    pub fn workspace_bytes(&self) -> usize {
+        self.blas.workspace_bytes
+    }
+
     /// The buffers are those of the left, the right, the result and, if there is one, the addend.
-    pub fn launch(&self, buffers: &[Address], workspace: Address, stream: Handle, _: &Current<'_>) -> Result<()> {
+    pub fn launch(&self, buffers: &[Address], workspace: Address, stream: Handle, _: &Current<'_>) -> Result<Answer> {
         let blas = &self.blas;
         let shape = &self.shape;
         let [a, b, c, d] = self.layouts;
@@ -280,7 +290,7 @@ impl BlasProduct {
             let right = start(1, shape.right);
             let left = start(0, shape.left);
             let added = matrix.unwrap_or(result);
-            call!(blas.cublasLtMatmul(
+            let status = (blas.table.cublasLtMatmul)(
                 blas.handle,
                 self.description,
                 alpha,
@@ -295,9 +305,14 @@ impl BlasProduct {
                 d,
                 &self.choice,
                 workspace,
-                WORKSPACE_BYTES,
-                stream
-            ))
+                blas.workspace_bytes,
+                stream,
+            );
+            // Even an algorithm that the heuristic gave may not run.
+            if status == NOT_SUPPORTED {
+                return Ok(Answer::Refused);
+            }
+            blas.check("cublasLtMatmul", status).map(|()| Answer::Queued)
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The driver, on the primary context of the first device. That is the context which PyTorch uses too.
+//! The driver, on the primary context of one device. That is the context which PyTorch uses too.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::{null, null_mut};
@@ -10,10 +10,43 @@ use crate::{Error, Result};
 
 const OUT_OF_MEMORY: c_int = 2;
 const NO_DEVICE: c_int = 100;
+const INVALID_DEVICE: c_int = 101;
 const COMPUTE_CAPABILITY: [c_int; 2] = [75, 76];
 const STREAM_NON_BLOCKING: c_uint = 1;
-const CAPTURE_THREAD_LOCAL: c_int = 1;
+const EVENT_WITHOUT_TIMING: c_uint = 2;
 const HOST_DEVICE_MAP: c_uint = 2;
+
+/// `CUDA_KERNEL_NODE_PARAMS_v2`.
+#[repr(C)]
+struct KernelNode {
+    function: Handle,
+    grid: [c_uint; 3],
+    block: [c_uint; 3],
+    shared_bytes: c_uint,
+    arguments: *mut *mut c_void,
+    extra: *mut *mut c_void,
+    /// These two stand in for a function that is null.
+    kernel: Handle,
+    context: Handle,
+}
+
+/// A kernel with its arguments, all of them 64 bits wide.
+pub struct KernelCall<'a> {
+    pub function: Handle,
+    pub blocks: u32,
+    pub threads: u32,
+    pub words: &'a mut [u64],
+    /// Room for a pointer to each word.
+    pub pointers: &'a mut Vec<Handle>,
+}
+
+impl KernelCall<'_> {
+    fn arguments(&mut self) -> *mut *mut c_void {
+        self.pointers.clear();
+        self.pointers.extend(self.words.iter_mut().map(|word| Handle(std::ptr::from_mut(word).cast())));
+        self.pointers.as_mut_ptr().cast()
+    }
+}
 
 functions!(Table {
     cuInit(c_uint);
@@ -44,8 +77,12 @@ functions!(Table {
     cuLaunchKernel(
         Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void
     );
-    cuStreamBeginCapture_v2(Handle, c_int);
-    cuStreamEndCapture(Handle, *mut Handle);
+    cuEventCreate(*mut Handle, c_uint);
+    cuEventRecord(Handle, Handle);
+    cuEventDestroy_v2(Handle);
+    cuStreamWaitEvent(Handle, Handle, c_uint);
+    cuGraphCreate(*mut Handle, c_uint);
+    cuGraphAddKernelNode_v2(*mut Handle, Handle, *const Handle, usize, *const KernelNode);
     cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);
     cuGraphDestroy(Handle);
     cuGraphLaunch(Handle, Handle);
@@ -73,7 +110,7 @@ pub struct Current<'a> {
 }
 
 impl Driver {
-    pub fn open(search: &LibrarySearch) -> Result<Driver> {
+    pub fn open(search: &LibrarySearch, index: usize) -> Result<Driver> {
         process::check_not_forked()?;
         let library = search.open(&[if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" }.to_owned()]);
         let table = library
@@ -94,7 +131,10 @@ impl Driver {
                 status => driver.check("cuInit", status)?,
             }
             call!(driver.cuDriverGetVersion(&mut version))?;
-            call!(driver.cuDeviceGet(&raw mut driver.device, 0))?;
+            match (driver.table.cuDeviceGet)(&raw mut driver.device, index.try_into().unwrap_or(c_int::MAX)) {
+                INVALID_DEVICE => return Err(Error::Unusable(format!("there is no GPU with the index {index}"))),
+                status => driver.check("cuDeviceGet", status)?,
+            }
             call!(driver.cuDeviceGetName(name.as_mut_ptr(), 255, driver.device))?;
             for (part, attribute) in capability.iter_mut().zip(COMPUTE_CAPABILITY) {
                 call!(driver.cuDeviceGetAttribute(part, attribute, driver.device))?;
@@ -197,15 +237,14 @@ impl Current<'_> {
             => cuMemHostAlloc(&mut memory.0, bytes, HOST_DEVICE_MAP);
         fn address_of_mapped(memory: Handle) -> address: Address = 0
             => cuMemHostGetDevicePointer_v2(&mut address, memory.0, 0);
-        /// The driver has taken a copy of pageable memory by the time that it returns.
-        fn upload(from: &[u8], to: Address, stream: Handle)
-            => cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), stream);
         fn copy(from: Address, to: Address, bytes: usize, stream: Handle)
             => cuMemcpyDtoDAsync_v2(to, from, bytes, stream);
         fn create_stream() -> stream: Handle = Handle::NULL => cuStreamCreate(&mut stream, STREAM_NON_BLOCKING);
         fn synchronize(stream: Handle) => cuStreamSynchronize(stream);
-        fn begin_capture(stream: Handle) => cuStreamBeginCapture_v2(stream, CAPTURE_THREAD_LOCAL);
-        fn end_capture(stream: Handle) -> graph: Handle = Handle::NULL => cuStreamEndCapture(stream, &mut graph);
+        fn create_event() -> event: Handle = Handle::NULL => cuEventCreate(&mut event, EVENT_WITHOUT_TIMING);
+        fn record(event: Handle, stream: Handle) => cuEventRecord(event, stream);
+        fn wait_for_event(stream: Handle, event: Handle) => cuStreamWaitEvent(stream, event, 0);
+        fn create_graph() -> graph: Handle = Handle::NULL => cuGraphCreate(&mut graph, 0);
         fn instantiate(graph: Handle) -> replay: Handle = Handle::NULL
             => cuGraphInstantiateWithFlags(&mut replay, graph, 0);
         fn replay(replay: Handle, stream: Handle) => cuGraphLaunch(replay, stream);
@@ -216,8 +255,24 @@ impl Current<'_> {
         fn free(address: Address) => cuMemFree_v2(address);
         fn free_mapped(memory: Handle) => cuMemFreeHost(memory.0);
         fn destroy_stream(stream: Handle) => cuStreamDestroy_v2(stream);
+        fn destroy_event(event: Handle) => cuEventDestroy_v2(event);
         fn destroy_graph(graph: Handle) => cuGraphDestroy(graph);
         fn destroy_replay(replay: Handle) => cuGraphExecDestroy(replay);
+    }
+
+    /// # Safety
+    /// `from` must stay as it is until the stream has been waited for, since the driver may read it until then.
+    pub unsafe fn start_upload(&self, from: &[u8], to: Address, stream: Handle) -> Result<()> {
+        let driver = self.driver;
+        // SAFETY: the context is current, and the rest is the caller's promise.
+        unsafe { call!(driver.cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), stream)) }
+    }
+
+    /// Waits for the stream.
+    pub fn upload(&self, from: &[u8], to: Address, stream: Handle) -> Result<()> {
+        // SAFETY: `from` stays borrowed until the wait is over.
+        let started = unsafe { self.start_upload(from, to, stream) };
+        started.and(self.synchronize(stream))
     }
 
     /// Waits for the stream, even if the copy is refused, since the driver writes to `to` until then.
@@ -237,36 +292,43 @@ impl Current<'_> {
         }
     }
 
-    /// `words` are the kernel's arguments, all of them 64 bits wide. `pointers` is room for a pointer to each.
-    ///
     /// # Safety
     /// The driver reads as many arguments as the kernel has, so there must be that many.
-    pub unsafe fn launch(
-        &self,
-        function: Handle,
-        [blocks, threads]: [u32; 2],
-        words: &mut [u64],
-        pointers: &mut Vec<Handle>,
-        stream: Handle,
-    ) -> Result<()> {
+    pub unsafe fn launch(&self, mut kernel: KernelCall<'_>, stream: Handle) -> Result<()> {
         let driver = self.driver;
-        pointers.clear();
-        pointers.extend(words.iter_mut().map(|word| Handle(std::ptr::from_mut(word).cast())));
+        let arguments = kernel.arguments();
+        let KernelCall { function, blocks, threads, .. } = kernel;
         // SAFETY: the driver copies the arguments before it returns.
+        unsafe { call!(driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, null_mut())) }
+    }
+
+    /// Adds a kernel to a graph, to run after the node `after`, and gives its node.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    pub unsafe fn add_kernel(
+        &self,
+        mut kernel: KernelCall<'_>,
+        graph: Handle,
+        after: Option<Handle>,
+    ) -> Result<Handle> {
+        let driver = self.driver;
+        let parameters = KernelNode {
+            function: kernel.function,
+            grid: [kernel.blocks, 1, 1],
+            block: [kernel.threads, 1, 1],
+            shared_bytes: 0,
+            arguments: kernel.arguments(),
+            extra: null_mut(),
+            kernel: Handle::NULL,
+            context: Handle::NULL,
+        };
+        let earlier = after.as_ref().map_or(null(), std::ptr::from_ref);
+        let mut node = Handle::NULL;
+        // SAFETY: the driver copies the parameters and the arguments before it returns.
         unsafe {
-            call!(driver.cuLaunchKernel(
-                function,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                0,
-                stream,
-                pointers.as_mut_ptr().cast(),
-                null_mut()
-            ))
-        }
+            call!(driver.cuGraphAddKernelNode_v2(&mut node, graph, earlier, after.is_some().into(), &parameters))?
+        };
+        Ok(node)
     }
 }

@@ -3,6 +3,7 @@
 //! The declarations follow NVIDIA's headers, against which the tests' stand-in for these libraries is compiled.
 
 mod blas;
+mod dnn;
 mod driver;
 mod fault;
 mod nvrtc;
@@ -11,11 +12,12 @@ mod process;
 use std::ffi::c_void;
 use std::path::{Path, PathBuf};
 
-pub use blas::{Blas, BlasProduct, Matrix, ProductShape, WORKSPACE_BYTES};
-pub use driver::{Current, Driver};
+pub use blas::{Blas, BlasProduct, Matrix, ProductShape};
+pub use dnn::{Dnn, DnnOperation, DnnPlan, DnnTensor};
+pub use driver::{Current, Driver, KernelCall};
 pub use fault::{Fault, FaultRecord};
 use libloading::Library;
-pub use nvrtc::Nvrtc;
+pub use nvrtc::{Nvrtc, OPTIONS};
 pub use process::check_not_forked;
 
 /// The major versions of CUDA whose libraries are looked for.
@@ -34,6 +36,15 @@ unsafe impl Sync for Handle {}
 
 impl Handle {
     pub const NULL: Handle = Handle(std::ptr::null_mut());
+
+    /// One that another library has given as a number.
+    pub fn from_number(number: usize) -> Handle {
+        Handle(std::ptr::with_exposed_provenance_mut(number))
+    }
+
+    pub fn as_bytes(self) -> *mut u8 {
+        self.0.cast()
+    }
 }
 
 /// Where the libraries are.
@@ -69,19 +80,56 @@ impl LibrarySearch {
             .collect()
     }
 
-    /// The first of `names` in the first folder that has one. It stays loaded, since these libraries start threads.
-    fn open(&self, names: &[String]) -> Result<&'static Library, String> {
-        let mut causes = Vec::new();
-        for path in self.folders().iter().flat_map(|folder| names.iter().map(|name| folder.join(name))) {
-            // SAFETY: a library of such a name is trusted to be NVIDIA's, as it is by any program that links it.
-            match unsafe { Library::new(&path) } {
-                Ok(library) => return Ok(Box::leak(Box::new(library))),
-                Err(cause) if path.is_file() => causes.push(cause.to_string()),
-                Err(_) => {}
-            }
-        }
-        Err(causes.into_iter().next().unwrap_or(format!("{} was not found", names.join(" or "))))
+    /// Opens each of `names` in each folder in turn, and gives it with that folder. A file that is there and cannot be
+    /// opened gives the cause. Libraries stay loaded, since they start threads.
+    fn open_each(&self, names: &[String]) -> impl Iterator<Item = Result<(&'static Library, PathBuf), String>> {
+        self.folders().into_iter().flat_map(move |folder| {
+            names.iter().filter_map(move |name| match open(&folder.join(name)) {
+                Ok(library) => Some(Ok((library, folder.clone()))),
+                Err(cause) => folder.join(name).is_file().then_some(Err(cause)),
+            })
+        })
     }
+
+    /// The first of those.
+    fn open(&self, names: &[String]) -> Result<&'static Library, String> {
+        first_usable(self.open_each(names).map(|opened| Ok(opened?.0)))
+            .map_err(|cause| cause.unwrap_or(not_found(names)))
+    }
+}
+
+fn open(path: &Path) -> Result<&'static Library, String> {
+    // SAFETY: a library of such a name is trusted to be NVIDIA's, as it is by any program that links it.
+    let library = unsafe { Library::new(path) }.map_err(|cause| cause.to_string())?;
+    Ok(Box::leak(Box::new(library)))
+}
+
+fn not_found(names: &[String]) -> String {
+    format!("{} was not found", names.join(" or "))
+}
+
+/// The first success, or else the first failure if there was any attempt.
+fn first_usable<T, E>(attempts: impl Iterator<Item = Result<T, E>>) -> Result<T, Option<E>> {
+    let mut first_failure = None;
+    for attempt in attempts {
+        match attempt {
+            Ok(found) => return Ok(found),
+            Err(failure) => first_failure = first_failure.or(Some(failure)),
+        }
+    }
+    Err(first_failure)
+}
+
+/// Whether a library has taken on some work. One that refuses has queued nothing.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Answer {
+    Queued,
+    Refused,
+}
+
+/// The alignment in bytes of an element of a buffer. Buffers start on 256-byte boundaries.
+fn alignment_of(offset: usize, dtype: depute_ir::DType) -> u32 {
+    1 << ((offset * dtype.size()) | 256).trailing_zeros()
 }
 
 /// A library's names, from the newest release that a driver of major version `newest` can use.

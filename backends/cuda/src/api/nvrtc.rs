@@ -1,11 +1,24 @@
 //! NVRTC, which compiles CUDA C with no toolkit installed.
 
 use std::ffi::{CString, c_char, c_int};
+use std::path::Path;
 use std::ptr::null;
 
-use super::{Handle, LibrarySearch, call, functions, versions};
+use libloading::Library;
+
+use super::{Handle, LibrarySearch, call, first_usable, functions, not_found, open, versions};
 use crate::error::malformed;
 use crate::{Error, Result};
+
+/// They are not in an artifact, so they hold for those of earlier releases too.
+pub const OPTIONS: [&str; 4] = [
+    "--std=c++17",
+    "--disable-warnings",
+    // Before 13.2, a generic lambda is otherwise taken for host code.
+    "--device-as-default-execution-space",
+    // A product and then a sum round twice, as two of PyTorch's ops do.
+    "--fmad=false",
+];
 
 functions!(Table {
     nvrtcVersion(*mut c_int, *mut c_int);
@@ -29,19 +42,62 @@ pub struct Nvrtc {
     pub capabilities: Vec<u32>,
 }
 
+/// What a compilation gives.
+pub struct Output {
+    pub image: Vec<u8>,
+    pub log: String,
+}
+
+fn unusable(cause: String) -> Error {
+    Error::Unusable(format!(
+        "there is no usable NVRTC: {cause}. Install the CUDA toolkit or PyTorch's CUDA build, and if need be name the \
+         library's folder in DEPUTE_CUDA_PATH"
+    ))
+}
+
 type OutputGetters =
     (unsafe extern "C" fn(Handle, *mut usize) -> c_int, unsafe extern "C" fn(Handle, *mut u8) -> c_int);
 
 impl Nvrtc {
-    /// No later than the major release `newest`.
-    pub fn open(search: &LibrarySearch, newest: u32) -> Result<Nvrtc> {
-        let library = search.open(&versions(newest, "libnvrtc", |major| format!("nvrtc64_{major}0_0.dll")));
-        let table = library.and_then(Table::of).map_err(|cause| {
-            Error::Unusable(format!(
-                "there is no usable NVRTC: {cause}. Install the CUDA toolkit or PyTorch's CUDA build, and if need be \
-                 name the library's folder in DEPUTE_CUDA_PATH"
-            ))
-        })?;
+    /// The first that knows a GPU of this capability, and is no later than the major release `newest`.
+    pub fn open(search: &LibrarySearch, newest: u32, capability: u32) -> Result<Nvrtc> {
+        let names = versions(newest, "libnvrtc", |major| format!("nvrtc64_{major}0_0.dll"));
+        let attempts = search.open_each(&names).map(|opened| {
+            let (library, folder) = opened.map_err(unusable)?;
+            let nvrtc = Nvrtc::of(library)?;
+            nvrtc.check_knows(capability)?;
+            nvrtc.open_builtins(&folder);
+            Ok(nvrtc)
+        });
+        first_usable(attempts).map_err(|cause| cause.unwrap_or_else(|| unusable(not_found(&names))))
+    }
+
+    fn check_knows(&self, capability: u32) -> Result<()> {
+        let least = self.capabilities.first().copied().unwrap_or(u32::MAX);
+        if capability >= least {
+            return Ok(());
+        }
+        let [own, least] = [capability, least].map(|capability| format!("{}.{}", capability / 10, capability % 10));
+        let version = &self.version;
+        Err(Error::Unusable(format!(
+            "the GPU is too old: its compute capability is {own}, and NVRTC {version} needs {least}"
+        )))
+    }
+
+    /// NVRTC opens them by name when it compiles, and some wheels do not tell it to look beside itself. If they are not
+    /// there, it may still find them.
+    fn open_builtins(&self, folder: &Path) {
+        let name = match cfg!(windows) {
+            true => format!("nvrtc-builtins64_{}.dll", self.version.replace('.', "")),
+            false => format!("libnvrtc-builtins.so.{}", self.version),
+        };
+        if let Err(cause) = open(&folder.join(name)) {
+            log::debug!("{cause}");
+        }
+    }
+
+    fn of(library: &'static Library) -> Result<Nvrtc> {
+        let table = Table::of(library).map_err(unusable)?;
         let nvrtc = Nvrtc { table, version: String::new(), capabilities: Vec::new() };
         let mut major = 0;
         let mut minor = 0;
@@ -61,12 +117,14 @@ impl Nvrtc {
     }
 
     /// A cubin for an `architecture` such as `sm_90`, or PTX for one such as `compute_90`.
-    pub fn compile(&self, source: &str, architecture: &str) -> Result<Vec<u8>> {
+    pub fn compile(&self, source: &str, architecture: &str, more_options: &[&str]) -> Result<Output> {
         let text = |text: &str| CString::new(text).map_err(|_| malformed("its code holds a zero"));
         let source = text(source)?;
-        let target = text(&format!("--gpu-architecture={architecture}"))?;
+        let target = format!("--gpu-architecture={architecture}");
+        let options = [&[target.as_str()][..], &OPTIONS, more_options].concat();
+        let options = options.into_iter().map(text).collect::<Result<Vec<_>>>()?;
         let mut program = Handle::NULL;
-        let options = [target.as_ptr(), c"--std=c++17".as_ptr(), c"--disable-warnings".as_ptr()];
+        let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         let table = &self.table;
         // SAFETY: the strings outlive the calls, the program is live until it is destroyed, and each buffer has the
         // size that NVRTC asked for.
@@ -78,17 +136,18 @@ impl Nvrtc {
                 let mut bytes = vec![0; size];
                 self.check("nvrtcGet", copy(program, bytes.as_mut_ptr())).map(|()| bytes)
             };
-            let outcome = match (table.nvrtcCompileProgram)(program, options.len() as c_int, options.as_ptr()) {
+            let status = (table.nvrtcCompileProgram)(program, options.len() as c_int, options.as_ptr());
+            let log = fetch((table.nvrtcGetProgramLogSize, table.nvrtcGetProgramLog)).unwrap_or_default();
+            let log = String::from_utf8_lossy(&log).trim_end_matches('\0').to_owned();
+            let image = match status {
                 0 if architecture.starts_with("sm_") => fetch((table.nvrtcGetCUBINSize, table.nvrtcGetCUBIN)),
                 0 => fetch((table.nvrtcGetPTXSize, table.nvrtcGetPTX)),
-                status => {
-                    let log = fetch((table.nvrtcGetProgramLogSize, table.nvrtcGetProgramLog)).unwrap_or_default();
-                    let log: String = String::from_utf8_lossy(&log).trim_end_matches('\0').chars().take(2000).collect();
-                    Err(Error::Call { function: "nvrtcCompileProgram", cause: format!("status {status}\n{log}") })
+                _ => {
+                    Err(Error::Call { function: "nvrtcCompileProgram", cause: format!("status {status}\n{log:.2000}") })
                 }
             };
             (table.nvrtcDestroyProgram)(&mut program);
-            outcome
+            Ok(Output { image: image?, log })
         }
     }
 }

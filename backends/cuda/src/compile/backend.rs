@@ -13,7 +13,7 @@ const PROFILES: [(&str, &str); 3] = [
     ("t4", include_str!("../../profiles/t4.json")),
 ];
 
-/// Compiles regions for NVIDIA's GPUs. With the option `tf32=true`, cuBLASLt may round f32 operands to TF32.
+/// Compiles regions for NVIDIA's GPUs. With the option `tf32=true`, tensor cores may round f32 operands to TF32.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct CudaBackend;

@@ -1,11 +1,10 @@
 //! Reading and writing at indices, and writing through views.
-//!
-//! Writes to the same place happen in PyTorch's order, without atomics: one thread takes all those that could meet.
 
 use depute_ir::ops::{Args, Indexing};
-use depute_ir::{DType, Dim, Error, NodeView, Result};
+use depute_ir::{DType, Dim, Error, Layout, NodeView, Result};
 
-use super::kernel::{KernelText, Point, code};
+use super::kernel::{KernelText, Point, code, moved, point_of};
+use super::ordered_writes::OrderedWrites;
 use super::scalar::class;
 use super::{CudaPlanner, SymbolicTensor};
 
@@ -92,6 +91,21 @@ fn selected(
     place
 }
 
+/// Where each selected position lies within a lane, or -1 if an index is out of range.
+fn selected_offsets(planner: &mut CudaPlanner<'_>, pattern: &Indexing, whole: &SymbolicTensor) -> SymbolicTensor {
+    let offsets = planner.buffer(DType::I64, &[Dim::product(&pattern.shape)], false);
+    let (mut kernel, among) = KernelText::over(&pattern.shape);
+    let own = point_of(["thread"]);
+    kernel.store(&offsets, &own, "-1");
+    let [before, after] = [&pattern.before, &pattern.after].map(|axes| vec!["0".to_owned(); axes.len()]);
+    let place = selected(planner, &mut kernel, pattern, whole, &[before, among, after].concat(), "return");
+    kernel.allow_for(&Dim::product(whole.shape()));
+    let offset = kernel.offset(&Layout::contiguous(whole.shape()), &place);
+    kernel.store(&offsets, &own, &offset);
+    planner.launch_over(kernel, &pattern.shape);
+    offsets
+}
+
 pub fn index(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
     let source = planner.operand(args, "self")?;
     let results = planner.results(node);
@@ -136,26 +150,28 @@ pub fn index_put(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<
         .contains(&node.id())
         .then(|| [DType::I64, whole.dtype].map(|dtype| planner.buffer(dtype, &entries, true)));
 
-    let (mut kernel, lane) = KernelText::over(&lanes);
-    let entry = ["at".to_owned(), "thread".to_owned()];
-    code!(kernel, "for (I at = 0; at < {}; ++at) {{", kernel.size(&count));
-    journal.iter().for_each(|[places, _]| kernel.store(places, &entry, "-1"));
-    let point =
-        [&lane[..pattern.before.len()], &kernel.split("at", &pattern.shape), &lane[pattern.before.len()..]].concat();
-    let place = selected(planner, &mut kernel, &pattern, &whole, &point, "continue");
-    if let Some([places, saved]) = &journal {
-        let offset = kernel.offset(&whole.layout, &place);
-        let old = kernel.load(&whole, &place);
-        kernel.store(places, &entry, &offset);
-        kernel.store(saved, &entry, &old);
-    }
-    let new = kernel.load(&values.broadcast_to(&shape), &point);
-    write(&mut kernel, &whole, &place, &new, args.flag("accumulate")?.then_some("plus"));
-    code!(kernel, "}}");
-    planner.launch_over(kernel, &lanes);
+    let combine = args.flag("accumulate")?.then_some("plus");
+    let write_one = |planner: &CudaPlanner<'_>, kernel: &mut KernelText, lane: &[String], number: &str| {
+        let entry = point_of(["at", number]);
+        journal.iter().for_each(|[places, _]| kernel.store(places, &entry, "-1"));
+        let (before, after) = lane.split_at(pattern.before.len());
+        let point = [before, &kernel.split("at", &pattern.shape), after].concat();
+        let place = selected(planner, kernel, &pattern, &whole, &point, "continue");
+        if let Some([places, saved]) = &journal {
+            let offset = kernel.offset(&whole.layout, &place);
+            let old = kernel.load(&whole, &place);
+            kernel.store(places, &entry, &offset);
+            kernel.store(saved, &entry, &old);
+        }
+        let new = kernel.load(&values.broadcast_to(&shape), &point);
+        write(kernel, &whole, &place, &new, combine);
+    };
+    let writes = OrderedWrites { lanes: &lanes, count: count.clone() };
+    writes.launch(planner, |planner| selected_offsets(planner, &pattern, &whole), write_one)?;
 
     if let Some([places, saved]) = &journal {
         let (mut kernel, _) = KernelText::over(&lanes);
+        let entry = point_of(["at", "thread"]);
         code!(kernel, "for (I at = {} - 1; at >= 0; --at) {{", kernel.size(&count));
         let place = kernel.load(places, &entry);
         let old = kernel.load(saved, &entry);
@@ -186,16 +202,15 @@ pub fn scatter(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_
         Some("amin") => Some("smaller"),
         Some(other) => return Err(Error::Invalid(format!("unknown reduction {other:?}"))),
     };
-    let length = std::mem::replace(&mut lanes[axis], 1.into());
-    let (mut kernel, mut point) = KernelText::over(&lanes);
-    point[axis] = "at".into();
-    code!(kernel, "for (I at = 0; at < {}; ++at) {{", kernel.size(&length));
-    let mut place = point.clone();
-    let new = kernel.load(&source, &point);
-    place[axis] = position(&mut kernel, &index, &point, &whole.shape()[axis], false, "continue");
-    write(&mut kernel, &whole, &place, &new, combine);
-    code!(kernel, "}}");
-    planner.launch_over(kernel, &lanes);
+    let count = lanes.remove(axis);
+    let write_one = |_: &CudaPlanner<'_>, kernel: &mut KernelText, lane: &[String], _: &str| {
+        let point = [&lane[..axis], &point_of(["at"]), &lane[axis..]].concat();
+        let new = kernel.load(&source, &point);
+        let target = position(kernel, &index, &point, &whole.shape()[axis], false, "continue");
+        write(kernel, &whole, &moved(&point, axis, &target), &new, combine);
+    };
+    let axis_last: Vec<usize> = (0..index.rank()).filter(|other| *other != axis).chain([axis]).collect();
+    OrderedWrites { lanes: &lanes, count }.launch(planner, |_| index.permuted(&axis_last), write_one)?;
     Ok(vec![result])
 }
 

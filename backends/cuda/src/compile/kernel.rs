@@ -132,6 +132,11 @@ impl KernelText {
         format!("{}[{}]", self.pointer(value, false), self.offset(&value.layout, point))
     }
 
+    /// The `count` elements from a position on, as one of the prelude's packs.
+    pub fn pack(&mut self, value: &SymbolicTensor, point: &[String], count: usize, writes: bool) -> String {
+        format!("pack_at<{count}>({}[{}])", self.pointer(value, writes), self.offset(&value.layout, point))
+    }
+
     pub fn store(&mut self, value: &SymbolicTensor, point: &[String], expression: &str) {
         let pointer = self.pointer(value, true);
         let offset = self.offset(&value.layout, point);
@@ -164,4 +169,16 @@ impl KernelText {
         let text = format!("\nextern \"C\" __global__ void __launch_bounds__({threads}) {name}{rest}");
         (name, text)
     }
+}
+
+/// A position whose coordinates are these variables.
+pub fn point_of<const N: usize>(names: [&str; N]) -> Point {
+    names.map(str::to_owned).into()
+}
+
+/// The position with another coordinate along one dim.
+pub fn moved(point: &[String], axis: usize, to: &str) -> Point {
+    let mut moved = point.to_vec();
+    moved[axis] = to.to_owned();
+    moved
 }

@@ -5,14 +5,17 @@
 
 mod attention;
 mod backend;
+mod convolutions;
 mod indexing;
 mod kernel;
+mod ordered_writes;
 mod planner;
 mod pointwise;
 mod pools;
 mod products;
 mod rows;
 mod scalar;
+mod sorting;
 mod value;
 mod weights;
 
@@ -22,9 +25,11 @@ use depute_ir::{Compiled, DType, Error, Graph, NodeKind, NodeView, Op, Program, 
 use depute_runtime::artifact;
 
 use crate::plan::BLOB_VERSION;
+use attention::BoundedAttentionOp;
 pub use backend::CudaBackend;
+use convolutions::ImplicitGemmOp;
 use planner::CudaPlanner;
-use products::{GemmOp, ImplicitGemmOp};
+use products::{GemmOp, QuantizedGemmOp};
 use value::SymbolicTensor;
 use weights::DequantizeOp;
 
@@ -34,6 +39,10 @@ impl KernelSet for CudaKernelSet {
     fn has_fused_kernel(node: NodeView<'_>) -> bool {
         let fits_f32 = node.tensor().is_some_and(|tensor| tensor.dtype.is_float() && tensor.dtype != DType::F64);
         fits_f32 && attention::fits(node)
+    }
+
+    fn recognize(&self, graph: Graph) -> Result<Graph> {
+        attention::bound_by_prefixes(&graph)
     }
 
     fn select_products(&self, graph: &Graph) -> Result<Graph> {
@@ -77,16 +86,17 @@ fn lowering(args: &Args<'_>) -> Option<Lowering> {
         _ if args.op().kind() == Kind::Pointwise => pointwise::typed,
         _ if args.op().is(LoopOp::NAME) => pointwise::fused_loop,
         _ if args.op().is(NormOp::NAME) => rows::normalize,
-        _ if args.op().is(AttentionOp::NAME) => attention::attention,
+        _ if args.op().is(AttentionOp::NAME) || args.op().is(BoundedAttentionOp::NAME) => attention::attention,
         _ if args.op().is(GemmOp::NAME) => products::matmul,
-        _ if args.op().is(ImplicitGemmOp::NAME) => products::convolution,
+        _ if args.op().is(ImplicitGemmOp::NAME) => convolutions::convolution,
+        _ if args.op().is(QuantizedGemmOp::NAME) => products::quantized_matmul,
         _ if args.op().is(DequantizeOp::NAME) => weights::dequantize,
         "aten.cat" => pointwise::cat,
         "aten.arange" => pointwise::arange,
         "aten._assert_async" | "aten._assert_scalar" => pointwise::assertion,
         "aten.sum" | "aten.prod" | "aten.amax" | "aten.amin" | "aten.argmax" | "aten.argmin" => rows::reduce,
         "aten.cumsum" | "aten.cumprod" => rows::accumulate,
-        "aten.sort" | "aten.topk" => rows::sort,
+        "aten.sort" | "aten.topk" => sorting::sort,
         "aten.max_pool2d_with_indices"
         | "aten.max_pool3d_with_indices"
         | "aten.adaptive_max_pool2d"

@@ -14,6 +14,13 @@ use super::SymbolicTensor;
 use super::kernel::{KernelText, THREADS};
 use crate::plan::{BufferOp, LaunchOp};
 
+const PRELUDE: [&str; 4] = [
+    include_str!("prelude/basics.cu"),
+    include_str!("prelude/words.cu"),
+    include_str!("prelude/products.cu"),
+    include_str!("prelude/attention.cu"),
+];
+
 pub struct CudaPlanner<'a> {
     pub graph: &'a Graph,
     pub allows_tf32: bool,
@@ -23,6 +30,8 @@ pub struct CudaPlanner<'a> {
     pub in_place: HashSet<NodeId>,
     /// Whether the launches that follow only serve to undo a run.
     undoing: bool,
+    /// One for the sizes with which the launches that follow are started, and otherwise zero.
+    pub condition: Dim,
     overwrites: &'a [Overwrite],
     plan: Builder,
     site: String,
@@ -41,10 +50,11 @@ impl<'a> CudaPlanner<'a> {
             values: Vec::new(),
             in_place: updates_in_place(graph, overwrites),
             undoing: false,
+            condition: 1.into(),
             overwrites,
             plan: Builder::default(),
             site: String::new(),
-            source: include_str!("prelude.cu").to_owned(),
+            source: PRELUDE.join("\n"),
             known: HashSet::new(),
             constants: HashMap::new(),
         }
@@ -87,6 +97,25 @@ impl<'a> CudaPlanner<'a> {
         self.undoing = true;
         launches(self);
         self.undoing = false;
+    }
+
+    /// What `launches` launches runs only for the sizes that make `condition` one.
+    pub fn when(&mut self, condition: &Dim, launches: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let outer = self.condition.clone();
+        self.condition = &outer * condition;
+        let outcome = if self.condition == 0 { Ok(()) } else { launches(self) };
+        self.condition = outer;
+        outcome
+    }
+
+    /// The prelude's name for how tensor cores take a dtype, if they may.
+    pub fn word_format(&self, dtype: DType) -> Option<&'static str> {
+        match dtype {
+            DType::F16 => Some("TWO_F16"),
+            DType::BF16 => Some("TWO_BF16"),
+            DType::F32 if self.allows_tf32 => Some("TF32"),
+            _ => None,
+        }
     }
 
     pub fn begin(&mut self, node: NodeView<'_>) {
@@ -156,6 +185,7 @@ impl<'a> CudaPlanner<'a> {
         }
         let site = kernel.can_fault().then(|| self.site.as_str().into());
         let sizes = kernel.sizes;
+        let blocks = blocks * &self.condition;
         self.step(&LaunchOp { kernel: name.into(), buffers, sizes, blocks, threads, site, undoes: self.undoing });
     }
 

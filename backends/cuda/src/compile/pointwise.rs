@@ -2,10 +2,14 @@
 
 use depute_fusion::Expression;
 use depute_ir::ops::Args;
-use depute_ir::{Arg, Dim, Error, Layout, NodeId, NodeView, Result};
+use depute_ir::{Arg, DType, Dim, Error, Layout, NodeId, NodeView, Result};
 
-use super::kernel::{KernelText, code};
+use super::kernel::{KernelText, code, moved};
 use super::{CudaPlanner, SymbolicTensor, rows, scalar};
+
+/// The elements that a thread of a loop loads at once. A loop with few gains more from having many threads.
+const PACK: usize = 4;
+const FEWEST_FOR_PACKS: usize = 2048;
 
 pub fn view(planner: &mut CudaPlanner<'_>, _: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
     let mut operand = planner.operand(args, "self")?;
@@ -20,12 +24,14 @@ pub fn view(planner: &mut CudaPlanner<'_>, _: NodeView<'_>, args: &Args<'_>) -> 
 pub struct ElementSource {
     operands: Vec<SymbolicTensor>,
     expression: Option<Expression>,
+    /// The dtype in which the first two operands are added up, if they are.
+    biased_as: Option<DType>,
 }
 
 impl ElementSource {
     pub fn of(planner: &CudaPlanner<'_>, node: NodeView<'_>) -> Result<ElementSource> {
         match planner.values.get(node.id().index()).and_then(|values| values.first()) {
-            Some(value) => Ok(ElementSource { operands: vec![value.clone()], expression: None }),
+            Some(value) => Ok(ElementSource { operands: vec![value.clone()], expression: None, biased_as: None }),
             None => ElementSource::computing(planner, node, &node.operands()),
         }
     }
@@ -35,13 +41,29 @@ impl ElementSource {
         let shape = node.tensor().map_or(&[][..], |tensor| &tensor.shape);
         let operands = operands.iter().map(|id| planner.value(*id).broadcast_to(shape)).collect();
         let expression = node.bodies().next().map(|body| Expression::of(body)).transpose()?;
-        Ok(ElementSource { operands, expression })
+        Ok(ElementSource { operands, expression, biased_as: None })
     }
 
     /// `leading` are the values of the body's first inputs, if those are not in memory.
     pub fn element(&self, kernel: &mut KernelText, point: &[String], leading: &[&str]) -> Result<String> {
         let mut elements: Vec<String> = leading.iter().map(|own| (*own).to_owned()).collect();
         elements.extend(self.operands.iter().map(|operand| kernel.load(operand, point)));
+        self.compute(kernel, elements)
+    }
+
+    /// With a tensor for the body's first input. A `bias` is added to that before the body sees it.
+    pub fn led_by(mut self, first: SymbolicTensor, bias: Option<SymbolicTensor>) -> ElementSource {
+        self.biased_as = bias.is_some().then_some(first.dtype);
+        self.operands.splice(0..0, [first].into_iter().chain(bias));
+        self
+    }
+
+    fn compute(&self, kernel: &mut KernelText, mut elements: Vec<String>) -> Result<String> {
+        if let Some(dtype) = self.biased_as {
+            let bias = elements.remove(1);
+            elements[0] =
+                scalar::converted(dtype, &format!("({0}){1} + ({0}){bias}", scalar::class(dtype), elements[0]));
+        }
         match &self.expression {
             Some(expression) => scalar::expression(kernel, expression, &elements),
             None => Ok(elements.swap_remove(0)),
@@ -63,11 +85,55 @@ pub fn fused_loop(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, _: &Args<'_
     }
     let source = ElementSource::of(planner, node)?;
     let results = planner.results(node);
-    let (mut kernel, point) = KernelText::over(results[0].shape());
-    let element = source.element(&mut kernel, &point, &[])?;
-    kernel.store(&results[0], &point, &element);
-    planner.launch_over(kernel, results[0].shape());
+    launch_loop(planner, source, &results[0])?;
     Ok(results)
+}
+
+/// Fills a contiguous result.
+pub fn launch_loop(planner: &mut CudaPlanner<'_>, mut source: ElementSource, result: &SymbolicTensor) -> Result<()> {
+    let count = Dim::product(result.shape());
+    let is_repeated = |value: &SymbolicTensor| value.layout.strides.iter().all(|stride| *stride == 0);
+    let mut result = result.clone();
+    if source.operands.iter().all(|operand| operand.layout.is_contiguous() || is_repeated(operand)) {
+        for value in source.operands.iter_mut().chain([&mut result]) {
+            let stride = Dim::from(i64::from(!is_repeated(value)));
+            value.layout = Layout { shape: vec![count.clone()], strides: vec![stride], ..value.layout.clone() };
+        }
+    }
+    if result.has_packs_of(PACK) && !count.surely_at_most(FEWEST_FOR_PACKS - 1) {
+        return launch_loop_of_packs(planner, &source, &result);
+    }
+    let (mut kernel, point) = KernelText::over(result.shape());
+    let element = source.element(&mut kernel, &point, &[])?;
+    kernel.store(&result, &point, &element);
+    planner.launch_over(kernel, result.shape());
+    Ok(())
+}
+
+/// A thread makes one pack, and loads a pack of each operand whose layout allows.
+fn launch_loop_of_packs(planner: &mut CudaPlanner<'_>, source: &ElementSource, result: &SymbolicTensor) -> Result<()> {
+    let last = result.rank() - 1;
+    let mut packs = result.shape().to_vec();
+    packs[last] = packs[last].floor_div(PACK);
+    let (mut kernel, point) = KernelText::over(&packs);
+    let first = moved(&point, last, &kernel.bind("I", &format!("{} * {PACK}", point[last])));
+    let own = moved(&point, last, &format!("({} + lane)", first[last]));
+    let mut elements = Vec::new();
+    for operand in &source.operands {
+        elements.push(if operand.has_packs_of(PACK) {
+            let pack = kernel.pack(operand, &first, PACK, false);
+            format!("{}.at[lane]", kernel.bind("auto", &pack))
+        } else {
+            kernel.load(operand, &own)
+        });
+    }
+    code!(kernel, "Pack<{}, {PACK}> made;", scalar::storage_type(result.dtype));
+    code!(kernel, "#pragma unroll\n    for (int lane = 0; lane < {PACK}; ++lane) {{");
+    let element = source.compute(&mut kernel, elements)?;
+    code!(kernel, "made.at[lane] = {};\n    }}", scalar::converted(result.dtype, &element));
+    code!(kernel, "{} = made;", kernel.pack(result, &first, PACK, true));
+    planner.launch_over(kernel, &packs);
+    Ok(())
 }
 
 /// A pointwise op on integers or doubles, which no fused loop holds.

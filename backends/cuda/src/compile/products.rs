@@ -1,12 +1,13 @@
-//! Matrix products and convolutions. Both are one tiled product, which differ in how they find their elements.
+//! Matrix products.
 
-use depute_fusion::{EpilogueLoop, FusedCall, FusedOp, Windows, fused_op};
-use depute_ir::ops::{Args, Convolution};
+use depute_fusion::{FusedCall, FusedOp, fused_op};
+use depute_ir::ops::Args;
 use depute_ir::{Arg, DType, Dim, Graph, Layout, NodeId, NodeView, Result, passes, rewrite};
 
-use super::kernel::{KernelText, THREADS, code};
-use super::pointwise::ElementSource;
-use super::scalar::{class, converted};
+use super::convolutions::ImplicitGemmOp;
+use super::kernel::{KernelText, THREADS, code, point_of};
+use super::scalar::class;
+use super::weights::DequantizeOp;
 use super::{CudaPlanner, SymbolicTensor};
 use crate::plan::{BlasOp, MatrixLayout};
 
@@ -20,15 +21,15 @@ fused_op! {
 }
 
 fused_op! {
-    /// `aten.convolution`, with a loop on its result.
-    pub struct ImplicitGemmOp = "cuda.convolution.default" {
-        pub input: NodeId,
-        pub weight: NodeId,
-        pub bias: Option<NodeId>,
-        pub windows: Windows,
-        pub transposed: bool,
-        pub groups: usize,
-        pub epilogue: EpilogueLoop,
+    /// The same, where the right side is the transpose of what a [`DequantizeOp`] with these fields gives.
+    pub struct QuantizedGemmOp = "cuda.quantized_matmul.default" {
+        pub left: NodeId,
+        pub integers: NodeId,
+        pub is_packed: bool,
+        pub scales: NodeId,
+        pub zero_points: Option<NodeId>,
+        pub run: usize,
+        pub addend: Option<NodeId>,
     }
 }
 
@@ -37,6 +38,8 @@ pub const SELECTED: [&str; 3] = ["aten.mm", "aten.bmm", "aten.convolution"];
 
 /// Fewer blocks than this leave most of a GPU idle.
 const ENOUGH_BLOCKS: u64 = 128;
+/// Up to this many rows, a product is bound by reading its weight.
+const FEW_ROWS: i64 = 4;
 
 /// Moves each addition into the matrix product that feeds it, and readies convolutions for an epilogue.
 pub fn select(graph: &Graph) -> Result<Graph> {
@@ -53,29 +56,27 @@ pub fn select(graph: &Graph) -> Result<Graph> {
 
 fn product_for(node: NodeView<'_>, use_counts: &[u32]) -> Result<Option<FusedCall>> {
     let Some(args) = node.args() else { return Ok(None) };
-    let gemm = |product: NodeView<'_>, addend: Option<NodeId>| {
-        let &[.., left, right] = &product.operands()[..] else { return None };
-        Some(GemmOp { left, right, addend }.to_call())
-    };
     Ok(match args.op().family() {
         "aten.mm" | "aten.bmm" => gemm(node, None),
         "aten.addmm" => gemm(node, Some(args.operand("self")?)),
-        "aten.convolution" => Some(implicit_gemm(&args)?.to_call()),
+        "aten.convolution" => Some(ImplicitGemmOp::for_call(&args)?.to_call()),
         _ => added_to_product(node, use_counts).and_then(|(product, addend)| gemm(product, Some(addend))),
     })
 }
 
-fn implicit_gemm(args: &Args<'_>) -> Result<ImplicitGemmOp> {
-    let Convolution { windows, groups, transposed, .. } = Convolution::of(args)?;
-    Ok(ImplicitGemmOp {
-        input: args.operand("input")?,
-        weight: args.operand("weight")?,
-        bias: args.get("bias").as_operand(),
-        windows: Windows(windows),
-        transposed,
-        groups,
-        epilogue: EpilogueLoop::default(),
+fn gemm(product: NodeView<'_>, addend: Option<NodeId>) -> Option<FusedCall> {
+    let &[.., left, right] = &product.operands()[..] else { return None };
+    Some(match transposed_weight(product.sibling(right)) {
+        Some(DequantizeOp { integers, is_packed, scales, zero_points, run, .. }) => {
+            QuantizedGemmOp { left, integers, is_packed, scales, zero_points, run, addend }.to_call()
+        }
+        None => GemmOp { left, right, addend }.to_call(),
     })
+}
+
+fn transposed_weight(right: NodeView<'_>) -> Option<DequantizeOp> {
+    let dims = right.args().filter(|_| right.is("aten.permute"))?.ints("dims").ok()?;
+    DequantizeOp::of(right.inputs().next()?).ok()?.filter(|weight| weight.rows.is_none() && dims == [1, 0])
 }
 
 fn added_to_product<'a>(sum: NodeView<'a>, use_counts: &[u32]) -> Option<(NodeView<'a>, NodeId)> {
@@ -96,16 +97,26 @@ fn added_to_product<'a>(sum: NodeView<'a>, use_counts: &[u32]) -> Option<(NodeVi
     })
 }
 
+/// Whether a tile would be mostly empty, as it is for a depthwise convolution.
+pub fn is_thin(rows: &Dim, depth: &Dim) -> bool {
+    rows.surely_at_most(FEW_ROWS) && depth.surely_at_most(256)
+}
+
 /// Launches a kernel that has declared `left`, `right` and `store`. `along` says of each side whether it is
 /// contiguous along the depth.
-fn multiply(planner: &mut CudaPlanner<'_>, mut kernel: KernelText, dtype: DType, shape: [Dim; 4], along: [bool; 2]) {
+pub fn multiply(
+    planner: &mut CudaPlanner<'_>,
+    mut kernel: KernelText,
+    dtype: DType,
+    shape: [Dim; 4],
+    along: [bool; 2],
+) {
     let [batches, rows, depth, columns] = &shape;
     let sum = class(dtype);
     let height = kernel.size(rows);
     let length = kernel.size(depth);
     let width = kernel.size(columns);
-    if rows.surely_at_most(4) && depth.surely_at_most(256) {
-        // A tile would be mostly empty, as it is for a depthwise convolution.
+    if is_thin(rows, depth) {
         let results = [batches.clone(), rows.clone(), columns.clone()];
         kernel.only_threads_below(&Dim::product(&results));
         let at = kernel.split("thread", &results);
@@ -119,17 +130,12 @@ fn multiply(planner: &mut CudaPlanner<'_>, mut kernel: KernelText, dtype: DType,
     }
     let blocks = |span: usize| batches * rows.ceil_div(16 * span) * columns.ceil_div(16 * span);
     let span = [4, 2].into_iter().find(|span| blocks(*span).typical() >= ENOUGH_BLOCKS).unwrap_or(1);
-    code!(
-        kernel,
-        "multiply_tile<{sum}, {span}, {}, {}>({height}, {length}, {width}, left, right, store);",
-        along[0],
-        along[1]
-    );
+    let (routine, span) = match planner.word_format(dtype) {
+        Some(format) => (format!("multiply_tile_of_words<{format}, {}", 16 * span.max(2)), span.max(2)),
+        None => (format!("multiply_tile<{sum}, {span}"), span),
+    };
+    code!(kernel, "{routine}, {}, {}>({height}, {length}, {width}, left, right, store);", along[0], along[1]);
     planner.launch(kernel, blocks(span), THREADS);
-}
-
-fn names<const N: usize>(names: [&str; N]) -> Vec<String> {
-    names.map(str::to_owned).into()
 }
 
 fn matrix_layout(batched: &SymbolicTensor) -> MatrixLayout {
@@ -137,118 +143,145 @@ fn matrix_layout(batched: &SymbolicTensor) -> MatrixLayout {
     [offset, &strides[0], &strides[1], &strides[2]].map(Dim::clone)
 }
 
-pub fn matmul(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
-    let batched =
-        |value: SymbolicTensor| value.broadcast_to(&[&[1.into()][..3 - value.rank()], value.shape()].concat());
-    let op = GemmOp::decode(args)?;
-    let left = batched(planner.value(op.left));
-    let right = batched(planner.value(op.right));
-    let results = planner.results(node);
-    let result = batched(results[0].clone());
-    let addend = op.addend.map(|addend| planner.value(addend).broadcast_to(result.shape()));
-    let shape = [&left.shape()[0], &left.shape()[1], &left.shape()[2], &right.shape()[2]].map(Dim::clone);
+fn batched(value: &SymbolicTensor) -> SymbolicTensor {
+    value.broadcast_to(&[&[1.into()][..3 - value.rank()], value.shape()].concat())
+}
 
-    if result.dtype.is_float() {
-        planner.step(&BlasOp {
-            left: left.buffer,
-            left_layout: matrix_layout(&left),
-            right: right.buffer,
-            right_layout: matrix_layout(&right),
-            addend: addend.as_ref().map(|addend| addend.buffer),
-            addend_layout: addend.as_ref().map(matrix_layout),
-            result: result.buffer,
-            shape: shape.clone(),
-            allows_tf32: planner.allows_tf32,
+/// All of a product but its right side, each with a dim for batches.
+struct Product {
+    left: SymbolicTensor,
+    addend: Option<SymbolicTensor>,
+    result: SymbolicTensor,
+}
+
+pub fn matmul(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
+    let op = GemmOp::decode(args)?;
+    let results = planner.results(node);
+    let product = Product::new(planner, op.left, op.addend, &results[0]);
+    let right = batched(&planner.value(op.right));
+    let columns = right.permuted(&[0, 2, 1]);
+    let has_few_rows = product.has_few_rows() * i64::from(columns.has_packs_of(8));
+    planner.when(&has_few_rows, |planner| {
+        product.launch_for_few_rows(planner, |_, kernel| {
+            format!("widened({})", kernel.pack(&columns, &point_of(["0", "column", "first"]), 8, false))
+        })
+    })?;
+    planner.when(&(Dim::from(1) - has_few_rows), |planner| product.launch(planner, &right))?;
+    Ok(results)
+}
+
+pub fn quantized_matmul(
+    planner: &mut CudaPlanner<'_>,
+    node: NodeView<'_>,
+    args: &Args<'_>,
+) -> Result<Vec<SymbolicTensor>> {
+    let QuantizedGemmOp { left, integers, is_packed, scales, zero_points, run, addend } =
+        QuantizedGemmOp::decode(args)?;
+    let weight = DequantizeOp { integers, is_packed, scales, zero_points, run, rows: None, row_count: 0 };
+    let results = planner.results(node);
+    let product = Product::new(planner, left, addend, &results[0]);
+    let dtype = product.result.dtype;
+    let [_, _, depth, columns] = product.shape();
+    let has_few_rows = product.has_few_rows() * i64::from(weight.has_packs(planner));
+    planner.when(&has_few_rows, |planner| {
+        product.launch_for_few_rows(planner, |planner, kernel| {
+            let element = format!("(column * {} + first)", kernel.size(&depth));
+            weight.eight_floats(planner, kernel, &element, dtype)
+        })
+    })?;
+    planner.when(&(Dim::from(1) - has_few_rows), |planner| {
+        let floats = planner.buffer(dtype, &[columns, depth], false);
+        weight.launch(planner, &floats);
+        product.launch(planner, &batched(&floats.permuted(&[1, 0])))
+    })?;
+    Ok(results)
+}
+
+impl Product {
+    fn new(planner: &CudaPlanner<'_>, left: NodeId, addend: Option<NodeId>, result: &SymbolicTensor) -> Product {
+        let result = batched(result);
+        let addend = addend.map(|addend| planner.value(addend).broadcast_to(result.shape()));
+        Product { left: batched(&planner.value(left)), addend, result }
+    }
+
+    /// Batches, rows, depth and columns.
+    fn shape(&self) -> [Dim; 4] {
+        let left = self.left.shape();
+        [&left[0], &left[1], &left[2], &self.result.shape()[2]].map(Dim::clone)
+    }
+
+    fn has_few_rows(&self) -> Dim {
+        let [batches, rows, depth, _] = self.shape();
+        let is_suited = batches == 1 && depth.modulo(8) == 0 && self.result.dtype.arithmetic() == DType::F32;
+        rows.less_than(FEW_ROWS + 1) * i64::from(is_suited)
+    }
+
+    fn declare_store(&self, kernel: &mut KernelText) {
+        let sum = class(self.result.dtype);
+        let at = point_of(["batch", "row", "column"]);
+        kernel.function("store", &format!("(I batch, I row, I column, {sum} sum)"), |kernel| {
+            let addend = self.addend.as_ref().map(|addend| kernel.load(addend, &at));
+            kernel.store(
+                &self.result,
+                &at,
+                &addend.map_or("sum".into(), |addend| format!("plus(sum, ({sum}){addend})")),
+            );
+            String::new()
         });
     }
-    let mut kernel = KernelText::default();
-    let sum = class(result.dtype);
-    let signature = format!("(I batch, I row, I column) -> {sum}");
-    let at = names(["batch", "row", "column"]);
-    kernel.function("left", &signature, |kernel| kernel.load(&left, &at));
-    kernel.function("right", &signature, |kernel| kernel.load(&right, &at));
-    kernel.function("store", &format!("(I batch, I row, I column, {sum} sum)"), |kernel| {
-        let total = addend.map_or("sum".into(), |addend| format!("plus(sum, ({sum}){})", kernel.load(&addend, &at)));
-        kernel.store(&result, &at, &total);
-        String::new()
-    });
-    multiply(planner, kernel, result.dtype, shape, [left.layout.strides[2] == 1, right.layout.strides[1] == 1]);
-    Ok(results)
-}
 
-/// For each group, the filters times the image's windows, which are never stored.
-pub fn convolution(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
-    let op = ImplicitGemmOp::decode(args)?;
-    let ImplicitGemmOp { windows: Windows(ref windows), groups, transposed, .. } = op;
-    let input = planner.value(op.input);
-    let weight = planner.value(op.weight);
-    let results = planner.results(node);
-    let result = &results[0];
-    let mut kernel = KernelText::default();
-    let taken = input.shape()[1].floor_div(groups);
-    let given = result.shape()[1].floor_div(groups);
-    let window = [std::slice::from_ref(&taken), &weight.shape()[2..]].concat();
-    let pixels = [&result.shape()[..1], &result.shape()[2..]].concat();
-    let sum = class(result.dtype);
-    let per_input = kernel.size(&taken);
-    let per_output = kernel.size(&given);
-    let channel = format!("(group * {per_output} + row)");
+    /// `right` gives the eight weights of a `column` from the term `first` on.
+    fn launch_for_few_rows(
+        &self,
+        planner: &mut CudaPlanner<'_>,
+        right: impl FnOnce(&CudaPlanner<'_>, &mut KernelText) -> String,
+    ) -> Result<()> {
+        const WARPS: usize = 4;
+        let [_, rows, depth, columns] = self.shape();
+        let left = if self.left.has_packs_of(8) { self.left.clone() } else { planner.copy_of(&self.left) };
+        let mut kernel = KernelText::default();
+        kernel.function("left", "(I row, I first)", |kernel| {
+            format!("widened({})", kernel.pack(&left, &point_of(["0", "row", "first"]), 8, false))
+        });
+        kernel.function("right", "(I column, I first)", |kernel| right(planner, kernel));
+        self.declare_store(&mut kernel);
+        // A warp with several columns reads the left side less often, if there are enough to keep the GPU busy.
+        let per_warp = if columns.typical() >= 4096 { 4 } else { 1 };
+        let most_rows = rows.as_const().unwrap_or(FEW_ROWS).max(1);
+        let sizes = [&rows, &depth, &columns].map(|size| kernel.size(size)).join(", ");
+        code!(kernel, "multiply_few_rows<{most_rows}, {per_warp}>({sizes}, left, right, store);");
+        planner.launch(kernel, columns.ceil_div(WARPS * per_warp), WARPS * 32);
+        Ok(())
+    }
 
-    kernel.function("left", &format!("(I group, I row, I term) -> {sum}"), |kernel| {
-        let tap = kernel.split("term", &window);
-        let channels = if transposed {
-            [format!("(group * {per_input} + {})", tap[0]), "row".into()]
-        } else {
-            [channel.clone(), tap[0].clone()]
-        };
-        kernel.load(&weight, &[&channels, &tap[1..]].concat())
-    });
-    kernel.function("right", &format!("(I group, I term, I pixel) -> {sum}"), |kernel| {
-        let tap = kernel.split("term", &window);
-        let pixel = kernel.split("pixel", &pixels);
-        let mut at = vec![pixel[0].clone(), format!("(group * {per_input} + {})", tap[0])];
-        for (axis, window) in windows.iter().enumerate() {
-            let [stride, padding, dilation] =
-                [window.stride, window.padding, window.dilation].map(|number| kernel.size(&number.into()));
-            let own = &pixel[axis + 1];
-            let tap = &tap[axis + 1];
-            let position = if transposed {
-                let spread = kernel.bind("I", &format!("{own} + {padding} - {tap} * {dilation}"));
-                format!("{spread} % {stride} == 0 ? {spread} / {stride} : -1")
-            } else {
-                format!("{own} * {stride} + {tap} * {dilation} - {padding}")
-            };
-            at.push(kernel.bind("I", &position));
-            code!(kernel, "if ({0} < 0 || {0} >= {1}) return 0;", at[axis + 2], kernel.size(&input.shape()[axis + 2]));
+    fn launch(&self, planner: &mut CudaPlanner<'_>, right: &SymbolicTensor) -> Result<()> {
+        let Product { left, addend, result } = self;
+        if result.dtype.is_float() && !is_thin(&left.shape()[1], &left.shape()[2]) {
+            // cuBLASLt is not asked for a product of no batches.
+            let mut shape = self.shape();
+            shape[0] = &shape[0] * &planner.condition;
+            planner.step(&BlasOp {
+                left: left.buffer,
+                left_layout: matrix_layout(left),
+                right: right.buffer,
+                right_layout: matrix_layout(right),
+                addend: addend.as_ref().map(|addend| addend.buffer),
+                addend_layout: addend.as_ref().map(matrix_layout),
+                result: result.buffer,
+                shape,
+                allows_tf32: planner.allows_tf32,
+            });
         }
-        kernel.load(&input, &at)
-    });
-    let epilogue = ElementSource::computing(planner, node, &op.epilogue.extras)?;
-    let mut outcome = Ok(());
-    let bias = op.bias.map(|bias| planner.value(bias));
-    let bias = bias.map(|bias| if bias.rank() == 1 { bias } else { flattened(planner, &bias) });
-    kernel.function("store", &format!("(I group, I row, I pixel, {sum} sum)"), |kernel| {
-        let mut at = kernel.split("pixel", &pixels);
-        at.insert(1, channel.clone());
-        let total = bias.map_or("sum".into(), |bias| format!("plus(sum, ({sum}){})", kernel.load(&bias, &at[1..2])));
-        outcome = epilogue
-            .element(kernel, &at, &[&converted(result.dtype, &total)])
-            .map(|element| kernel.store(result, &at, &element));
-        String::new()
-    });
-    outcome?;
-    multiply(
-        planner,
-        kernel,
-        result.dtype,
-        [groups.into(), given, Dim::product(&window), Dim::product(&pixels)],
-        [true, false],
-    );
-    Ok(results)
-}
-
-fn flattened(planner: &mut CudaPlanner<'_>, value: &SymbolicTensor) -> SymbolicTensor {
-    planner.copy_of(value).with_layout(Layout::contiguous(&[Dim::product(value.shape())]))
+        let mut kernel = KernelText::default();
+        let signature = format!("(I batch, I row, I column) -> {}", class(result.dtype));
+        let at = point_of(["batch", "row", "column"]);
+        kernel.function("left", &signature, |kernel| kernel.load(left, &at));
+        kernel.function("right", &signature, |kernel| kernel.load(right, &at));
+        self.declare_store(&mut kernel);
+        let along = [left.layout.strides[2] == 1, right.layout.strides[1] == 1];
+        multiply(planner, kernel, result.dtype, self.shape(), along);
+        Ok(())
+    }
 }
 
 #[cfg(test)]

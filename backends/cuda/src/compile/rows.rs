@@ -1,10 +1,10 @@
-//! Ops that work along some dims: reductions, norms, running totals and sorts.
+//! Ops that work along some dims: reductions, norms and running totals.
 
 use depute_fusion::{FusedOp, NormMode, NormOp};
 use depute_ir::ops::Args;
 use depute_ir::{DType, Dim, Layout, NodeView, Result};
 
-use super::kernel::{KernelText, Point, THREADS, code};
+use super::kernel::{KernelText, Point, THREADS, code, moved};
 use super::pointwise::ElementSource;
 use super::scalar::{class, float};
 use super::{CudaPlanner, SymbolicTensor};
@@ -170,51 +170,34 @@ pub fn normalize(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<
     Ok(results)
 }
 
-/// A thread for each lane, which it walks in order.
+/// A block for each lane if those are long and few, and otherwise a thread.
 pub fn accumulate(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
     let input = planner.operand(args, "self")?.with_a_dim();
     let results = planner.results(node);
     let axis = args.axis("dim", input.rank())?;
     let mut lanes = input.shape().to_vec();
     let length = std::mem::replace(&mut lanes[axis], 1.into());
-    let (mut kernel, mut point) = KernelText::over(&lanes);
+    let is_shared = !length.surely_at_most(THREADS) && Dim::product(&lanes).typical() < 4096;
+    let mut kernel = KernelText::default();
+    if !is_shared {
+        kernel.only_threads_below(&Dim::product(&lanes));
+    }
+    let point = moved(&kernel.split(if is_shared { "(I)blockIdx.x" } else { "thread" }, &lanes), axis, "at");
     let total = class(if results[0].dtype.is_float() { DType::F64 } else { DType::I64 });
     let (identity, combine) = if node.is("aten.cumsum") { (0, "plus") } else { (1, "times") };
-    point[axis] = "at".into();
-    code!(kernel, "{total} total = {identity};\n    for (I at = 0; at < {}; ++at) {{", kernel.size(&length));
-    code!(kernel, "total = {combine}(total, ({total}){});", kernel.load(&input, &point));
-    kernel.store(&results[0].with_a_dim(), &point, "total");
-    code!(kernel, "}}");
-    planner.launch_over(kernel, &lanes);
-    Ok(results)
-}
-
-/// Each element counts those that come before it, which is stable, and quadratic in the lane's length.
-pub fn sort(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
-    let input = planner.operand(args, "self")?.with_a_dim();
-    let results = planner.results(node);
-    let axis = args.axis("dim", input.rank())?;
-    let c_type = class(input.dtype);
-    let (mut kernel, point) = KernelText::over(input.shape());
-    let moved = |to: &str| [&point[..axis], &[to.to_owned()], &point[axis + 1..]].concat();
-    let own = kernel.load(&input, &point);
-    let length = kernel.size(&input.shape()[axis]);
-    let kept = kernel.size(&results[0].with_a_dim().shape()[axis]);
-    let (first, second) =
-        if args.flag("descending")? || args.flag("largest")? { ("own", "other") } else { ("other", "own") };
-    code!(
-        kernel,
-        "const {c_type} own = {own};\n    I rank = 0;\n    for (I at = 0; at < {length} && rank < {kept}; ++at) {{"
-    );
-    code!(kernel, "const {c_type} other = {};", kernel.load(&input, &moved("at")));
-    code!(
-        kernel,
-        "rank += sorts_before({first}, {second}) || (at < {} && !sorts_before({second}, {first}));",
-        point[axis]
-    );
-    code!(kernel, "}}\n    if (rank >= {kept}) return;");
-    kernel.store(&results[0].with_a_dim(), &moved("rank"), "own");
-    kernel.store(&results[1].with_a_dim(), &moved("rank"), &point[axis]);
-    planner.launch_over(kernel, input.shape());
+    kernel.function("term", &format!("(I at) -> {total}"), |kernel| kernel.load(&input, &point));
+    kernel.function("store", &format!("(I at, {total} total)"), |kernel| {
+        kernel.store(&results[0].with_a_dim(), &point, "total");
+        String::new()
+    });
+    let length = kernel.size(&length);
+    if is_shared {
+        code!(kernel, "scan<{THREADS}>({length}, ({total}){identity}, term, BY({combine}), store);");
+        planner.launch(kernel, Dim::product(&lanes), THREADS);
+    } else {
+        code!(kernel, "{total} total = {identity};");
+        code!(kernel, "for (I at = 0; at < {length}; ++at) store(at, total = {combine}(total, term(at)));");
+        planner.launch_over(kernel, &lanes);
+    }
     Ok(results)
 }

@@ -42,6 +42,19 @@ impl SymbolicTensor {
         self.with_layout(Layout { shape: shape.to_vec(), strides, offset: self.layout.offset.clone() })
     }
 
+    /// Whether every `count` neighbours along the last dim can be loaded as one pack.
+    pub fn has_packs_of(&self, count: usize) -> bool {
+        let Layout { shape, strides, offset } = &self.layout;
+        let Some((last, outer)) = strides.split_last() else { return false };
+        let moving = outer.iter().zip(shape).filter(|(_, size)| **size != 1).map(|(stride, _)| stride);
+        *last == 1 && moving.chain([offset, &shape[outer.len()]]).all(|dim| dim.modulo(count) == 0)
+    }
+
+    /// Its offset, sizes and strides, as the plan has them for cuDNN.
+    pub fn description(&self) -> Vec<Dim> {
+        [std::slice::from_ref(&self.layout.offset), self.shape(), &self.layout.strides].concat()
+    }
+
     /// A 0-dim tensor as one of a single element, so that it has a dim to work along.
     pub fn with_a_dim(&self) -> SymbolicTensor {
         if self.rank() == 0 { self.broadcast_to(&[1.into()]) } else { self.clone() }

@@ -1,4 +1,5 @@
-//! Keeps quantized weights small on the device. Each becomes floats in scratch memory just before it is read.
+//! Keeps quantized weights small on the device. A product of few rows reads one as it is. For any other reader it
+//! becomes floats in scratch memory first.
 
 use depute_fusion::{FusedOp, fused_op};
 use depute_ir::ops::Args;
@@ -7,7 +8,8 @@ use depute_ir::{Builder, DType, Dim, Error, Graph, NodeId, NodeView, Result, Str
 use hashbrown::HashMap;
 
 use super::indexing::position;
-use super::kernel::KernelText;
+use super::kernel::{KernelText, code};
+use super::scalar::converted;
 use super::{CudaPlanner, SymbolicTensor};
 
 fused_op! {
@@ -122,35 +124,80 @@ fn pack(integers: &Tensor) -> Result<Option<Tensor>> {
 }
 
 pub fn dequantize(planner: &mut CudaPlanner<'_>, node: NodeView<'_>, args: &Args<'_>) -> Result<Vec<SymbolicTensor>> {
-    let op = DequantizeOp::decode(args)?;
     let results = planner.results(node);
-    let integers = planner.value(op.integers);
-    let (mut kernel, point) = KernelText::over(results[0].shape());
-    kernel.allow_for(&(&integers.shape()[0] * 2));
-    let element = match op.rows.zip(point.split_last()) {
-        Some((rows, (column, among))) => {
-            let row = position(&mut kernel, &planner.value(rows), among, &Dim::from(op.row_count), false, "return");
-            let width = kernel.size(&results[0].shape()[among.len()]);
-            kernel.bind("I", &format!("{row} * {width} + {column}"))
-        }
-        None => "thread".to_owned(),
-    };
-    let integer = if op.is_packed {
-        let pair = kernel.bind("I", &format!("{element} / 2"));
-        format!("((({} >> ({element} % 2 * 4)) & 15) - {INT4_OFFSET})", kernel.load(&integers, &[pair]))
-    } else {
-        kernel.load(&integers, std::slice::from_ref(&element))
-    };
-    let mut parameter = |id: NodeId| {
-        let values = planner.value(id);
-        let run = kernel.size(&Dim::from(op.run));
-        let count = kernel.size(&values.shape()[0]);
-        let at = kernel.bind("I", &format!("{element} / {run} % {count}"));
-        format!("(float){}", kernel.load(&values, &[at]))
-    };
-    let scale = parameter(op.scales);
-    let zero_point = op.zero_points.map_or("0.0f".to_owned(), parameter);
-    kernel.store(&results[0], &point, &format!("((float){integer} - {zero_point}) * {scale}"));
-    planner.launch_over(kernel, results[0].shape());
+    DequantizeOp::decode(args)?.launch(planner, &results[0]);
     Ok(results)
+}
+
+impl DequantizeOp {
+    /// Fills a contiguous result.
+    pub fn launch(&self, planner: &mut CudaPlanner<'_>, result: &SymbolicTensor) {
+        let integers = planner.value(self.integers);
+        let (mut kernel, point) = KernelText::over(result.shape());
+        kernel.allow_for(&(&integers.shape()[0] * 2));
+        let element = match self.rows.zip(point.split_last()) {
+            Some((rows, (column, among))) => {
+                let row_count = Dim::from(self.row_count);
+                let row = position(&mut kernel, &planner.value(rows), among, &row_count, false, "return");
+                let width = kernel.size(&result.shape()[among.len()]);
+                kernel.bind("I", &format!("{row} * {width} + {column}"))
+            }
+            None => "thread".to_owned(),
+        };
+        let integer = if self.is_packed {
+            let pair = kernel.bind("I", &format!("{element} / 2"));
+            half_of(&kernel.load(&integers, &[pair]), &element)
+        } else {
+            kernel.load(&integers, std::slice::from_ref(&element))
+        };
+        let float = self.float_of(planner, &mut kernel, &element, &integer);
+        kernel.store(result, &point, &float);
+        planner.launch_over(kernel, result.shape());
+    }
+
+    /// Whether [`eight_floats`](Self::eight_floats) serves every multiple of eight.
+    pub fn has_packs(&self, planner: &CudaPlanner<'_>) -> bool {
+        self.run.is_multiple_of(8) && planner.value(self.integers).layout.offset.modulo(8) == 0
+    }
+
+    /// The pack of floats from `element` on, each rounded to `dtype`.
+    pub fn eight_floats(
+        &self,
+        planner: &CudaPlanner<'_>,
+        kernel: &mut KernelText,
+        element: &str,
+        dtype: DType,
+    ) -> String {
+        let integers = planner.value(self.integers);
+        kernel.allow_for(&(&integers.shape()[0] * 2));
+        let per_byte = if self.is_packed { 2 } else { 1 };
+        let first = kernel.bind("I", &format!("{element} / {per_byte}"));
+        let bytes = kernel.pack(&integers, &[first], 8 / per_byte, false);
+        let byte = format!("{}.at[at / {per_byte}]", kernel.bind("auto", &bytes));
+        let integer = if self.is_packed { half_of(&byte, "at") } else { byte };
+        let float = converted(dtype, &self.float_of(planner, kernel, element, &integer));
+        code!(kernel, "Pack<float, 8> floats;");
+        code!(kernel, "#pragma unroll\n    for (int at = 0; at < 8; ++at) floats.at[at] = {float};");
+        "floats".into()
+    }
+
+    /// What an integer stands for, by the scale and the zero point of `element`.
+    fn float_of(&self, planner: &CudaPlanner<'_>, kernel: &mut KernelText, element: &str, integer: &str) -> String {
+        let mut parameter = |id: NodeId| {
+            let values = planner.value(id);
+            let run = kernel.size(&Dim::from(self.run));
+            let count = kernel.size(&values.shape()[0]);
+            let at = kernel.bind("I", &format!("{element} / {run} % {count}"));
+            let value = kernel.load(&values, &[at]);
+            kernel.bind("float", &value)
+        };
+        let scale = parameter(self.scales);
+        let zero_point = self.zero_points.map_or("0.0f".to_owned(), parameter);
+        format!("((float){integer} - {zero_point}) * {scale}")
+    }
+}
+
+/// The integer that a packed byte holds for an even or an odd element.
+fn half_of(byte: &str, element: &str) -> String {
+    format!("((({byte} >> ({element} % 2 * 4)) & 15) - {INT4_OFFSET})")
 }

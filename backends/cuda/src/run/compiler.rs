@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
-use crate::api::Nvrtc;
-use crate::{Error, Result};
+use crate::Result;
+use crate::api::{LibrarySearch, Nvrtc, OPTIONS};
 
 pub struct Compiler {
     pub nvrtc: Nvrtc,
@@ -16,26 +16,26 @@ pub struct Compiler {
 
 impl Compiler {
     /// A GPU that is newer than NVRTC gets PTX, which its driver finishes.
-    pub fn new(nvrtc: Nvrtc, capability: u32, cache: Option<PathBuf>) -> Result<Compiler> {
-        let dotted = |capability: u32| format!("{}.{}", capability / 10, capability % 10);
-        let architecture = match nvrtc.capabilities.iter().rfind(|known| **known <= capability) {
-            Some(known) if *known == capability => format!("sm_{known}"),
-            Some(known) => format!("compute_{known}"),
-            None => {
-                let own = dotted(capability);
-                let version = &nvrtc.version;
-                let least = dotted(nvrtc.capabilities.first().copied().unwrap_or(0));
-                return Err(Error::Unusable(format!(
-                    "the GPU is too old: its compute capability is {own}, and NVRTC {version} needs {least}"
-                )));
-            }
-        };
+    pub fn open(search: &LibrarySearch, newest: u32, capability: u32, cache: Option<PathBuf>) -> Result<Compiler> {
+        let nvrtc = Nvrtc::open(search, newest, capability)?;
+        let known = nvrtc.capabilities.iter().copied().rfind(|known| *known <= capability).unwrap_or(capability);
+        let architecture = format!("{}_{known}", if known == capability { "sm" } else { "compute" });
         Ok(Compiler { nvrtc, architecture, cache })
+    }
+
+    /// Compiles without the cache.
+    pub fn compile(&self, source: &str) -> Result<Vec<u8>> {
+        Ok(self.nvrtc.compile(source, &self.architecture, &[])?.image)
+    }
+
+    /// What the assembler says of each kernel's registers, spills and shared memory.
+    pub fn report(&self, source: &str) -> Result<String> {
+        Ok(self.nvrtc.compile(source, &self.architecture, &["--ptxas-options=--verbose"])?.log)
     }
 
     /// A cached file is the image and then its checksum. One that is damaged is made again.
     pub fn image(&self, source: &str) -> Result<Vec<u8>> {
-        let key = xxh3_128(format!("{} {}\n{source}", self.nvrtc.version, self.architecture).as_bytes());
+        let key = xxh3_128(format!("{} {} {OPTIONS:?}\n{source}", self.nvrtc.version, self.architecture).as_bytes());
         let path = self.cache.as_ref().map(|folder| folder.join("cuda").join(format!("{key:032x}")));
         let cached = path.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
         if let Some((image, _)) =
@@ -43,7 +43,7 @@ impl Compiler {
         {
             return Ok(image.to_vec());
         }
-        let image = self.nvrtc.compile(source, &self.architecture)?;
+        let image = self.compile(source)?;
         if let Some((path, Err(error))) = path.as_ref().map(|path| (path, store(path, &image))) {
             log::warn!("the compiled kernels could not be cached in {}: {error}", path.display());
         }

@@ -4,18 +4,30 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use depute_ir::Storage;
+use depute_ir::once::OnceBox;
 use depute_runtime::{Address, BackendError, Device, Queue};
 use hashbrown::HashMap;
 
 use super::Compiler;
+use super::exchange::SpareMemory;
 use super::stream::{Stream, StreamQueue};
 use crate::Result;
-use crate::api::{Blas, Driver, Handle, LibrarySearch, Nvrtc};
+use crate::api::{Blas, Dnn, Driver, Handle, LibrarySearch};
+
+const PROBE: &str = r#"
+extern "C" __global__ void __launch_bounds__(1) probe(float* __restrict__ x) {
+    x[0] = expf(x[0]);
+}
+"#;
 
 pub struct Gpu {
     pub blas: Option<Arc<Blas>>,
+    /// It is large, so it is opened only when it is first wanted.
+    dnn: OnceBox<Result<Arc<Dnn>, String>>,
+    pub spare: SpareMemory,
     pub driver: Arc<Driver>,
-    pub description: String,
+    description: String,
+    search: LibrarySearch,
     compiler: Compiler,
     modules: Mutex<HashMap<String, Weak<KernelModule>>>,
     weights: Mutex<HashMap<String, Weak<DeviceWeight>>>,
@@ -71,16 +83,42 @@ fn shared<T>(live: &Mutex<HashMap<String, Weak<T>>>, key: String, make: impl FnO
     make().map(Arc::new).inspect(|made| _ = live.insert(key, Arc::downgrade(made)))
 }
 
+fn presence<T>(library: &str, opened: &Result<T, String>) -> String {
+    opened.as_ref().map_or_else(|why| format!("without {library} ({why})"), |_| library.into())
+}
+
 impl Gpu {
-    pub fn open(search: &LibrarySearch, cache: Option<PathBuf>) -> Result<Gpu> {
-        let driver = Arc::new(Driver::open(search)?);
+    pub fn open(search: &LibrarySearch, index: usize, cache: Option<PathBuf>) -> Result<Gpu> {
+        let driver = Arc::new(Driver::open(search, index)?);
         let release = driver.version / 1000;
         let capability = driver.capability;
-        let compiler = Compiler::new(Nvrtc::open(search, release)?, capability, cache)?;
-        let blas = Blas::open(search, release, &driver.enter()?).map(Arc::new);
-        let products = blas.as_ref().map_or_else(|why| format!("without cuBLASLt ({why})"), |_| "cuBLASLt".into());
+        let compiler = Compiler::open(search, release, capability, cache)?;
+        let blas = Blas::open(search, release, capability, &driver.enter()?).map(Arc::new);
+        let products = presence("cuBLASLt", &blas);
         let description = format!("{} (sm_{capability}), NVRTC {}, {products}", driver.name, compiler.nvrtc.version);
-        Ok(Gpu { blas: blas.ok(), driver, description, compiler, modules: Mutex::default(), weights: Mutex::default() })
+        Ok(Gpu {
+            blas: blas.ok(),
+            dnn: OnceBox::new(),
+            spare: SpareMemory::default(),
+            driver,
+            description,
+            search: search.clone(),
+            compiler,
+            modules: Mutex::default(),
+            weights: Mutex::default(),
+        })
+    }
+
+    pub fn dnn(&self) -> &Result<Arc<Dnn>, String> {
+        let open = || Dnn::open(&self.search, &self.driver.enter().map_err(|error| error.to_string())?).map(Arc::new);
+        self.dnn.get_or_init(|| Box::new(open()))
+    }
+
+    /// Compiles and loads a kernel, since a library that opens may still be unable to, and says what is there.
+    pub fn probe(&self) -> Result<String> {
+        let image = self.compiler.compile(PROBE)?;
+        drop(KernelModule { handle: self.driver.enter()?.load_module(&image)?, driver: self.driver.clone() });
+        Ok(format!("{}, {}", self.description, presence("cuDNN", self.dnn())))
     }
 
     pub fn module(&self, source: &str) -> Result<Arc<KernelModule>> {
@@ -96,8 +134,7 @@ impl Gpu {
             let memory = DeviceMemory::new(&self.driver, storage.size())?;
             let bytes = storage.bytes()?;
             if !bytes.is_empty() {
-                // Another thread may use it as soon as it is listed.
-                self.driver.enter()?.upload(bytes, memory.address, stream.handle).and_then(|()| stream.wait())?;
+                self.driver.enter()?.upload(bytes, memory.address, stream.handle)?;
             }
             Ok(DeviceWeight { memory, _source: storage.clone() })
         })

@@ -1,19 +1,23 @@
-//! A launch plan for one set of sizes. Once it has run twice on the same buffers, it replays as a CUDA graph.
+//! A launch plan for one set of sizes. From its second run on the same buffers, kernels in a row replay as a graph.
+//!
+//! Graphs are built node by node, and calls of libraries go between them. To capture those would make
+//! `torch.cuda.synchronize()` fail on any other thread meanwhile, since the context is PyTorch's too.
 
-use std::any::Any;
+use std::ops::Range;
 use std::sync::Arc;
 
 use depute_fusion::FusedOp;
-use depute_ir::{Dim, NodeId, NodeKind, NodeView, Sizes, TensorMut, TensorRef};
+use depute_ir::{NodeId, NodeKind, Sizes, TensorMut, TensorRef};
 use depute_runtime::{Address, Arena, BackendError, Context, DeviceCall, Lifetime, Prepared};
 
 use super::gpu::DeviceMemory;
 use super::loaded::CudaProgram;
+use super::steps::{Kernel, Step, steps};
 use super::stream::{Stream, StreamQueue};
 use crate::Result;
-use crate::api::{BlasProduct, Current, Handle, Matrix, ProductShape, WORKSPACE_BYTES};
+use crate::api::{Answer, Current, Handle, KernelCall};
 use crate::error::malformed;
-use crate::plan::{BlasOp, BufferOp, LaunchOp, MatrixLayout};
+use crate::plan::BufferOp;
 
 /// What cuBLASLt expects of a buffer.
 const ALIGNMENT: usize = 256;
@@ -27,111 +31,67 @@ enum DeviceHome {
     Scratch(usize),
 }
 
-struct Launch {
-    node: NodeId,
-    buffers: Vec<NodeId>,
-    work: LaunchKind,
-    undoes: bool,
-}
-
-enum LaunchKind {
-    Kernel { function: Handle, grid: [u32; 2], sizes: Vec<u64> },
-    Product(Box<BlasProduct>),
-}
-
 pub struct CudaSchedule {
-    steps: Vec<Launch>,
-    /// For each node of the plan.
-    homes: Vec<DeviceHome>,
+    steps: Vec<Step>,
+    arguments: Arguments,
     scratch_bytes: usize,
     journals: Vec<DeviceMemory>,
-    /// The stream that it runs on, and its first site there.
-    attached: Option<(Arc<Stream>, u64)>,
-    /// The inputs, outputs and scratch of the latest run, and the graph for those.
+    attached: Option<Attachment>,
+    /// The inputs, outputs and scratch of the latest run, and the graphs for those with the steps that each stands for.
     addresses: Vec<Address>,
-    replay: Option<Handle>,
+    replays: Option<Vec<(Range<usize>, Handle)>>,
     /// How many steps the latest run queued.
     queued: usize,
-    arguments: (Vec<u64>, Vec<Handle>),
     loaded: Arc<CudaProgram>,
 }
 
-fn numbers(dims: &[Dim; 4], sizes: &Sizes) -> Result<[usize; 4]> {
-    let mut numbers = [0; 4];
-    for (number, dim) in numbers.iter_mut().zip(dims) {
-        *number = sizes.count(dim)?;
-    }
-    Ok(numbers)
+/// The stream that a schedule runs on, and its first site there.
+#[derive(Clone)]
+struct Attachment {
+    stream: Arc<Stream>,
+    first_site: u64,
 }
 
-/// `None` if cuBLASLt is missing, or has no algorithm for it.
-fn by_library(loaded: &CudaProgram, node: NodeView<'_>, op: &BlasOp, sizes: &Sizes) -> Result<Option<Launch>> {
-    let Some(blas) = &loaded.gpu.blas else { return Ok(None) };
-    if op.addend.is_some() != op.addend_layout.is_some() {
-        return Err(malformed("a product's addend"));
-    }
-    let matrix = |layout: &MatrixLayout| {
-        numbers(layout, sizes).map(|[offset, batch, row, column]| Matrix { offset, strides: [batch, row, column] })
-    };
-    let shape = ProductShape {
-        dtype: node.sibling(op.result).tensor().ok_or_else(|| malformed("a product's result"))?.dtype,
-        allows_tf32: op.allows_tf32,
-        sizes: numbers(&op.shape, sizes)?,
-        left: matrix(&op.left_layout)?,
-        right: matrix(&op.right_layout)?,
-        addend: op.addend_layout.as_ref().map(matrix).transpose()?,
-    };
-    let buffers = [op.left, op.right, op.result].into_iter().chain(op.addend).collect();
-    let product = BlasProduct::plan(blas, shape, &loaded.gpu.driver.enter()?)?;
-    Ok(product.map(|product| Launch {
-        node: node.id(),
-        buffers,
-        work: LaunchKind::Product(Box::new(product)),
-        undoes: false,
-    }))
+/// What the launches of one run share.
+struct Run<'a, 'b> {
+    call: &'a DeviceCall<'b>,
+    attached: &'a Attachment,
+    current: &'a Current<'a>,
 }
 
-/// `None` if there is nothing to do for these sizes.
-fn by_kernel(loaded: &CudaProgram, node: NodeId, op: LaunchOp, sizes: &Sizes) -> Result<Option<Launch>> {
-    let function = *loaded.functions.get(&op.kernel).ok_or_else(|| malformed("a kernel"))?;
-    let blocks = sizes.count(&op.blocks)?;
-    let threads = u32::try_from(op.threads).map_err(|_| malformed("threads"))?;
-    if i32::try_from(blocks).is_err() {
-        let why = format!("a kernel would need {blocks} blocks, which is more than CUDA starts");
-        return Err(depute_ir::Error::Unsupported(why).into());
-    }
-    let sizes = op.sizes.iter().map(|size| Ok(sizes.eval(size)? as u64)).collect::<Result<_>>()?;
-    let work = LaunchKind::Kernel { function, grid: [blocks as u32, threads], sizes };
-    Ok((blocks > 0).then_some(Launch { node, buffers: op.buffers, work, undoes: op.undoes }))
+struct Arguments {
+    /// For each node of the plan.
+    homes: Vec<DeviceHome>,
+    words: Vec<u64>,
+    pointers: Vec<Handle>,
 }
 
-fn steps(loaded: &CudaProgram, sizes: &Sizes) -> Result<Vec<Launch>> {
-    let mut steps = Vec::new();
-    let mut is_replaced = false;
-    for node in loaded.plan.graph().nodes() {
-        let Some(args) = node.args() else { continue };
-        match args.op().name() {
-            BlasOp::NAME => {
-                let step = by_library(loaded, node, &BlasOp::decode(&args)?, sizes)?;
-                is_replaced = step.is_some();
-                steps.extend(step);
-            }
-            LaunchOp::NAME if is_replaced => is_replaced = false,
-            LaunchOp::NAME => steps.extend(by_kernel(loaded, node.id(), LaunchOp::decode(&args)?, sizes)?),
-            BufferOp::NAME => {}
-            _ if !args.op().is_opaque() => {
-                let call = node.specialize(sizes)?;
-                if node.is("aten._assert_scalar") && node.operands().is_empty() {
-                    call.kernel()?(&[], &mut []).map_err(|error| error.at(node))?;
-                }
-            }
-            unknown => {
-                let why = format!("{unknown} is from a later release of the CUDA backend");
-                return Err(depute_ir::Error::Unsupported(why).into());
-            }
-        }
+impl Arguments {
+    fn locate(&mut self, buffers: &[NodeId], call: &DeviceCall<'_>) -> &[Address] {
+        self.words.clear();
+        self.words.extend(buffers.iter().map(|buffer| match self.homes[buffer.index()] {
+            DeviceHome::Input(position) => call.inputs[position],
+            DeviceHome::Output(position) => call.outputs[position],
+            DeviceHome::Fixed(address) => address,
+            DeviceHome::Scratch(offset) => call.scratch + offset as Address,
+        }));
+        &self.words
     }
-    Ok(steps)
+
+    /// They are as many as the kernel takes, since an artifact's CUDA C and its plan are trusted to agree.
+    fn of(&mut self, kernel: &Kernel, run: &Run<'_, '_>) -> KernelCall<'_> {
+        self.locate(&kernel.buffers, run.call);
+        self.words.extend(&kernel.sizes);
+        self.words.push(run.attached.stream.fault.address());
+        self.words.push(run.attached.first_site + kernel.node.index() as u64);
+        let Kernel { function, blocks, threads, .. } = *kernel;
+        KernelCall { function, blocks, threads, words: &mut self.words, pointers: &mut self.pointers }
+    }
+
+    fn launch(&mut self, kernel: &Kernel, run: &Run<'_, '_>) -> Result<()> {
+        // SAFETY: the function's module is loaded, and these are its arguments.
+        unsafe { run.current.launch(self.of(kernel, run), run.attached.stream.handle) }
+    }
 }
 
 impl CudaSchedule {
@@ -140,7 +100,7 @@ impl CudaSchedule {
         let steps = steps(loaded, sizes)?;
         let mut spans: Vec<Option<(usize, usize)>> = vec![None; plan.node_count()];
         for (index, step) in steps.iter().enumerate() {
-            step.buffers.iter().for_each(|buffer| spans[buffer.index()].get_or_insert((index, index)).1 = index);
+            step.buffers().iter().for_each(|buffer| spans[buffer.index()].get_or_insert((index, index)).1 = index);
         }
         let mut homes = Vec::new();
         let mut inputs = 0..;
@@ -172,101 +132,102 @@ impl CudaSchedule {
         }
         let lifetimes: Vec<Lifetime> = temporaries.iter().map(|(_, lifetime)| *lifetime).collect();
         let arena = Arena::plan(&lifetimes, ALIGNMENT);
-        // cuBLASLt's workspace comes first.
-        let has_products = steps.iter().any(|step| matches!(step.work, LaunchKind::Product(_)));
-        let workspace_bytes = if has_products { WORKSPACE_BYTES } else { 0 };
+        // The libraries' workspace comes first.
+        let workspace_of = |step: &Step| if let Step::Library(step) = step { step.call.workspace_bytes() } else { 0 };
+        let workspace_bytes = steps.iter().map(workspace_of).max().unwrap_or(0).next_multiple_of(ALIGNMENT);
         for ((id, _), offset) in temporaries.iter().zip(arena.offsets) {
             homes[id.index()] = DeviceHome::Scratch(workspace_bytes + offset);
         }
         let scratch_bytes = workspace_bytes + arena.bytes;
         Ok(CudaSchedule {
             steps,
-            homes,
+            arguments: Arguments { homes, words: Vec::new(), pointers: Vec::new() },
             scratch_bytes,
             journals,
             attached: None,
             addresses: Vec::new(),
-            replay: None,
+            replays: None,
             queued: 0,
-            arguments: Default::default(),
             loaded: loaded.clone(),
         })
     }
 
-    fn attach(&mut self, call: &mut DeviceCall<'_>) -> Result<(Arc<Stream>, u64)> {
-        let queue =
-            (&mut *call.queue as &mut dyn Any).downcast_mut::<StreamQueue>().ok_or_else(|| malformed("its queue"))?;
-        Ok(self.attached.get_or_insert_with(|| (queue.stream.clone(), queue.first_site(&self.loaded))).clone())
+    fn attach(&mut self, call: &mut DeviceCall<'_>) -> Result<Attachment> {
+        let queue = StreamQueue::of(call.queue)?;
+        let attach = || Attachment { stream: queue.stream.clone(), first_site: queue.first_site(&self.loaded) };
+        Ok(self.attached.get_or_insert_with(attach).clone())
     }
 
-    fn launch(
-        &mut self,
-        index: usize,
-        call: &DeviceCall<'_>,
-        (stream, first_site): &(Arc<Stream>, u64),
-        current: &Current<'_>,
-    ) -> Result<()> {
-        let step = &self.steps[index];
-        let (words, pointers) = &mut self.arguments;
-        words.clear();
-        words.extend(step.buffers.iter().map(|buffer| match self.homes[buffer.index()] {
-            DeviceHome::Input(position) => call.inputs[position],
-            DeviceHome::Output(position) => call.outputs[position],
-            DeviceHome::Fixed(address) => address,
-            DeviceHome::Scratch(offset) => call.scratch + offset as Address,
-        }));
-        match &step.work {
-            LaunchKind::Product(product) => product.launch(words, call.scratch, stream.handle, current),
-            LaunchKind::Kernel { function, grid, sizes } => {
-                words.extend(sizes);
-                words.push(stream.fault.address());
-                words.push(first_site + step.node.index() as u64);
-                // SAFETY: the function is from the module that `loaded` keeps, and these are the arguments that the
-                // plan gives it. An artifact's CUDA C and its plan are trusted to agree.
-                unsafe { current.launch(*function, *grid, words, pointers, stream.handle) }
-            }
+    fn launch(&mut self, index: usize, run: &Run<'_, '_>) -> Result<()> {
+        let library = match &mut self.steps[index] {
+            Step::Kernel(kernel) => return self.arguments.launch(kernel, run),
+            Step::Undo(_) | Step::Nothing => return Ok(()),
+            Step::Library(library) => library,
+        };
+        let buffers = self.arguments.locate(&library.buffers, run.call);
+        if library.call.launch(buffers, run.call.scratch, run.attached.stream.handle, run.current)? == Answer::Queued {
+            return Ok(());
         }
+        let has_finish = library.has_finish;
+        self.steps[index] = std::mem::replace(&mut library.fallback, Step::Nothing);
+        if has_finish {
+            self.steps[index + 1] = Step::Nothing;
+        }
+        self.forget_replays();
+        self.launch(index, run)
     }
 
-    fn launch_all(
-        &mut self,
-        call: &DeviceCall<'_>,
-        attached: &(Arc<Stream>, u64),
-        current: &Current<'_>,
-    ) -> Result<()> {
-        for index in 0..self.steps.len() {
-            if !self.steps[index].undoes {
-                self.launch(index, call, attached, current)?;
-            }
+    fn launch_all(&mut self, run: &Run<'_, '_>) -> Result<()> {
+        while self.queued < self.steps.len() {
+            let replays = self.replays.as_deref().unwrap_or_default();
             // What undoes a launch follows it, and is due as soon as that launch is queued.
-            self.queued = index + 1;
+            self.queued = match replays.binary_search_by_key(&self.queued, |(steps, _)| steps.start) {
+                Ok(found) => {
+                    run.current.replay(replays[found].1, run.attached.stream.handle).map(|()| replays[found].0.end)?
+                }
+                Err(_) => self.launch(self.queued, run).map(|()| self.queued + 1)?,
+            };
         }
         Ok(())
     }
 
-    fn capture(
-        &mut self,
-        call: &DeviceCall<'_>,
-        attached: &(Arc<Stream>, u64),
-        current: &Current<'_>,
-    ) -> Result<Handle> {
-        current.begin_capture(attached.0.handle)?;
-        let recorded = self.launch_all(call, attached, current);
-        let graph = current.end_capture(attached.0.handle);
-        self.queued = 0;
-        let graph = graph?;
-        let replay = recorded.and_then(|()| current.instantiate(graph));
-        // SAFETY: the graph was made above, and its instance does not need it.
-        self.loaded.gpu.driver.clean_up(|current| unsafe { current.destroy_graph(graph) });
-        replay
+    /// A graph that cannot be made costs only speed.
+    fn build_replays(&mut self, run: &Run<'_, '_>) -> Vec<(Range<usize>, Handle)> {
+        let mut replays = Vec::new();
+        let mut start = 0;
+        for stretch in self.steps.split(|step| matches!(step, Step::Library(_))) {
+            let kernels: Vec<&Kernel> = stretch
+                .iter()
+                .filter_map(|step| if let Step::Kernel(kernel) = step { Some(kernel) } else { None })
+                .collect();
+            if kernels.len() > 1 {
+                let replay = build_graph(&kernels, &mut self.arguments, run);
+                let replay = replay.inspect_err(|error| log::debug!("no CUDA graph: {error}"));
+                replays.extend(replay.map(|replay| (start..start + stretch.len(), replay)));
+            }
+            start += stretch.len() + 1;
+        }
+        replays
     }
 
-    fn forget_replay(&mut self) {
-        if let Some(replay) = self.replay.take() {
+    fn forget_replays(&mut self) {
+        for (_, replay) in self.replays.take().into_iter().flatten() {
             // SAFETY: it was just taken from its only owner. The driver lets a launch in flight finish.
             self.loaded.gpu.driver.clean_up(|current| unsafe { current.destroy_replay(replay) });
         }
     }
+}
+
+fn build_graph(kernels: &[&Kernel], arguments: &mut Arguments, run: &Run<'_, '_>) -> Result<Handle> {
+    let graph = run.current.create_graph()?;
+    // SAFETY: each function's module is loaded, and these are its arguments.
+    let add = |latest, kernel: &&Kernel| unsafe {
+        run.current.add_kernel(arguments.of(kernel, run), graph, latest).map(Some)
+    };
+    let replay = kernels.iter().try_fold(None, add).and_then(|_| run.current.instantiate(graph));
+    // SAFETY: the graph was made above, and its instance does not need it.
+    run.attached.stream.driver.clean_up(|current| unsafe { current.destroy_graph(graph) });
+    replay
 }
 
 impl Prepared for CudaSchedule {
@@ -278,39 +239,35 @@ impl Prepared for CudaSchedule {
         self.queued = 0;
         let mut call = context.device.ok_or("the delegate was not given its device")?;
         let attached = self.attach(&mut call)?;
-        let current = attached.0.driver.enter()?;
+        let run = Run { call: &call, attached: &attached, current: &attached.stream.driver.enter()? };
         let addresses = call.inputs.iter().chain(call.outputs).chain([&call.scratch]);
         if !addresses.clone().eq(&self.addresses) {
-            self.forget_replay();
+            self.forget_replays();
             self.addresses.clear();
             self.addresses.extend(addresses);
-        } else if self.replay.is_none() && self.steps.len() > 1 {
-            self.replay = self
-                .capture(&call, &attached, &current)
-                .inspect_err(|error| log::debug!("no CUDA graph: {error}"))
-                .ok();
+        } else if self.replays.is_none() {
+            self.replays = Some(self.build_replays(&run));
         }
-        let Some(replay) = self.replay else { return Ok(self.launch_all(&call, &attached, &current)?) };
-        current.replay(replay, attached.0.handle)?;
-        self.queued = self.steps.len();
-        Ok(())
+        Ok(self.launch_all(&run)?)
     }
 
     fn undo(&mut self, _: &mut [TensorMut<'_>], context: Context<'_>) {
-        let Some(call) = context.device else { return };
-        let Some(attached) = self.attached.clone() else { return };
-        let due: Vec<usize> =
-            (0..std::mem::take(&mut self.queued)).rev().filter(|index| self.steps[*index].undoes).collect();
-        attached
-            .0
-            .driver
-            .clean_up(|current| due.into_iter().try_for_each(|index| self.launch(index, &call, &attached, current)));
+        let Some((call, attached)) = context.device.zip(self.attached.as_ref()) else { return };
+        let queued = &self.steps[..std::mem::take(&mut self.queued)];
+        attached.stream.driver.clean_up(|current| {
+            let run = Run { call: &call, attached, current };
+            let mut due =
+                queued.iter().rev().filter_map(|step| if let Step::Undo(kernel) = step { Some(kernel) } else { None });
+            due.try_for_each(|kernel| self.arguments.launch(kernel, &run))
+        });
     }
 }
 
 impl Drop for CudaSchedule {
     fn drop(&mut self) {
-        self.forget_replay();
-        self.attached.iter().filter(|_| !self.journals.is_empty()).for_each(|(stream, _)| stream.settle());
+        self.forget_replays();
+        // Queued work may need the journals, or what cuDNN keeps for its plans.
+        let owns_memory = !self.journals.is_empty() || self.steps.iter().any(|step| matches!(step, Step::Library(_)));
+        self.attached.iter().filter(|_| owns_memory).for_each(|attached| attached.stream.settle());
     }
 }

@@ -1,5 +1,6 @@
 //! One session's stream, and the memory that the runtime keeps its values in.
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -9,7 +10,9 @@ use depute_runtime::{Address, BackendError, Queue};
 
 use super::gpu::DeviceMemory;
 use super::loaded::CudaProgram;
+use super::staging::Staging;
 use crate::api::{Driver, Fault, FaultRecord, Handle};
+use crate::error::malformed;
 use crate::plan::{BAD_INDEX, DIVISION_BY_ZERO, LaunchOp};
 use crate::{Error, Result};
 
@@ -29,6 +32,15 @@ impl Stream {
         self.driver.enter()?.synchronize(self.handle)
     }
 
+    /// Has the work that follows wait for what another stream has queued so far.
+    pub fn follow(&self, other: Handle) -> Result<()> {
+        let current = self.driver.enter()?;
+        let event = current.create_event()?;
+        let outcome = current.record(event, other).and_then(|()| current.wait_for_event(self.handle, event));
+        // SAFETY: it was made above, and the driver keeps what a wait needs of it.
+        outcome.and(unsafe { current.destroy_event(event) })
+    }
+
     /// Waits before something that queued work may use is freed.
     pub fn settle(&self) {
         self.driver.clean_up(|current| current.synchronize(self.handle));
@@ -45,6 +57,7 @@ impl Drop for Stream {
 
 pub struct StreamQueue {
     pub stream: Arc<Stream>,
+    staging: Staging,
     allocations: BTreeMap<Address, DeviceMemory>,
     /// The delegates that have run here. A site is a position in this list and a node of that one's plan.
     delegates: Vec<Arc<CudaProgram>>,
@@ -52,7 +65,18 @@ pub struct StreamQueue {
 
 impl StreamQueue {
     pub fn new(stream: Stream) -> StreamQueue {
-        StreamQueue { stream: Arc::new(stream), allocations: BTreeMap::new(), delegates: Vec::new() }
+        let stream = Arc::new(stream);
+        StreamQueue {
+            staging: Staging::new(stream.clone()),
+            stream,
+            allocations: BTreeMap::new(),
+            delegates: Vec::new(),
+        }
+    }
+
+    /// The queue that this backend's device opened.
+    pub fn of(queue: &mut dyn Queue) -> Result<&mut StreamQueue> {
+        (queue as &mut dyn Any).downcast_mut().ok_or_else(|| malformed("its queue"))
     }
 
     /// The site of the delegate's first node.
@@ -106,14 +130,15 @@ impl Queue for StreamQueue {
     }
 
     fn upload(&mut self, from: &[u8], to: Address) -> Result<(), BackendError> {
-        Ok(self.stream.driver.enter()?.upload(from, self.check(to, from.len())?, self.stream.handle)?)
+        let to = self.check(to, from.len())?;
+        Ok(self.staging.upload(from, to)?)
     }
 
     fn download(&mut self, from: Address, to: &mut [u8]) -> Result<(), BackendError> {
         let from = self.check(from, to.len())?;
         let downloaded = self.stream.driver.enter()?.download(from, to, self.stream.handle);
         self.take_fault()?;
-        Ok(downloaded?)
+        Ok(downloaded.map(|()| self.staging.reuse())?)
     }
 
     fn copy(&mut self, from: Address, to: Address, bytes: usize) -> Result<(), BackendError> {
@@ -127,6 +152,7 @@ impl Queue for StreamQueue {
 
     fn wait(&mut self) -> Result<(), BackendError> {
         self.stream.wait()?;
+        self.staging.reuse();
         self.take_fault()
     }
 }

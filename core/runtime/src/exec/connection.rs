@@ -32,6 +32,12 @@ impl Connection {
         guarded(|| work(&mut *self.queue)).map_err(|cause| Error::Plugin { what: self.name.clone(), cause })
     }
 
+    /// Likewise, for work that the call has to wait for before it ends.
+    pub fn start(&mut self, work: impl FnOnce(&mut dyn Queue) -> Result<(), BackendError>) -> Result<()> {
+        self.is_busy = true;
+        self.call(work)
+    }
+
     /// A queue is never asked to move nothing.
     fn transfer(&mut self, bytes: usize, work: impl FnOnce(&mut dyn Queue) -> Result<(), BackendError>) -> Result<()> {
         if bytes == 0 { Ok(()) } else { self.call(work) }

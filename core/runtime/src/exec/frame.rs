@@ -7,6 +7,7 @@ use depute_ir::{Buffer, TensorMut, TensorRef};
 
 use super::connection::{Connection, DeviceBuffer};
 use super::control::Bodies;
+use super::crossing::Crossing;
 use super::fork::WritingState;
 use super::memory::{FrameMemory, byte_count};
 use super::step::{PreparedCache, Resources, mismatch};
@@ -78,6 +79,16 @@ impl Frame {
 
     /// Runs every step. What delegates overwrite in the state must then be committed or undone.
     pub fn run(&mut self, inputs: &[TensorRef<'_>], resources: &mut Resources) -> Result<()> {
+        self.run_crossing(inputs, None, resources)
+    }
+
+    /// The same, for a caller whose tensors may be on a device.
+    pub fn run_crossing(
+        &mut self,
+        inputs: &[TensorRef<'_>],
+        mut crossing: Option<&mut Crossing<'_>>,
+        resources: &mut Resources,
+    ) -> Result<()> {
         let plan = self.plan.clone();
         self.steps_to_undo.store(0, Ordering::Release);
         for (position, (value, input)) in plan.inputs.iter().zip(inputs).enumerate() {
@@ -92,6 +103,11 @@ impl Frame {
         for (index, step) in plan.steps.iter().enumerate() {
             resources.interrupt.check()?;
             self.prepare(index, step, inputs, resources)?;
+            if let (Action::Copy, Some(crossing)) = (&step.action, &mut crossing)
+                && crossing.copy(&plan, step, &self.memory, &mut resources.connections)?
+            {
+                continue;
+            }
             let writing = step.overwrites_state.then(WritingState::begin);
             if writing.is_some() {
                 self.steps_to_undo.store(index + 1, Ordering::Release);

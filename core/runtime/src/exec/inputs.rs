@@ -49,6 +49,7 @@ pub(crate) fn bind(
     program: &Program,
     nodes: &[depute_ir::NodeId],
     inputs: &[TensorRef<'_>],
+    is_on_device: impl Fn(usize) -> bool,
     sizes: &mut Sizes,
 ) -> Result<()> {
     let graph = program.graph();
@@ -56,7 +57,12 @@ pub(crate) fn bind(
         refuse!("the program takes {} inputs, not {}", nodes.len(), inputs.len());
     }
     let pairs = || nodes.iter().map(|id| graph.node(*id)).zip(inputs);
-    pairs().try_for_each(|(node, input)| check_type(node, input))?;
+    for (position, (node, input)) in pairs().enumerate() {
+        check_type(node, input)?;
+        if !is_on_device(position) {
+            check_bytes(node, input)?;
+        }
+    }
     let value = |given: &Given<'_>, input: &TensorRef<'_>| {
         given.axis.map_or_else(|| input.get(0), |axis| input.shape[axis] as i64)
     };
@@ -87,6 +93,13 @@ fn check_type(node: NodeView<'_>, input: &TensorRef<'_>) -> Result<()> {
     if input.shape.len() != shape.len() {
         refuse!("input `{name}` has the shape {:?}, but must have {} dims: {shape:?}", input.shape, shape.len());
     }
+    Ok(())
+}
+
+fn check_bytes(node: NodeView<'_>, input: &TensorRef<'_>) -> Result<()> {
+    let name = &node.name;
+    let dtype = input.dtype;
+    let given = dtype.torch_name();
     let bytes = input.shape.iter().try_fold(dtype.size(), |bytes, size| bytes.checked_mul(*size));
     if bytes != Some(input.bytes.len())
         || !input.bytes.is_empty() && !input.bytes.as_ptr().addr().is_multiple_of(dtype.size())

@@ -32,7 +32,7 @@ impl FrameMemory {
         TensorRef { dtype, shape, bytes }
     }
 
-    fn address(&self, plan: &GraphPlan, value: ValueId) -> Address {
+    pub fn address(&self, plan: &GraphPlan, value: ValueId) -> Address {
         plan.buffer_of(value).map_or(0, |buffer| self.device_buffers[buffer].address)
     }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod connection;
 pub(crate) mod control;
+pub(crate) mod crossing;
 #[doc(hidden)]
 pub mod fork;
 pub(crate) mod frame;

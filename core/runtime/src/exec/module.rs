@@ -8,10 +8,17 @@ use hashbrown::HashMap;
 use super::state::StateTable;
 use super::{inputs, random};
 use crate::plan::GraphPlan;
-use crate::{BackendError, Device, Error, Loader, Package, Result, Session};
+use crate::{BackendError, Device, DeviceCall, Error, Loader, Package, Result, Session};
 
-pub(crate) type CustomKernel =
-    dyn Fn(&Args<'_>, &[TensorRef<'_>], &mut [TensorMut<'_>]) -> Result<(), BackendError> + Send + Sync;
+type KernelFunction = dyn Fn(&Args<'_>, &[TensorRef<'_>], &mut [TensorMut<'_>], Option<DeviceCall<'_>>) -> Result<(), BackendError>
+    + Send
+    + Sync;
+
+pub(crate) struct CustomKernel {
+    /// Where it wants its tensors, if not on the host.
+    pub device: Option<Arc<dyn Device>>,
+    pub run: Box<KernelFunction>,
+}
 
 /// The backends and extra kernels that programs may use. There is no global registry.
 #[derive(Clone, Default)]
@@ -47,14 +54,20 @@ impl Runtime {
     ///
     /// The kernel gets the call's arguments, its tensors in order, and outputs of the recorded types to fill.
     pub fn with_kernel(
-        mut self,
+        self,
         op: &str,
         kernel: impl Fn(&Args<'_>, &[TensorRef<'_>], &mut [TensorMut<'_>]) -> Result<(), BackendError>
         + Send
         + Sync
         + 'static,
     ) -> Runtime {
-        self.kernels.insert(op.replace("::", "."), Arc::new(kernel));
+        self.with_kernel_on(None, op, Box::new(move |args, inputs, outputs, _| kernel(args, inputs, outputs)))
+    }
+
+    /// The same, for a kernel that may take its tensors on a device, as a delegate does.
+    #[doc(hidden)]
+    pub fn with_kernel_on(mut self, device: Option<Arc<dyn Device>>, op: &str, run: Box<KernelFunction>) -> Runtime {
+        self.kernels.insert(op.replace("::", "."), Arc::new(CustomKernel { device, run }));
         self
     }
 
@@ -122,6 +135,12 @@ impl Module {
     /// All its methods.
     pub fn package(&self) -> &Package {
         &self.package
+    }
+
+    /// The names of the devices that its delegates run on.
+    #[doc(hidden)]
+    pub fn device_names(&self) -> impl Iterator<Item = &str> {
+        self.devices.iter().map(|device| device.name())
     }
 
     /// A session that runs on the calling thread alone, with the model's state as it was exported.

@@ -1,3 +1,4 @@
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use depute_ir::{Buffer, DType, NodeId, Program, Sizes, Tensor, TensorRef};
@@ -5,14 +6,15 @@ use depute_ir::{Buffer, DType, NodeId, Program, Sizes, Tensor, TensorRef};
 use rand::SeedableRng;
 
 use super::connection::Connection;
+use super::crossing::{Crossing, HostNeeds};
 use super::frame::Frame;
 use super::inputs;
 use super::interrupt::Interrupt;
+use super::memory::byte_count;
 use super::random::Generator;
 use super::state::Frames;
 use super::step::{Resources, mismatch};
-use crate::plan::Place;
-use crate::{Error, Module, Result, Workers};
+use crate::{Error, Exchange, Module, Result, Workers};
 
 /// A call that starts this soon after its files were checked checks them only at its end, where it counts.
 const FRESHLY_CHECKED: Duration = Duration::from_millis(1);
@@ -172,25 +174,31 @@ impl Session {
     /// cannot. Calls then fail with [`Error::StateLost`] until the session is [reset](Self::reset) or
     /// [restored](Self::restore_state).
     pub fn run<'a>(&'a mut self, inputs: &'a [TensorRef<'a>]) -> Result<Outputs<'a>> {
-        self.call(self.module.package.default_position(), inputs)
+        self.call(self.module.package.default_position(), inputs, None)
     }
 
     /// Like [`run`](Self::run), for the method of this name.
     pub fn run_method<'a>(&'a mut self, method: &str, inputs: &'a [TensorRef<'a>]) -> Result<Outputs<'a>> {
-        self.call(self.module.package.position(method)?, inputs)
+        self.call(self.module.package.position(method)?, inputs, None)
     }
 
-    fn call<'a>(&'a mut self, method: usize, inputs: &'a [TensorRef<'a>]) -> Result<Outputs<'a>> {
+    fn call<'a>(
+        &'a mut self,
+        method: usize,
+        inputs: &'a [TensorRef<'a>],
+        crossing: Option<&mut Crossing<'_>>,
+    ) -> Result<Outputs<'a>> {
         self.check_state_is_whole()?;
         let program = self.module.package.program(method);
-        inputs::bind(program, &self.input_nodes[method], inputs, &mut self.resources.sizes)?;
+        let is_on_device = |position| crossing.as_ref().is_some_and(|own| own.exchange.has_input(position));
+        inputs::bind(program, &self.input_nodes[method], inputs, is_on_device, &mut self.resources.sizes)?;
         if self.files_checked_at.take().is_none_or(|at| at.elapsed() > FRESHLY_CHECKED) {
             self.resources.files.start_reading()?;
         }
         self.frames.lend_to(method, &mut self.resources.connections)?;
         self.resources.interrupt.start_call();
         let generator_before = self.resources.generator.clone();
-        let computed = self.compute(method, inputs);
+        let computed = self.compute(method, inputs, crossing);
         let undisturbed = self.check_undisturbed();
         let frame = &mut self.frames.of_method[method];
         if let Err(error) = undisturbed.and(computed).and_then(|()| frame.commit(inputs, &mut self.resources)) {
@@ -204,8 +212,8 @@ impl Session {
     }
 
     /// All of a call that comes before its write-backs.
-    fn compute(&mut self, method: usize, inputs: &[TensorRef<'_>]) -> Result<()> {
-        self.frames.of_method[method].run(inputs, &mut self.resources)?;
+    fn compute(&mut self, method: usize, inputs: &[TensorRef<'_>], crossing: Option<&mut Crossing<'_>>) -> Result<()> {
+        self.frames.of_method[method].run_crossing(inputs, crossing, &mut self.resources)?;
         self.resources.wait()?;
         self.check_write_backs(method)?;
         if !self.module.plans[method].state.is_empty() {
@@ -242,14 +250,10 @@ impl Session {
                 *buffer = spare(length).unwrap_or_default();
             }
         }
-        self.call(method, inputs)?;
+        self.call(method, inputs, None)?;
         let plan = &*self.module.plans[method];
         let memory = &mut self.frames.of_method[method].memory;
-        let written = plan.write_backs.iter().filter_map(|(target, value)| match plan.values[*target].place {
-            Place::Input(position) => Some((Some(position), *value)),
-            _ => None,
-        });
-        let wanted: Vec<_> = plan.outputs.iter().map(|value| (None, *value)).chain(written).collect();
+        let wanted: Vec<_> = plan.results().collect();
         let mut owned = Vec::with_capacity(wanted.len());
         for (index, (input, value)) in wanted.iter().copied().enumerate() {
             let TensorRef { dtype, shape, bytes } = memory.tensor(plan, value, inputs);
@@ -286,6 +290,48 @@ impl Session {
         self.run_method_to_owned(&method, inputs, |_| None)
     }
 
+    /// Like [`run_method_to_owned`](Self::run_method_to_owned), for a caller whose tensors are on a device. Only what
+    /// the host computes on goes through the host. A result that the exchange has taken has no bytes here.
+    #[doc(hidden)]
+    pub fn run_method_exchanging(
+        &mut self,
+        method: &str,
+        inputs: &[TensorRef<'_>],
+        exchange: &mut dyn Exchange,
+    ) -> Result<Vec<Owned>> {
+        let method = self.module.package.position(method)?;
+        let device = self.module.devices.iter().position(|own| Arc::ptr_eq(own, &exchange.device()));
+        let device = device.ok_or_else(|| Error::Input("the program does not run on its inputs' device".into()))?;
+        let plan = self.module.plans[method].clone();
+        let needs = HostNeeds::of(&plan, device);
+        let connection = &mut self.resources.connections[device];
+        connection.start(|queue| exchange.begin(queue))?;
+        let mut fetched = Vec::new();
+        for (position, (input, value)) in inputs.iter().zip(&plan.inputs).enumerate() {
+            if exchange.has_input(position) && value.is_none_or(|value| needs.has(value)) {
+                let mut bytes = Buffer::default();
+                bytes.reserve(byte_count(input.dtype, input.shape))?;
+                if !bytes.is_empty() {
+                    connection.start(|queue| exchange.download_input(queue, position, &mut bytes))?;
+                }
+                fetched.push((position, bytes));
+            }
+        }
+        let mut inputs = inputs.to_vec();
+        for (position, bytes) in &fetched {
+            let input = &mut inputs[*position];
+            input.bytes = &bytes[..byte_count(input.dtype, input.shape)];
+        }
+        let mut crossing = Crossing { exchange, device, needs: &needs, kept: Vec::new() };
+        let Outputs { frame, inputs } = self.call(method, &inputs, Some(&mut crossing))?;
+        let to_owned = |(input, value)| {
+            let TensorRef { dtype, shape, bytes } = frame.memory.tensor(&plan, value, inputs);
+            let bytes = if crossing.kept.contains(&value) { Buffer::default() } else { Buffer::copy_of(bytes)? };
+            Ok(Owned { input, dtype, shape: shape.to_vec(), bytes })
+        };
+        plan.results().map(to_owned).collect()
+    }
+
     fn check_write_backs(&self, method: usize) -> Result<()> {
         let plan = &*self.module.plans[method];
         let shapes = &self.frames.of_method[method].memory.shapes;
@@ -313,9 +359,7 @@ impl<'a> Outputs<'a> {
     /// The position and new value of each input that the model writes to. The caller's own memory is never changed.
     pub fn written_inputs(self) -> impl Iterator<Item = (usize, TensorRef<'a>)> {
         let plan = &*self.frame.plan;
-        plan.write_backs.iter().filter_map(move |(target, value)| match plan.values[*target].place {
-            Place::Input(position) => Some((position, self.frame.memory.tensor(plan, *value, self.inputs))),
-            _ => None,
-        })
+        plan.results()
+            .filter_map(move |(input, value)| Some((input?, self.frame.memory.tensor(plan, value, self.inputs))))
     }
 }

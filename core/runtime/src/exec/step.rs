@@ -185,8 +185,10 @@ impl PreparedStep {
             (Runner::Random(sample), _) => {
                 Ok(sample(&mut resources.generator, inputs, outputs).map_err(|error| error.at(node))?)
             }
-            (Runner::Custom(call), Action::Custom(kernel)) => guarded(|| kernel(&call.args(), inputs, outputs))
-                .map_err(|cause| Error::Plugin { what: node.describe(), cause }),
+            (Runner::Custom(call), Action::Custom(kernel)) => {
+                guarded(|| (kernel.run)(&call.args(), inputs, outputs, resources.context(step).device))
+                    .map_err(|cause| Error::Plugin { what: node.describe(), cause })
+            }
             (Runner::Delegate(prepared), Action::Delegate(delegate, _)) => {
                 let outcome = guarded(|| prepared.run(inputs, outputs, resources.context(step)));
                 // Work that is only queued would otherwise count for whichever step waits next.

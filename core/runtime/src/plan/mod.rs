@@ -305,14 +305,26 @@ impl GraphPlan {
         }
     }
 
+    /// The outputs, and then the new value of each input that is written to, with that input's position.
+    pub fn results(&self) -> impl Iterator<Item = (Option<usize>, ValueId)> {
+        let written = self.write_backs.iter().filter_map(|(target, value)| match self.values[*target].place {
+            Place::Input(position) => Some((Some(position), *value)),
+            _ => None,
+        });
+        self.outputs.iter().map(|value| (None, *value)).chain(written)
+    }
+
     pub fn buffer_of(&self, value: ValueId) -> Option<usize> {
         if let Place::Buffer(buffer) = self.values[value].place { Some(buffer) } else { None }
     }
 }
 
 fn space_of(action: &Action, devices: &mut Vec<Arc<dyn Device>>) -> Location {
-    let Action::Delegate(_, executable) = action else { return None };
-    let device = executable.device()?;
+    let device = match action {
+        Action::Delegate(_, executable) => executable.device()?,
+        Action::Custom(kernel) => kernel.device.clone()?,
+        _ => return None,
+    };
     devices.iter().position(|known| Arc::ptr_eq(known, &device)).or_else(|| {
         devices.push(device);
         Some(devices.len() - 1)

@@ -2,4 +2,5 @@
 
 pub(crate) mod backend;
 pub(crate) mod device;
+pub(crate) mod exchange;
 pub(crate) mod profile;
