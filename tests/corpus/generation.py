@@ -4,7 +4,7 @@
     generation.py export DIR                 transformers' static-cache wrapper, as DIR/smollm2-KIND/model.pt2
     generation.py check DIR --text FILE      greedy tokens against transformers', and perplexity against PyTorch's
 
-tests/benches/generation.py times them.
+tests/benches/tokens.py times them.
 """
 
 import argparse

@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Checks the CUDA backend on a GPU, and times it beside eager PyTorch and torch.compile, in under ten minutes.
 
-`bundle` packs this with what it needs. It uses PyTorch and NumPy alone, and downloads nothing. Each timing is of a whole
-call at batch 1, with tensors on the GPU, until its result is complete. What there is no time for is listed as skipped.
+`bundle` packs this with what it needs. It uses PyTorch and NumPy alone, and downloads nothing. Each timing is of a
+whole call at batch 1, with tensors on the GPU, until its result is complete. What there is no time for is listed as
+skipped.
 """
 
 import argparse

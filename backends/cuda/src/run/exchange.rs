@@ -127,7 +127,7 @@ impl Exchange for Caller {
         from: Address,
         result: TensorRef<'_>,
     ) -> Result<(), BackendError> {
-        let bytes = result.numel() * result.dtype.size();
+        let bytes = result.shape.iter().product::<usize>() * result.dtype.size();
         let memory =
             self.gpu.spare.take(self.stream, bytes).map_or_else(|| DeviceMemory::new(&self.gpu.driver, bytes), Ok)?;
         let address = memory.address;

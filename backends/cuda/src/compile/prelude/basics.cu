@@ -115,6 +115,8 @@ template <int LANES = 32, class S, class Combine> __device__ inline S fold_warp(
 template <int THREADS, class S, class I, class Term, class Combine>
 __device__ inline S fold(I count, S identity, Term term, Combine combine) {
     S value = identity;
+    // Unrolled further, a short loop with much indexing spills.
+#pragma unroll 4
     for (I at = THREADS == 1 ? 0 : threadIdx.x; at < count; at += THREADS) value = combine(value, term(at));
     if constexpr (THREADS > 1) value = fold_warp(value, combine);
     if constexpr (THREADS > 32) {
