@@ -13,6 +13,7 @@ lists are judged by their signal-to-noise ratio, and not element by element.
 
 import argparse
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -96,7 +97,7 @@ def call(*command):
     return done.stdout
 
 
-def check(binary, case, targets=(), portable=False):
+def check(binary, case, targets=(), portable=False, runner=()):
     with tempfile.TemporaryDirectory() as scratch:
         program = case / "model.pt2"
         if not portable:
@@ -104,7 +105,8 @@ def check(binary, case, targets=(), portable=False):
             call(binary, "lower", case / "model.pt2", "-o", program, *(f"--to={target}" for target in targets))
         calls = range(len(list(case.glob("input-*.safetensors"))))
         files = [(case / f"input-{k}.safetensors", Path(scratch, f"{k}.safetensors")) for k in calls]
-        call(binary, "run", program, *(word for given, made in files for word in ("-i", given, "-o", made)))
+        words = (word for given, made in files for word in ("-i", given, "-o", made))
+        call(*(runner or (binary, "run")), program, *words)
         for k, (_, made) in enumerate(files):
             compare(read_tensors(case / f"expected-{k}.safetensors"), read_tensors(made), least_decibels(case))
 
@@ -124,13 +126,15 @@ def main(scratch):
     parser.add_argument("--to", action="append", default=[], help="passed on to `lower`")
     parser.add_argument("--portable", action="store_true", help="run the .pt2 itself, with nothing delegated")
     parser.add_argument("--at-least", type=float, default=1.0, help="share of cases that must be ok")
+    parser.add_argument("--run-with", type=shlex.split, default=(), help="a command in place of `BINARY run`")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="check only each Nth case")
     options = parser.parse_args()
 
-    cases = list(find_cases(options.folders, scratch))
+    cases = list(find_cases(options.folders, scratch))[:: options.every]
     verdicts = Counter()
     for case in cases:
         try:
-            check(options.binary, case, options.to, options.portable)
+            check(options.binary, case, options.to, options.portable, options.run_with)
             verdicts["ok"] += 1
         except Failure as failure:
             verdict, reason = failure.args

@@ -7,22 +7,24 @@ use quote::{ToTokens, quote};
 use syn::{Attribute, ImplItem, Item, TraitItem, UseTree, Visibility};
 
 /// Each crate, and those of ours that it may use. `docs/architecture.md` says why.
-const CRATES: [(&str, &[&str]); 15] = [
+const CRATES: [(&str, &[&str]); 17] = [
     ("core/numerics", &[]),
     ("core/ir", &["numerics"]),
     ("core/pt2", &["ir"]),
     ("core/lower", &["ir"]),
     ("core/runtime", &["ir"]),
+    ("core/abi", &["ir", "lower", "runtime"]),
     ("partitioners/builtin", &["ir", "lower"]),
     ("partitioners/sharding", &["ir", "lower"]),
     ("backends/fusion", &["ir"]),
     ("backends/cpu", &["fusion", "ir", "lower", "runtime"]),
     ("backends/cuda", &["fusion", "ir", "lower", "runtime"]),
-    ("toolchain/depute", &["cpu", "cuda", "fusion", "ir", "lower", "partitioners", "pt2", "runtime", "sharding"]),
+    ("toolchain/depute", &["abi", "cpu", "cuda", "fusion", "ir", "lower", "partitioners", "pt2", "runtime", "sharding"]),
     ("tests/conformance", &["depute"]),
     ("backends/example", &["depute"]),
     ("backends/npu", &["depute"]),
     ("toolchain/python", &["depute"]),
+    ("toolchain/c", &["abi", "cpu", "ir", "runtime"]),
 ];
 
 fn in_repository(path: &str) -> PathBuf {
@@ -195,7 +197,7 @@ fn definition(item: &Item) -> Option<(String, Vec<String>)> {
 fn the_rust_surface_is_as_promised() {
     let folders = CRATES.map(|(folder, _)| folder);
     let mut listing = String::new();
-    let has_no_api = ["core/numerics", "backends/example", "backends/npu", "toolchain/python"];
+    let has_no_api = ["core/abi", "core/numerics", "backends/example", "backends/npu", "toolchain/c", "toolchain/python"];
     for folder in folders.into_iter().filter(|folder| !has_no_api.contains(folder)) {
         let surface = Surface::of(folder);
         for (name, modules) in &surface.exported {

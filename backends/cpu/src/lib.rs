@@ -1,4 +1,4 @@
-//! The CPU backend: a compiler for whole regions, with kernels for AVX-512, AVX2 and any other processor.
+//! The CPU backend: a compiler for whole regions, with kernels for AVX-512, AVX2, NEON and any other processor.
 //!
 //! - `compile` works ahead of time and on symbolic sizes. It folds constants, packs weights and fuses ops. What it
 //!   makes is a program again, with fused ops in it, and runs on any CPU.

@@ -20,6 +20,8 @@ const NAME: &str = "npu";
 #[derive(Clone, Copy)]
 pub struct Npu;
 
+depute::export_plugin!(Npu, Npu);
+
 /// The built-in backends and this one.
 pub fn backends() -> Backends {
     Backends::default().with(Npu, Npu)

@@ -94,6 +94,25 @@ impl<'a> RegionView<'a> {
         self.constants().map(bytes).fold(0, u64::saturating_add)
     }
 
+    /// The region as a graph of its own, as the backend would be given it.
+    #[doc(hidden)]
+    pub fn to_graph(self) -> crate::Result<Graph> {
+        crate::outline::extract(self.graph, self.region, None)
+    }
+
+    /// Shows all of a graph as one region.
+    #[doc(hidden)]
+    pub fn with_all_of<T>(graph: &Graph, look: impl FnOnce(RegionView<'_>) -> T) -> T {
+        let ids_where = |is_wanted: fn(&NodeView<'_>) -> bool| graph.nodes().filter(is_wanted).map(NodeView::id).collect();
+        let region = Region {
+            nodes: ids_where(|node| !node.is_leaf()),
+            inputs: graph.inputs().map(NodeView::id).collect(),
+            constants: ids_where(|node| node.as_constant().is_some()),
+            outputs: graph.outputs().to_vec(),
+        };
+        look(RegionView { graph, region: &region })
+    }
+
     fn nodes(self, ids: &'a [NodeId]) -> impl Iterator<Item = NodeView<'a>> {
         ids.iter().map(move |id| self.graph.node(*id))
     }

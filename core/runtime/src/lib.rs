@@ -45,5 +45,5 @@ pub use plugin::profile::{Event, Profile};
 #[doc(hidden)]
 pub use {
     exec::fork, exec::frame::recycle, exec::random::is_random, exec::session::Owned, exec::session_cell::SessionCell,
-    plan::slots::Slots, plugin::exchange::Exchange,
+    exec::standalone::Standalone, plan::slots::Slots, plugin::exchange::Exchange,
 };

@@ -13,7 +13,7 @@ use {
 pub struct Backends {
     #[cfg(feature = "lower")]
     compilers: Vec<Arc<dyn Backend>>,
-    runtime: Runtime,
+    pub(crate) runtime: Runtime,
 }
 
 impl Default for Backends {

@@ -25,6 +25,7 @@ mod error;
 mod files;
 pub mod generate;
 mod pending_file;
+mod plugin_library;
 pub mod tensor_file;
 
 #[cfg(feature = "lower")]
@@ -58,6 +59,8 @@ pub use files::{
     from_storage, load, load_package, package_from_storage, restore_state, save, save_package, save_state,
 };
 
+#[doc(hidden)]
+pub use depute_abi as abi;
 #[cfg(feature = "cuda")]
 pub use depute_cuda as cuda;
 #[cfg(feature = "sharding")]

@@ -19,6 +19,7 @@ from .errors import (
 )
 from .generation import generate
 from .graph import Graph, Pattern
+from .libraries import Library
 from .lowering import load, parse, split_module, to_backend
 from .nodes import Activation, Choice, FusedLayer, Node, Operand, QuantizedOp, Scheme, Value
 from .plugins import Backend, Declined, Executable, Partitioner, ProposedRegion, Region, Sizes, Tags, Tolerance
@@ -39,6 +40,7 @@ __all__ = [
     "FusedLayer",
     "Graph",
     "InputError",
+    "Library",
     "Node",
     "Operand",
     "Partitioner",

@@ -1,6 +1,7 @@
 //! Python's `Backend` objects behind the Rust traits.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,6 +11,7 @@ use depute::lower::{Declined, DeviceProfile, Matcher, PluginError, Tolerance};
 use depute::quantization::QuantizedOp;
 use depute::runtime::{BackendError, Context, Executable, Loader, Prepared, Profile};
 use depute::{Backend, Backends, Partitioner};
+use depute::abi::Plugin;
 use pyo3::exceptions::{PyKeyError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
@@ -27,11 +29,28 @@ pub fn backends_with(py: Python<'_>, objects: &[Bound<'_, PyAny>]) -> PyResult<B
     let mut installed: Vec<Bound<'_, PyAny>> = py.import("depute._discovery")?.call_method0("installed")?.extract()?;
     let is_built_in = |name: String| backends.get(&name).is_ok();
     installed.retain(|object| !object.getattr("name").and_then(|name| name.extract()).is_ok_and(is_built_in));
+    let library = py.import("depute.libraries")?.getattr("Library")?;
     for object in installed.iter().chain(objects) {
+        if object.is_instance(&library)? {
+            let plugin = open_library(object.getattr("path")?.extract()?)?;
+            backends = backends.with(plugin.clone(), plugin);
+            continue;
+        }
         let own = PythonBackend { name: object.getattr("name")?.extract()?, object: Arc::new(object.clone().unbind()) };
         backends = backends.with(own.clone(), own);
     }
     Ok(backends)
+}
+
+fn open_library(path: PathBuf) -> PyResult<Plugin> {
+    // SAFETY: the user has named the library, and so answers for it.
+    unsafe { Plugin::open(&path) }.map_err(|error| exception(depute::Error::Format(error.to_string())))
+}
+
+/// The name of the backend in a shared library.
+#[pyfunction]
+pub fn library_name(path: PathBuf) -> PyResult<String> {
+    Ok(Backend::name(&open_library(path)?).to_owned())
 }
 
 /// What the conformance kit covered, as text and as JSON.

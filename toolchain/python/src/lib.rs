@@ -59,7 +59,7 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use super::backend::{Sizes, check_backend};
+    use super::backend::{Sizes, check_backend, library_name};
     #[pymodule_export]
     use super::dlpack::DeviceArray;
     #[pymodule_export]

@@ -14,6 +14,8 @@ pub trait ByteDot {
     type Bytes: Copy;
     /// The most rows in a tile whose sums stay in registers.
     const TILE_ROWS: usize;
+    /// Whether it multiplies each unsigned byte less 128. Its sums must then be [uncentered](Self::uncenter).
+    const IS_CENTERED: bool = false;
 
     fn splat(word: i32) -> Self::Words;
     /// # Safety
@@ -31,6 +33,12 @@ pub trait ByteDot {
     fn unsigned(words: Self::Words) -> Self::Bytes;
     fn signed(words: Self::Words) -> Self::Bytes;
     fn dot(sums: Self::Words, unsigned: Self::Bytes, signed: Self::Bytes) -> Self::Words;
+
+    /// The true sums, given what the same signed bytes make of zeros.
+    #[inline(always)]
+    fn uncenter(sums: Self::Words, _of_zeros: Self::Words) -> Self::Words {
+        sums
+    }
 }
 
 /// A piece of work that is written once for all [`ByteDot`]s. `run` must be `#[inline(always)]`.

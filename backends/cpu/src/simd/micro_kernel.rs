@@ -21,6 +21,8 @@ pub trait MicroKernel {
     const SATURATES: bool = false;
     /// If it sums in narrow integers, how many rows of a panel they have room for. They are then [widened](Self::widen).
     const NARROW_ROWS: Option<usize> = None;
+    /// As [`ByteDot::IS_CENTERED`].
+    const IS_CENTERED: bool = false;
 
     fn zeros() -> Self::Sums;
     /// # Safety
@@ -38,6 +40,12 @@ pub trait MicroKernel {
     /// Adds narrow sums to whole ones.
     #[inline(always)]
     fn widen(_narrow: Self::Sums, sums: Self::Sums) -> Self::Sums {
+        sums
+    }
+
+    /// As [`ByteDot::uncenter`].
+    #[inline(always)]
+    fn uncenter(sums: Self::Sums, _of_zeros: Self::Sums) -> Self::Sums {
         sums
     }
 }
@@ -141,6 +149,7 @@ impl<D: ByteDot, const BITS: usize> MicroKernel for IntegerKernel<D, BITS> {
     type Sums = D::Words;
     const PHASES: usize = 8 / BITS;
     const TILE_ROWS: usize = D::TILE_ROWS;
+    const IS_CENTERED: bool = D::IS_CENTERED;
 
     #[inline(always)]
     fn zeros() -> D::Words {
@@ -174,6 +183,11 @@ impl<D: ByteDot, const BITS: usize> MicroKernel for IntegerKernel<D, BITS> {
     #[inline(always)]
     fn to_floats(sums: D::Words) -> D::Floats {
         D::to_floats(sums)
+    }
+
+    #[inline(always)]
+    fn uncenter(sums: D::Words, of_zeros: D::Words) -> D::Words {
+        D::uncenter(sums, of_zeros)
     }
 }
 

@@ -7,8 +7,14 @@ mod amx;
 mod dot;
 pub mod doubles;
 mod excess;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod macros;
 pub mod math;
 mod micro_kernel;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+#[cfg(target_arch = "aarch64")]
+mod neon_dots;
 mod portable;
 pub mod rare_math;
 #[cfg(target_arch = "x86_64")]
@@ -25,6 +31,10 @@ pub use micro_kernel::{Factors, FloatKernel, MicroKernel, ProductRoutine, Stored
 
 /// The bits of `1 / sqrt(2)`, from which [`Vector::split_exponent`] counts.
 const LOWEST_MANTISSA: i32 = std::f32::consts::FRAC_1_SQRT_2.to_bits() as i32;
+
+/// Adding it moves a whole number, plus the exponent's bias, into the low bits.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+const BIASED: f32 = 8_388_608.0 + 127.0;
 
 /// A set that needs target features makes every method `#[inline(always)]`, so that it is compiled with those of the
 /// routine that uses it.
@@ -203,6 +213,16 @@ enum Set {
     Avx2 {
         has_vnni: bool,
     },
+    #[cfg(target_arch = "aarch64")]
+    Neon,
+    /// With `sdot`.
+    #[cfg(target_arch = "aarch64")]
+    NeonDot,
+    /// With `usdot`, and perhaps `bfdot`.
+    #[cfg(target_arch = "aarch64")]
+    NeonI8mm {
+        has_bf16: bool,
+    },
     Portable,
     #[cfg(feature = "wide-portable")]
     WidePortable,
@@ -224,6 +244,14 @@ impl InstructionSet {
             }
             sets.extend(is_x86_feature_detected!("avxvnni").then_some(Set::Avx2 { has_vnni: true }));
             sets.push(Set::Avx2 { has_vnni: false });
+        }
+        #[cfg(target_arch = "aarch64")]
+        {
+            use std::arch::is_aarch64_feature_detected;
+            let has_bf16 = is_aarch64_feature_detected!("bf16");
+            sets.extend(is_aarch64_feature_detected!("i8mm").then_some(Set::NeonI8mm { has_bf16 }));
+            sets.extend(is_aarch64_feature_detected!("dotprod").then_some(Set::NeonDot));
+            sets.push(Set::Neon);
         }
         sets.push(Set::Portable);
         #[cfg(feature = "wide-portable")]
@@ -251,6 +279,12 @@ impl InstructionSet {
             Set::Avx512 { has_amx, .. } => (if has_amx { "amx" } else { "avx512" }, x86::Avx512::TILE_PANELS),
             #[cfg(target_arch = "x86_64")]
             Set::Avx2 { has_vnni } => (if has_vnni { "avx-vnni" } else { "avx2" }, x86::Avx2::TILE_PANELS),
+            #[cfg(target_arch = "aarch64")]
+            Set::NeonI8mm { .. } => ("neon-i8mm", neon::Neon::TILE_PANELS),
+            #[cfg(target_arch = "aarch64")]
+            Set::NeonDot => ("neon-dot", neon::Neon::TILE_PANELS),
+            #[cfg(target_arch = "aarch64")]
+            Set::Neon => ("neon", neon::Neon::TILE_PANELS),
             Set::Portable => ("portable", portable::PortableVector::<4>::TILE_PANELS),
             #[cfg(feature = "wide-portable")]
             Set::WidePortable => ("wide-portable", portable::PortableVector::<16>::TILE_PANELS),
@@ -268,6 +302,8 @@ impl InstructionSet {
                 Set::Avx512 { .. } => x86::with_avx512(routine),
                 #[cfg(target_arch = "x86_64")]
                 Set::Avx2 { .. } => x86::with_avx2(routine),
+                #[cfg(target_arch = "aarch64")]
+                Set::Neon | Set::NeonDot | Set::NeonI8mm { .. } => neon::with_neon(routine),
                 Set::Portable => portable::with_lanes::<4>(routine),
                 #[cfg(feature = "wide-portable")]
                 Set::WidePortable => portable::with_lanes::<16>(routine),
@@ -299,6 +335,12 @@ impl InstructionSet {
                 Set::Avx2 { has_vnni: true } => x86_dots::with_avx_vnni(routine),
                 #[cfg(target_arch = "x86_64")]
                 Set::Avx512 { .. } | Set::Avx2 { .. } => x86_dots::with_avx2(routine),
+                #[cfg(target_arch = "aarch64")]
+                Set::NeonI8mm { .. } => neon_dots::with_i8mm(routine),
+                #[cfg(target_arch = "aarch64")]
+                Set::NeonDot => neon_dots::with_dotprod(routine),
+                #[cfg(target_arch = "aarch64")]
+                Set::Neon => neon_dots::with_widening(routine),
                 Set::Portable => portable::with_dots::<4>(routine),
                 #[cfg(feature = "wide-portable")]
                 Set::WidePortable => portable::with_dots::<16>(routine),
@@ -311,6 +353,8 @@ impl InstructionSet {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
             Set::Avx512 { has_bf16, .. } => has_bf16,
+            #[cfg(target_arch = "aarch64")]
+            Set::NeonI8mm { has_bf16 } => has_bf16,
             _ => false,
         }
     }
@@ -377,7 +421,12 @@ impl InstructionSet {
         unsafe {
             x86_dots::with_avx512_bf16(routine)
         }
-        #[cfg(not(target_arch = "x86_64"))]
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: the processor has the set, and the caller answers for the routine.
+        unsafe {
+            neon_dots::with_bf16(routine)
+        }
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
         let _ = routine;
     }
 }
@@ -401,6 +450,16 @@ pub fn prefetch(address: *const u8, into: CacheLevel) {
             CacheLevel::Second => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
         }
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults and changes nothing, and every Arm processor has it.
+    unsafe {
+        use std::arch::asm;
+        let address = address.addr();
+        match into {
+            CacheLevel::First => asm!("prfm pldl1keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags)),
+            CacheLevel::Second => asm!("prfm pldl2keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags)),
+        }
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = (address, into);
 }

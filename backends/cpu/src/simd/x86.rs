@@ -2,7 +2,8 @@
 
 use std::arch::x86_64::*;
 
-use super::{LOWEST_MANTISSA, Routine, Vector};
+use super::macros::{arithmetic, intrinsics};
+use super::{BIASED, LOWEST_MANTISSA, Routine, Vector};
 
 #[derive(Clone, Copy)]
 pub struct Avx2(pub(super) __m256);
@@ -33,35 +34,8 @@ pub unsafe fn with_avx512(routine: &impl Routine) {
     unsafe { routine.run::<Avx512>() }
 }
 
-/// Methods whose whole body is intrinsics.
-macro_rules! intrinsics {
-    ($($(unsafe$(@$marker:tt)?)? fn $name:ident($($parameter:tt)*) $(-> $result:ty)? $body:block)*) => {
-        intrinsics!(@each $([$(unsafe$($marker)?)? fn $name($($parameter)*) $(-> $result)?] $body)*);
-    };
-    (@each $([$($signature:tt)*] $body:block)*) => {$(
-        #[inline(always)]
-        $($signature)* {
-            // SAFETY: the processor has the instructions, as the module's comment says. The callers of the unsafe
-            // methods answer for the pointers.
-            unsafe { $body }
-        }
-    )*};
-}
-pub(super) use intrinsics;
-
-macro_rules! arithmetic {
-    ($type:ident: $($operator:ident $method:ident $intrinsic:ident),*) => {$(
-        impl std::ops::$operator for $type {
-            type Output = Self;
-            intrinsics! { fn $method(self, other: Self) -> Self { $type($intrinsic(self.0, other.0)) } }
-        }
-    )*};
-}
 arithmetic!(Avx2: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
 arithmetic!(Avx512: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
-
-/// Adding it moves a whole number, plus the exponent's bias, into the low bits.
-const BIASED: f32 = 8_388_608.0 + 127.0;
 
 intrinsics! {
     fn shift_count(bits: usize) -> __m128i { _mm_cvtsi32_si128(bits as i32) }

@@ -2,7 +2,8 @@
 
 use std::arch::x86_64::*;
 
-use super::x86::{Avx2, Avx512, intrinsics, transposed_words};
+use super::macros::intrinsics;
+use super::x86::{Avx2, Avx512, transposed_words};
 use super::{ByteDot, DotRoutine, MicroKernel, ProductRoutine};
 
 /// # Safety

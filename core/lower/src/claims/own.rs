@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use depute_ir::{Graph, NodeId};
+use depute_ir::{Graph, NodeId, Options};
 use hashbrown::{HashMap, HashSet};
 
 use super::{Claims, tags_of};
@@ -10,7 +10,7 @@ use crate::matches::Matches;
 use crate::tags::Group;
 use crate::ties::Ties;
 use crate::turn::Turn;
-use crate::{Backend, Declined, GraphView, Partitioner, PluginError, Reason, Result, Tags};
+use crate::{Backend, Declined, GraphView, Partitioner, PluginError, Reason, Result, Settings, Tags};
 
 /// What a backend has said of some nodes before it is asked about each.
 #[derive(Clone, Default)]
@@ -73,21 +73,31 @@ pub struct Capability {
     pub takes: Vec<bool>,
     /// The calls that go together or not at all.
     pub groups: Vec<Vec<NodeId>>,
+    /// Those of the groups that are not fused with their neighbours.
+    pub alone: Vec<Vec<NodeId>>,
+    /// For each node that it would not take, why not.
+    pub reasons: Vec<Option<Reason>>,
 }
 
 impl Capability {
     /// Asks the backend, with its patterns and its own partitioner.
     pub fn of(graph: &Graph, backend: &dyn Backend) -> Result<Capability> {
-        let everything = Everything(backend);
+        Capability::with_options(graph, backend, &Options::new())
+    }
+
+    /// Likewise, under these compile options.
+    pub fn with_options(graph: &Graph, backend: &dyn Backend, options: &Options) -> Result<Capability> {
+        let everything = Everything(backend, options);
         let ties = Ties::of(graph);
         let claims = Claims::of(GraphView { graph, enclosing: &[], path: "" }, &ties, &Turn::new(&everything)?)?;
         let takes = claims.claimed();
+        let alone = claims.tags.groups.into_iter().filter(|group| group.alone).map(|group| group.nodes).collect();
         let groups = ties.ops.into_iter().map(|op| op.nodes).chain(claims.own_groups).collect();
-        Ok(Capability { takes, groups })
+        Ok(Capability { takes, groups, alone, reasons: claims.reasons })
     }
 }
 
-struct Everything<'a>(&'a dyn Backend);
+struct Everything<'a>(&'a dyn Backend, &'a Options);
 
 impl Partitioner for Everything<'_> {
     fn backend(&self) -> &dyn Backend {
@@ -97,5 +107,9 @@ impl Partitioner for Everything<'_> {
     fn partition(&self, graph: GraphView<'_>, tags: &mut Tags) -> Result<(), PluginError> {
         graph.candidates().for_each(|node| tags.claim(node.id()));
         Ok(())
+    }
+
+    fn settings(&self) -> Settings {
+        Settings { options: self.1.clone(), ..Settings::default() }
     }
 }

@@ -13,6 +13,7 @@ pub(crate) mod module;
 pub(crate) mod random;
 pub(crate) mod session;
 pub(crate) mod session_cell;
+pub(crate) mod standalone;
 pub(crate) mod state;
 pub(crate) mod step;
 pub(crate) mod workers;

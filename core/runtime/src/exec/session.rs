@@ -154,8 +154,14 @@ impl Session {
 
     /// A new session with as many threads, which goes on from a copy of this one's state.
     pub fn try_clone(&mut self) -> Result<Session> {
+        self.try_clone_with_threads(self.threads())
+    }
+
+    /// Likewise, with another number of threads.
+    #[doc(hidden)]
+    pub fn try_clone_with_threads(&mut self, threads: usize) -> Result<Session> {
         self.check_state_is_whole()?;
-        let mut clone = self.module.session_with_threads(self.threads())?;
+        let mut clone = self.module.session_with_threads(threads)?;
         let state = self.frames.read(&mut self.resources.connections)?;
         let values: Vec<_> = state.iter().map(|(_, value)| value.bytes).enumerate().collect();
         clone.frames.write(&values, &mut clone.resources.connections)?;

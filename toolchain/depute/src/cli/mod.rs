@@ -34,6 +34,9 @@ use crate::{Backends, Error, Result};
 #[derive(Parser)]
 #[command(name = "depute", version)]
 struct Cli {
+    /// Load a backend from this shared library. It may be given more than once
+    #[arg(long = "plugin", value_name = "LIBRARY", global = true)]
+    plugins: Vec<PathBuf>,
     #[command(subcommand)]
     command: Command,
 }
@@ -47,6 +50,12 @@ impl Cli {
             command.note_order(own);
         }
         Ok(cli)
+    }
+
+    fn run(&self, backends: &Backends) -> Result<()> {
+        // SAFETY: the user has named the library, and so answers for it.
+        let add = |backends: Backends, library| unsafe { backends.with_plugin(library) };
+        self.command.run(&self.plugins.iter().try_fold(backends.clone(), add)?)
     }
 }
 
@@ -110,7 +119,7 @@ pub fn run(backends: &Backends, arguments: impl IntoIterator<Item = std::ffi::Os
     let _ = logger.try_init();
 
     std::panic::set_hook(Box::new(|panic| log::error!("internal error, please report it: {panic}")));
-    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| cli.command.run(backends)));
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| cli.run(backends)));
     match outcome {
         Ok(Ok(())) => 0,
         Ok(Err(Error::Io(error))) if error.kind() == ErrorKind::BrokenPipe => 0,

@@ -257,8 +257,12 @@ impl Piece<'_> {
             for channel in (0..channels).step_by(D::Floats::LANES) {
                 let input = self.planes.add(first * pixel_step + channel);
                 let mut sums = [D::load(self.scaling.cast::<i32>().add(channel)); PIXELS];
+                let mut of_zeros = D::splat(0);
                 for (tap, offset) in tap_offsets.iter().enumerate() {
                     let weights = D::signed(D::load(self.words.add(tap * padded + channel)));
+                    if D::IS_CENTERED {
+                        of_zeros = D::dot(of_zeros, D::unsigned(D::splat(0)), weights);
+                    }
                     for pixel in 0..PIXELS {
                         let bytes = D::unsigned(D::load(input.add(offset + pixel * pixel_step)));
                         sums[pixel] = D::dot(sums[pixel], bytes, weights);
@@ -267,7 +271,7 @@ impl Piece<'_> {
                 let scale = D::Floats::load(self.scaling.add(padded + channel));
                 let bias = D::Floats::load(self.scaling.add(2 * padded + channel));
                 for pixel in 0..PIXELS {
-                    let value = D::to_floats(sums[pixel]).mul_add(scale, bias);
+                    let value = D::to_floats(D::uncenter(sums[pixel], of_zeros)).mul_add(scale, bias);
                     value.store(self.outputs.add((first + pixel) * padded + channel));
                 }
             }

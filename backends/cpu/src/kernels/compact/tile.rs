@@ -10,6 +10,8 @@ pub const STRIP_PANELS: usize = 4;
 pub const STRIP: usize = STRIP_PANELS * PANEL;
 /// The bytes in a row of a panel.
 pub const PANEL_ROW: usize = 4 * PANEL;
+/// The left bytes of one step.
+const ZEROS: &[u8; 4] = &[0; 4];
 
 /// The pointers hold what their comments say for all the rows, and for `panels` whole panels.
 #[derive(Clone, Copy)]
@@ -152,8 +154,17 @@ impl<S: Scaling> ProductRoutine for StripProduct<'_, S> {
                 };
             }
             // A single row is bound by reading the weights, which goes faster from several places at once.
-            if K::Floats::LANES > 4 && strip.rows.len() == 1 && strip.panels == STRIP_PANELS {
-                return tile.fill::<K, S, 1, STRIP>(scaling, STRIP);
+            if strip.rows.len() == 1 && strip.panels == STRIP_PANELS {
+                if K::Floats::LANES > 4 {
+                    return tile.fill::<K, S, 1, STRIP>(scaling, STRIP);
+                }
+                // Narrow vectors have registers for half a strip.
+                for panel in [0, STRIP_PANELS / 2] {
+                    tile.panel = panel;
+                    tile.top = 0;
+                    tile.fill::<K, S, 1, { STRIP / 2 }>(scaling, STRIP);
+                }
+                return;
             }
             for panel in 0..strip.panels {
                 tile.panel = panel;
@@ -279,6 +290,7 @@ impl Tile<'_> {
     ) {
         let strip = &mut self.strip;
         let mut left = [strip.left; ROWS];
+        let mut of_zeros = [[K::zeros(); MOST_VECTORS]];
         // SAFETY: the segment lies in each row, and `right` is at the matching row of the first panel.
         unsafe {
             for row in 0..ROWS {
@@ -297,9 +309,17 @@ impl Tile<'_> {
                     if phase < K::PHASES {
                         let at = 4 * (depth * K::PHASES + phase);
                         step::<K, ROWS, WIDTH>(sums, &left, at, *right, strip.panel_bytes, phase);
+                        if K::IS_CENTERED {
+                            step::<K, 1, WIDTH>(&mut of_zeros, &[ZEROS.as_ptr()], 0, *right, strip.panel_bytes, phase);
+                        }
                     }
                 });
                 *right = right.add(PANEL_ROW);
+            }
+        }
+        for row in (0..ROWS).filter(|_| K::IS_CENTERED) {
+            for vector in 0..WIDTH / K::Floats::LANES {
+                sums[row][vector] = K::uncenter(sums[row][vector], of_zeros[0][vector]);
             }
         }
     }

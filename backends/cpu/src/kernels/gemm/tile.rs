@@ -148,6 +148,10 @@ impl<'a> Tile<'a> {
             while ROWS == 1 && V::LANES > 4 && self.end - self.column >= SINGLE_ROW_PANELS * PANEL {
                 self.multiply::<V, W, 1, { SINGLE_ROW_PANELS * PANEL }, true>();
             }
+            // Narrow vectors have registers for half as many.
+            while ROWS == 1 && V::LANES == 4 && self.end - self.column >= SINGLE_ROW_PANELS / 2 * PANEL {
+                self.multiply::<V, W, 1, { SINGLE_ROW_PANELS / 2 * PANEL }, true>();
+            }
             while self.end - self.column >= V::TILE_PANELS * PANEL {
                 match V::TILE_PANELS {
                     4 => self.multiply::<V, W, ROWS, { 4 * PANEL }, true>(),
