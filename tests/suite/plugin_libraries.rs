@@ -79,8 +79,8 @@ fn an_artifact_never_loads_a_plugin() {
 fn the_npu_decides_and_computes_the_same_from_its_library() {
     let [linked, loaded] = [depute_npu::backends(), npu()];
     for case in quantized() {
-        let [(_, expected), (program, reports)] =
-            [&linked, &loaded].map(|backends| route(&case.program(), backends, &["npu", "cpu"], Mode::default()).unwrap());
+        let [(_, expected), (program, reports)] = [&linked, &loaded]
+            .map(|backends| route(&case.program(), backends, &["npu", "cpu"], Mode::default()).unwrap());
         assert_eq!(decisions(&reports), decisions(&expected), "{}", case.name);
         // Either way of loading it runs what either compiled.
         [&linked, &loaded].iter().for_each(|backends| case.check_on(backends.runtime(), 1, &reloaded(&program)));

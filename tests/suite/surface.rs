@@ -7,10 +7,11 @@ use quote::{ToTokens, quote};
 use syn::{Attribute, ImplItem, Item, TraitItem, UseTree, Visibility};
 
 /// Each crate, and those of ours that it may use. `docs/architecture.md` says why.
-const CRATES: [(&str, &[&str]); 17] = [
+const CRATES: [(&str, &[&str]); 19] = [
     ("core/numerics", &[]),
     ("core/ir", &["numerics"]),
     ("core/pt2", &["ir"]),
+    ("core/pte", &["ir"]),
     ("core/lower", &["ir"]),
     ("core/runtime", &["ir"]),
     ("core/abi", &["ir", "lower", "runtime"]),
@@ -19,7 +20,24 @@ const CRATES: [(&str, &[&str]); 17] = [
     ("backends/fusion", &["ir"]),
     ("backends/cpu", &["fusion", "ir", "lower", "runtime"]),
     ("backends/cuda", &["fusion", "ir", "lower", "runtime"]),
-    ("toolchain/depute", &["abi", "cpu", "cuda", "fusion", "ir", "lower", "partitioners", "pt2", "runtime", "sharding"]),
+    ("backends/xnnpack", &["fusion", "ir", "lower", "partitioners", "pte", "runtime"]),
+    (
+        "toolchain/depute",
+        &[
+            "abi",
+            "cpu",
+            "cuda",
+            "fusion",
+            "ir",
+            "lower",
+            "partitioners",
+            "pt2",
+            "pte",
+            "runtime",
+            "sharding",
+            "xnnpack",
+        ],
+    ),
     ("tests/conformance", &["depute"]),
     ("backends/example", &["depute"]),
     ("backends/npu", &["depute"]),
@@ -197,7 +215,8 @@ fn definition(item: &Item) -> Option<(String, Vec<String>)> {
 fn the_rust_surface_is_as_promised() {
     let folders = CRATES.map(|(folder, _)| folder);
     let mut listing = String::new();
-    let has_no_api = ["core/abi", "core/numerics", "backends/example", "backends/npu", "toolchain/c", "toolchain/python"];
+    let has_no_api =
+        ["core/abi", "core/numerics", "backends/example", "backends/npu", "toolchain/c", "toolchain/python"];
     for folder in folders.into_iter().filter(|folder| !has_no_api.contains(folder)) {
         let surface = Surface::of(folder);
         for (name, modules) in &surface.exported {

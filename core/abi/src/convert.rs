@@ -120,7 +120,9 @@ impl DeputeTensor {
             return Err(format!("no buffer has {} bytes", self.bytes));
         }
         // SAFETY: the caller answers for the pointers.
-        Ok(unsafe { TensorRef { dtype, shape: items(self.shape, self.rank), bytes: items(self.data.cast(), self.bytes) } })
+        Ok(unsafe {
+            TensorRef { dtype, shape: items(self.shape, self.rank), bytes: items(self.data.cast(), self.bytes) }
+        })
     }
 
     /// # Safety

@@ -34,6 +34,7 @@ mod graph;
 pub mod once;
 pub mod ops;
 pub mod quantization;
+mod slots;
 mod tensor;
 mod text;
 mod transform;
@@ -66,6 +67,7 @@ pub use {
     error::guarded,
     graph::draft::Draft,
     ops::formula,
+    slots::share_slots,
     tensor::buffer::LARGE_PAGE,
     tensor::element::{Element, Flag},
     tensor::mapping::MappedFiles,

@@ -103,7 +103,8 @@ impl<'a> RegionView<'a> {
     /// Shows all of a graph as one region.
     #[doc(hidden)]
     pub fn with_all_of<T>(graph: &Graph, look: impl FnOnce(RegionView<'_>) -> T) -> T {
-        let ids_where = |is_wanted: fn(&NodeView<'_>) -> bool| graph.nodes().filter(is_wanted).map(NodeView::id).collect();
+        let ids_where =
+            |is_wanted: fn(&NodeView<'_>) -> bool| graph.nodes().filter(is_wanted).map(NodeView::id).collect();
         let region = Region {
             nodes: ids_where(|node| !node.is_leaf()),
             inputs: graph.inputs().map(NodeView::id).collect(),

@@ -9,6 +9,7 @@
 mod capability;
 mod cost;
 mod cuts;
+mod layouts;
 mod near;
 mod pattern;
 mod restricted;
@@ -18,10 +19,11 @@ mod source_fn;
 pub use capability::CapabilityPartitioner;
 pub use cost::{CostPartitioner, Prediction, Priced};
 pub use cuts::Cuts;
+pub use layouts::{ChannelOrder, Layouts};
 pub use pattern::{Pattern, PatternPartitioner};
 pub use restricted::Restricted;
 pub use source_fn::{SourceCall, SourceFnPartitioner, source_calls};
 
 // For depute's own crates.
 #[doc(hidden)]
-pub use {cost::cheapest_sides, pattern::Sketch};
+pub use pattern::Sketch;

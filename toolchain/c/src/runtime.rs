@@ -21,7 +21,8 @@ fn with_cpu() -> Runtime {
 /// The handle is null, which stands for the CPU alone, or is live.
 pub unsafe fn backends_of(runtime: *const DeputeRuntime) -> Runtime {
     // SAFETY: the caller answers for the handle.
-    unsafe { runtime.as_ref() }.map_or_else(with_cpu, |own| own.0.lock().unwrap_or_else(PoisonError::into_inner).clone())
+    unsafe { runtime.as_ref() }
+        .map_or_else(with_cpu, |own| own.0.lock().unwrap_or_else(PoisonError::into_inner).clone())
 }
 
 /// # Safety

@@ -54,7 +54,9 @@ unsafe fn with(session: *mut DeputeSession, work: impl FnOnce(&mut Caller) -> Re
     report(|| match unsafe { given(session, "session") }?.0.try_lock() {
         Ok(mut caller) => work(&mut caller),
         Err(TryLockError::WouldBlock) => Err(Failure(DeputeStatus::Busy, "another thread is using the session".into())),
-        Err(TryLockError::Poisoned(_)) => Err("an earlier internal error has left the session unusable".to_owned().into()),
+        Err(TryLockError::Poisoned(_)) => {
+            Err("an earlier internal error has left the session unusable".to_owned().into())
+        }
     })
 }
 
@@ -170,7 +172,8 @@ impl Caller {
             }
             let capacity = if buffer.data.is_null() { 0 } else { buffer.capacity };
             if capacity < output.bytes {
-                let why = format!("output {position} has {} bytes, and its buffer has room for {capacity}", output.bytes);
+                let why =
+                    format!("output {position} has {} bytes, and its buffer has room for {capacity}", output.bytes);
                 return Err(Failure(DeputeStatus::BufferTooSmall, why));
             }
             // SAFETY: the buffer has room, and the caller answers for both pointers.
@@ -210,7 +213,8 @@ pub unsafe extern "C" fn depute_session_state(
             listing.clear();
             let pieces = session.state()?;
             give(count, "count", pieces.len())?;
-            let described = pieces.into_iter().map(|(name, value)| DeputeState { name: listing.text(name), value: value.into() });
+            let described =
+                pieces.into_iter().map(|(name, value)| DeputeState { name: listing.text(name), value: value.into() });
             give(state, "state", listing.list(described))
         })
     }

@@ -21,6 +21,8 @@ impl Default for Backends {
         let runtime = Runtime::new().with_backend(CpuLoader::default());
         #[cfg(feature = "cuda")]
         let runtime = runtime.with_backend(depute_cuda::CudaLoader::default());
+        #[cfg(feature = "pte")]
+        let runtime = runtime.with_backend(depute_xnnpack::Xnnpack::default());
         Backends {
             #[cfg(feature = "lower")]
             compilers: vec![
@@ -28,6 +30,8 @@ impl Default for Backends {
                 Arc::new(depute_cpu::CpuBackend::default()),
                 #[cfg(feature = "cuda-compiler")]
                 Arc::new(depute_cuda::CudaBackend::default()),
+                #[cfg(feature = "pte")]
+                Arc::new(depute_xnnpack::Xnnpack::default()),
             ],
             runtime,
         }

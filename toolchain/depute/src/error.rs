@@ -54,6 +54,10 @@ pub enum Error {
         /// How many it would have had to.
         needed: usize,
     },
+    /// A program cannot be written for ExecuTorch.
+    #[cfg(feature = "pte")]
+    #[error(transparent)]
+    Pte(#[from] depute_pte::Error),
 }
 
 /// Runs `work`, and names `path` in its error.

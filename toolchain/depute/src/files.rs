@@ -63,6 +63,19 @@ pub fn save_pt2(program: &Program, path: impl AsRef<Path>) -> Result<()> {
     PendingFile::write(path.as_ref(), |sink| Ok(depute_pt2::write(program, sink)?))?.commit()
 }
 
+/// Writes a file for ExecuTorch's runtime. If that fails, a file that was at `path` stays whole.
+#[cfg(feature = "pte")]
+pub fn save_pte(package: &Package, path: impl AsRef<Path>) -> Result<()> {
+    let file = depute_pte::Pte::new(package.methods())?;
+    PendingFile::write(path.as_ref(), |sink| Ok(file.write(sink)?))?.commit()
+}
+
+/// Whether a name ends in `.pte`, in any case.
+#[doc(hidden)]
+pub fn is_pte(path: &Path) -> bool {
+    path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("pte"))
+}
+
 /// Writes a session's state as a safetensors file. If that fails, a file that was at `path` stays whole.
 pub fn save_state(session: &mut Session, path: impl AsRef<Path>) -> Result<()> {
     tensor_file::write(path, &session.state()?)
@@ -82,6 +95,7 @@ fn foreign(bytes: &[u8]) -> String {
             return "this is a Git LFS pointer; run `git lfs pull`".into();
         }
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => "a safetensors file, which holds no graph",
+        [_, _, _, _, b'E', b'T', b'1', b'2', ..] => "a .pte file, which only ExecuTorch's runtime runs",
         [0x80, 2..=5, ..] => "a pickle, such as an old `torch.save` checkpoint",
         [0x08, 1..=20, 0x12 | 0x3a, ..] => "an ONNX model",
         _ => return format!("neither a .pt2 archive nor a depute artifact; {HOW}"),

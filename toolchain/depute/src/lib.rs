@@ -16,7 +16,7 @@
 //! ```
 //!
 //! Everything but running artifacts on the CPU is a Cargo feature, and all are on by default: `lower`, `cpu-compiler`,
-//! `cuda`, `cuda-compiler`, `pt2`, `sharding` and `cli`. Only `tokenizers`, for [`generate`], is off.
+//! `cuda`, `cuda-compiler`, `pt2`, `pte`, `sharding` and `cli`. Only `tokenizers`, for [`generate`], is off.
 
 mod access;
 mod backends;
@@ -59,8 +59,6 @@ pub use files::{
     from_storage, load, load_package, package_from_storage, restore_state, save, save_package, save_state,
 };
 
-#[doc(hidden)]
-pub use depute_abi as abi;
 #[cfg(feature = "cuda")]
 pub use depute_cuda as cuda;
 #[cfg(feature = "sharding")]
@@ -73,5 +71,9 @@ pub use {
     plan::Plan,
     target::Target,
 };
+#[doc(hidden)]
+pub use {depute_abi as abi, files::is_pte};
 #[cfg(feature = "pt2")]
 pub use {depute_pt2 as pt2, files::save_pt2};
+#[cfg(feature = "pte")]
+pub use {depute_pte as pte, depute_xnnpack as xnnpack, files::save_pte};

@@ -145,7 +145,7 @@ class Program:
         return Explanation(self._planned())
 
     def save(self, path: FilePath) -> None:
-        """Writes an artifact."""
+        """Writes an artifact, or a file for ExecuTorch's runtime if the name ends in `.pte`."""
         self._package.save(path)
 
     def save_pt2(self, path: FilePath) -> None:

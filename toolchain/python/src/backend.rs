@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use depute::abi::Plugin;
 use depute::conformance::Conformance;
 use depute::ir::{self, Compiled, Delegate, DelegatedOp, Dim, NodeId, NodeView, Options, Symbol, TensorMut, TensorRef};
 use depute::lower::{Declined, DeviceProfile, Matcher, PluginError, Tolerance};
 use depute::quantization::QuantizedOp;
 use depute::runtime::{BackendError, Context, Executable, Loader, Prepared, Profile};
 use depute::{Backend, Backends, Partitioner};
-use depute::abi::Plugin;
 use pyo3::exceptions::{PyKeyError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};

@@ -39,6 +39,8 @@ fn class_of(error: &Error) -> &'static str {
         Error::Ir(ir::Error::FileChanged(_)) | Error::Runtime(runtime::Error::Program(ir::Error::FileChanged(_))) => {
             "FormatError"
         }
+        Error::Pte(depute::pte::Error::Io(_) | depute::pte::Error::Program(_)) => "RunError",
+        Error::Pte(_) => "UnsupportedError",
         Error::Usage(_)
         | Error::Sharding(_)
         | Error::Lower(lower::Error::Program(_))

@@ -54,7 +54,8 @@ impl Package {
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        detached(py, || depute::save_package(&self.package, path))
+        let save = if depute::is_pte(&path) { depute::save_pte } else { depute::save_package };
+        detached(py, || save(&self.package, path))
     }
 
     fn methods(&self) -> Vec<(&str, Program)> {

@@ -456,8 +456,12 @@ pub fn prefetch(address: *const u8, into: CacheLevel) {
         use std::arch::asm;
         let address = address.addr();
         match into {
-            CacheLevel::First => asm!("prfm pldl1keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags)),
-            CacheLevel::Second => asm!("prfm pldl2keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags)),
+            CacheLevel::First => {
+                asm!("prfm pldl1keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags))
+            }
+            CacheLevel::Second => {
+                asm!("prfm pldl2keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags))
+            }
         }
     }
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]

@@ -20,7 +20,10 @@ impl Guest {
         // SAFETY: the caller answers for the list and its strings.
         let given: Options = unsafe {
             let owned = |part| text(part).unwrap_or_default().into_owned();
-            items((*given).items, (*given).count).iter().map(|option| (owned(option.name), owned(option.value))).collect()
+            items((*given).items, (*given).count)
+                .iter()
+                .map(|option| (owned(option.name), owned(option.value)))
+                .collect()
         };
         let mut options = self.backend.own_partitioner(&given).map(|own| own.settings().options).unwrap_or_default();
         options.extend(given);

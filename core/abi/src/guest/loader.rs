@@ -116,7 +116,8 @@ pub unsafe extern "C" fn run(prepared: *mut c_void, call: *const DeputeCall) -> 
 pub unsafe extern "C" fn undo(prepared: *mut c_void, call: *const DeputeCall) -> *const c_char {
     // SAFETY: `prepare` made the handle, and the host answers for the call.
     answer(|_| unsafe {
-        (*prepared.cast::<Ready>()).with_tensors(&*call, |delegate, _, outputs, scratch| delegate.undo(outputs, scratch))
+        (*prepared.cast::<Ready>())
+            .with_tensors(&*call, |delegate, _, outputs, scratch| delegate.undo(outputs, scratch))
     })
 }
 

@@ -4,9 +4,7 @@ use std::ffi::c_char;
 use std::ptr::null;
 
 use depute_ir::{Compiled, Graph, NodeId, NodeView, Options, Program};
-use depute_lower::{
-    Backend, Declined, GraphView, Partitioner, PluginError, RegionView, Settings, Tags, Tolerance,
-};
+use depute_lower::{Backend, Declined, GraphView, Partitioner, PluginError, RegionView, Settings, Tags, Tolerance};
 use depute_runtime::artifact::embedded;
 
 use super::graph::LentGraph;
@@ -104,7 +102,9 @@ impl Partitioner for OwnPartitioner<'_> {
         let mut is_claimed = vec![false; view.graph().node_count()];
         for (numbers, alone) in claims.groups {
             for number in &numbers {
-                *is_claimed.get_mut(*number as usize).ok_or_else(|| format!("it claimed node {number}, which is not there"))? = true;
+                *is_claimed
+                    .get_mut(*number as usize)
+                    .ok_or_else(|| format!("it claimed node {number}, which is not there"))? = true;
             }
             match numbers[..] {
                 _ if alone => tags.claim_alone(numbers.into_iter().map(id_of)),

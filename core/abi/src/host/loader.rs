@@ -24,7 +24,9 @@ impl Loader for Plugin {
         let compiled = lend_compiled(&delegate.compiled, &arena)?;
         let mut handle = null_mut();
         // SAFETY: the arena outlives the handle, and the graph the hook.
-        LentGraph::lend(call_of(delegate)?.graph(), |call| unsafe { outcome(load(compiled, call.handle(), &mut handle)) })?;
+        LentGraph::lend(call_of(delegate)?.graph(), |call| unsafe {
+            outcome(load(compiled, call.handle(), &mut handle))
+        })?;
         let loaded = Loaded { table: self.table.clone(), handle, delegate: delegate.clone(), _arena: arena };
         Ok(Box::new(SharedLoaded(Arc::new(loaded))))
     }

@@ -54,7 +54,8 @@ fn scheme(lent: &LentGraph<'_>, scheme: Option<&Scheme>) -> Result<*const Depute
         scales_node: DEPUTE_NO_NODE,
         zero_points_node: DEPUTE_NO_NODE,
     };
-    let as_f64 = |values: &Tensor| lent.tensor(&Tensor::from_values(DType::F64, values.shape(), &values.to_vec::<f64>()?)?);
+    let as_f64 =
+        |values: &Tensor| lent.tensor(&Tensor::from_values(DType::F64, values.shape(), &values.to_vec::<f64>()?)?);
     match &scheme.parameters {
         Parameters::Static { scales, zero_points, .. } => {
             described.scales = as_f64(scales)?;

@@ -68,6 +68,11 @@ impl Atom {
 }
 
 impl Dim {
+    /// A number that it never exceeds, if the ranges of its symbols give one.
+    pub fn upper_bound(&self) -> Option<i64> {
+        Some(self.bounds().high).filter(|high| *high != i64::MAX)
+    }
+
     pub(super) fn bounds(&self) -> Interval {
         if let Some(value) = self.as_const() {
             return Interval::point(value);

@@ -109,6 +109,17 @@ impl Tensor {
         })
     }
 
+    /// The bytes of its elements in row-major order, and no others. They are copied only if they do not lie so.
+    pub fn to_storage(&self) -> Result<Storage> {
+        let dense = self.contiguous()?;
+        let bytes = dense.as_ref()?.bytes;
+        let start = dense.layout.offset * self.dtype.size();
+        match dense.storage.slice(start..start + bytes.len()) {
+            Some(part) => Ok(part),
+            None => Ok(Storage::new(Buffer::copy_of(bytes)?)),
+        }
+    }
+
     /// Borrows the values. Fails unless the tensor is [`contiguous`](Self::contiguous).
     pub fn as_ref(&self) -> Result<TensorRef<'_>> {
         let width = self.dtype.size();

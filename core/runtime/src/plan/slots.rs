@@ -1,7 +1,6 @@
 //! Memory planning from liveness, for the runtime and for backends.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use depute_ir::share_slots;
 
 /// A value that needs memory from the step that writes it to the last step that reads it.
 #[derive(Clone, Copy, Debug)]
@@ -25,30 +24,11 @@ pub struct Slots {
 }
 
 impl Slots {
-    /// Gives each value the free slot that fits it best, and among equals the one last used, which is likely cached.
+    /// Gives each value the free slot that fits it best.
     pub fn plan(values: &[Lifetime]) -> Slots {
-        let mut order: Vec<usize> = (0..values.len()).collect();
-        order.sort_by_key(|&value| values[value].first);
-        let mut slots = Slots { of_value: vec![0; values.len()], bytes: Vec::new() };
-        let mut free = BTreeMap::new();
-        let mut live = BinaryHeap::new();
-        for value in order {
-            let Lifetime { bytes, first, last } = values[value];
-            while let Some(&Reverse((end, slot))) = live.peek().filter(|Reverse((end, _))| *end < first) {
-                free.insert((slots.bytes[slot], Reverse(end), slot), slot);
-                live.pop();
-            }
-            let fitting = free.range((bytes, Reverse(usize::MAX), 0)..).next();
-            let chosen = fitting.or(free.last_key_value()).map(|(key, _)| *key);
-            let slot = chosen.and_then(|key| free.remove(&key)).unwrap_or_else(|| {
-                slots.bytes.push(0);
-                slots.bytes.len() - 1
-            });
-            slots.bytes[slot] = slots.bytes[slot].max(bytes);
-            slots.of_value[value] = slot;
-            live.push(Reverse((last, slot)));
-        }
-        slots
+        let (of_value, bytes) =
+            share_slots(values.iter().map(|value| (value.bytes, value.first..=value.last)).collect());
+        Slots { of_value, bytes }
     }
 }
 

@@ -2,6 +2,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::Instant;
 
+use depute_pte::Pte;
 use depute_runtime::artifact::Artifact;
 use indicatif::DecimalBytes;
 
@@ -22,7 +23,7 @@ pub(super) struct Lower {
     /// In place of FILE: a method and its file. The methods share their weights, and their buffers of one name
     #[arg(long = "method", value_name = "NAME=FILE", value_parser = MethodFile::parse)]
     methods: Vec<MethodFile>,
-    /// Where the artifact goes
+    /// Where the artifact goes. A name that ends in .pte makes a file for ExecuTorch's runtime
     #[arg(short, long, value_name = "OUT")]
     pub output: PathBuf,
     #[command(flatten)]
@@ -42,7 +43,8 @@ impl Lower {
     pub fn run(&self, backends: &Backends, out: &mut dyn Write) -> Result<()> {
         let start = Instant::now();
         let progress = Progress::new();
-        let route = self.routing.resolve(backends)?;
+        let is_pte = crate::is_pte(&self.output);
+        let route = self.routing.resolve_or(if is_pte { "xnnpack" } else { "cpu" }, backends)?;
         let sources = match &self.file {
             Some(file) => {
                 progress.stage(format!("reading {}", file.display()));
@@ -55,15 +57,19 @@ impl Lower {
             progress.stage(format!("lowering {method}"));
             let (program, left_nodes) = self.lower(&route, &sources, method, &progress)?;
             left.push(left_nodes);
-            if !self.allow_unknown_ops {
+            if !self.allow_unknown_ops && !is_pte {
                 backends.runtime().check_ops(&program)?;
             }
             Ok::<_, crate::Error>(program)
         })?;
         progress.stage(format!("writing {}", self.output.display()));
-        let artifact = Artifact::of_package(&package)?;
-        PendingFile::write(&self.output, |sink| Ok(artifact.write(&mut progress.writing(artifact.size(), sink))?))?
-            .commit()?;
+        let size = if is_pte {
+            let file = Pte::new(package.methods())?;
+            self.write(file.size(), &progress, |sink| Ok(file.write(sink)?))?
+        } else {
+            let artifact = Artifact::of_package(&package)?;
+            self.write(artifact.size(), &progress, |sink| Ok(artifact.write(sink)?))?
+        };
         drop(progress);
 
         for ((method, program), left) in package.methods().zip(&left) {
@@ -73,12 +79,13 @@ impl Lower {
             summary::print(out, program, left)?;
         }
         let milliseconds = start.elapsed().as_secs_f64() * 1e3;
-        Ok(writeln!(
-            out,
-            "wrote {} ({}) in {milliseconds:.0} ms",
-            self.output.display(),
-            DecimalBytes(artifact.size())
-        )?)
+        Ok(writeln!(out, "wrote {} ({}) in {milliseconds:.0} ms", self.output.display(), DecimalBytes(size))?)
+    }
+
+    /// It gives `size` back.
+    fn write(&self, size: u64, progress: &Progress, encode: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<u64> {
+        PendingFile::write(&self.output, |sink| encode(&mut progress.writing(size, sink)))?.commit()?;
+        Ok(size)
     }
 
     /// The lowered method, and what the last target left of it.

@@ -13,8 +13,8 @@ pub(super) struct Routing {
     #[allow(rustdoc::broken_intra_doc_links, reason = "the brackets are help text")]
     /// BACKEND[:KEY=VALUE[,VALUE]...]..., one delegation for each, in order. Keys: source_fn, op, module, except_op,
     /// except_module, min_nodes, max_regions, max_weight_mb, regions, option, method. Or `auto`, with the keys
-    /// backend, profile, memory_mb, method
-    #[arg(long = "to", value_name = "TARGET", default_value = "cpu")]
+    /// backend, profile, memory_mb, method [default: cpu, or xnnpack when writing a .pte]
+    #[arg(long = "to", value_name = "TARGET")]
     targets: Vec<String>,
     /// Follow a plan that `explain --save-plan` wrote, in place of targets
     #[arg(long, value_name = "PLAN", conflicts_with = "targets")]
@@ -29,11 +29,16 @@ pub(super) enum Route<'a> {
 impl Routing {
     /// Wrong usage is found here, before any model is read.
     pub fn resolve<'a>(&self, backends: &'a Backends) -> Result<Route<'a>> {
+        self.resolve_or("cpu", backends)
+    }
+
+    /// Likewise, with the target that holds if none is given.
+    pub fn resolve_or<'a>(&self, default: &str, backends: &'a Backends) -> Result<Route<'a>> {
         match &self.plan {
             Some(path) => Ok(Route::Plan(Plan::load(path)?, backends)),
             None => {
                 let mut targets = Vec::new();
-                for text in &self.targets {
+                for text in self.targets.iter().map(String::as_str).chain(self.targets.is_empty().then_some(default)) {
                     let target = Target::parse(text)?;
                     let partitioners = target.partitioners(backends)?;
                     targets.push((target, partitioners));

@@ -1,7 +1,8 @@
 //! Chooses where images are channels last, as a minimum cut.
 
 use depute_ir::{Dim, Graph, NodeId, NodeView};
-use depute_partitioners::cheapest_sides;
+
+use crate::cost::cheapest_sides;
 
 /// The order in memory of an image of the shape `[batch, channels, spatial dims...]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

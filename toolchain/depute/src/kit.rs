@@ -10,9 +10,7 @@
 //! | another dtype inside than at the boundary | [`convert_dtype`] |
 //! | a device's timings by source line | [`Profile::record_op`](crate::runtime::Profile::record_op) |
 
-mod layouts;
-
 pub use depute_fusion::{FusedLayer, convert_dtype, fold_batch_norms, fold_constants};
 pub use depute_ir::passes::remove_identities;
+pub use depute_partitioners::{ChannelOrder, Layouts};
 pub use depute_runtime::{Arena, Lifetime};
-pub use layouts::{ChannelOrder, Layouts};
