@@ -5,6 +5,9 @@ use depute_ir::{Arg, DType, Graph, NodeId, NodeKind, NodeView, TensorType};
 const BATCH_NORMS: [&str; 3] =
     ["aten.batch_norm", "aten._native_batch_norm_legit_no_training", "aten.native_batch_norm"];
 
+/// Sums start from the shift, so a larger one would take the low bits of every term. It is added afterwards instead.
+const LARGEST_SHIFT: f64 = 256.0;
+
 /// For each node, the one node that reads it, if nothing else does. Unused getitems do not count.
 pub fn only_readers(graph: &Graph) -> Vec<Option<NodeId>> {
     let mut counts = graph.use_counts();
@@ -41,8 +44,6 @@ pub struct Channels {
     pub can_scale: bool,
     /// Exact arithmetic takes the bias and no more, since folding a second constant into it skips a rounding.
     pub is_exact: bool,
-    /// A step that would make a shift larger than this is not absorbed.
-    pub largest_shift: f64,
 }
 
 impl Affine {
@@ -123,7 +124,7 @@ impl Affine {
             (self.shift.is_some() || step.shift.is_some()).then(|| (0..channels.count).map(new_shift).collect());
         let scale =
             (self.scale.is_some() || step.scale.is_some()).then(|| (0..channels.count).map(new_scale).collect());
-        let is_small = self.shift.iter().chain(&shift).flatten().all(|value| value.abs() <= channels.largest_shift);
+        let is_small = self.shift.iter().chain(&shift).flatten().all(|value| value.abs() <= LARGEST_SHIFT);
         let is_allowed = may_scale && may_shift && is_finite && is_small;
         if is_allowed {
             self.shift = shift;

@@ -78,9 +78,7 @@ impl FusedLayer {
         let are_last = values.shape().len() == 2;
         // An image with no batch has its channels first.
         if are_last || op.tensor()?.rank() == values.shape().len() {
-            let largest_shift = f64::INFINITY;
-            let channels =
-                Channels { count, are_last, can_reshape: false, can_scale: true, is_exact: false, largest_shift };
+            let channels = Channels { count, are_last, can_reshape: false, can_scale: true, is_exact: false };
             affine.absorb(op, readers, &channels);
         }
         let folded = affine.absorbed.len();

@@ -31,6 +31,8 @@ pub enum Operation {
     Unary(UnaryNode),
     Binary(BinaryNode, [Operand; 2]),
     Cube,
+    SquareRoot,
+    ReciprocalSquareRoot,
     Clamp([f64; 2]),
     LeakyRelu(f64),
     Elu(f64),
@@ -79,29 +81,30 @@ pub enum Operation {
     },
 }
 
-const UNARY: [(&str, UnaryNode); 14] = [
+const UNARY: [(&str, UnaryNode); 8] = [
     ("aten._to_copy", XNodeUnion::XNNConvert),
     ("aten.abs", XNodeUnion::XNNAbs),
     ("aten.ceil", XNodeUnion::XNNCeiling),
-    ("aten.cos", XNodeUnion::XNNCos),
-    ("aten.exp", XNodeUnion::XNNExp),
     ("aten.floor", XNodeUnion::XNNFloor),
     ("aten.hardswish", XNodeUnion::XNNHardswish),
-    ("aten.log", XNodeUnion::XNNLog),
     ("aten.neg", XNodeUnion::XNNNegate),
-    ("aten.rsqrt", XNodeUnion::XNNReciprocalSquareRoot),
     ("aten.sigmoid", XNodeUnion::XNNSigmoid),
-    ("aten.sin", XNodeUnion::XNNSin),
-    ("aten.sqrt", XNodeUnion::XNNSquareRoot),
     ("aten.tanh", XNodeUnion::XNNTanh),
 ];
-const BINARY: [(&str, BinaryNode); 6] = [
+const BINARY: [(&str, BinaryNode); 4] = [
     ("aten.add", XNodeUnion::XNNAdd),
     ("aten.sub", XNodeUnion::XNNSubtract),
     ("aten.mul", XNodeUnion::XNNMultiply),
     ("aten.div", XNodeUnion::XNNDiv),
-    ("aten.maximum", XNodeUnion::XNNMaximum),
-    ("aten.minimum", XNodeUnion::XNNMinimum),
+];
+/// The nodes that it has and that give wrong numbers.
+const FAULTY: [(&str, Refusal); 6] = [
+    ("aten.cos", "its cosine is wrong for large angles"),
+    ("aten.sin", "its sine is wrong for large angles"),
+    ("aten.exp", "its exponential makes zero of NaN"),
+    ("aten.log", "its logarithm is finite for infinity and NaN"),
+    ("aten.maximum", "its maximum loses NaN"),
+    ("aten.minimum", "its minimum loses NaN"),
 ];
 const RESHAPES: [&str; 7] = [
     "aten.view",
@@ -212,6 +215,9 @@ fn conversion(node: NodeView<'_>, result: &TensorType) -> Result<Operation, Refu
 
 fn pointwise(node: NodeView<'_>, args: &Args<'_>, result: &TensorType) -> Result<Operation, Refusal> {
     let family = args.op().family();
+    if let Some((_, fault)) = FAULTY.iter().find(|(own, _)| *own == family) {
+        return Err(fault);
+    }
     let number = |name| args.get(name).as_f64().ok_or(NOT_FIXED);
     let operand = |name| match args.get(name) {
         Arg::Value(id) => Ok(Operand::Node(*id)),
@@ -253,6 +259,9 @@ fn pointwise(node: NodeView<'_>, args: &Args<'_>, result: &TensorType) -> Result
             )?;
             Ok(Operation::Elu(number("alpha")?))
         }
+        "aten.sqrt" | "aten.rsqrt" if result.dtype != DType::F32 => Err("its square root of f16 is wrong at the ends"),
+        "aten.sqrt" => Ok(Operation::SquareRoot),
+        "aten.rsqrt" => Ok(Operation::ReciprocalSquareRoot),
         "aten.reciprocal" => Ok(Operation::Binary(XNodeUnion::XNNDiv, [Operand::Number(1.0), operand("self")?])),
         "aten.pow" => match args.get("exponent").as_f64() {
             Some(2.0) => Ok(Operation::Unary(XNodeUnion::XNNSquare)),

@@ -19,9 +19,6 @@ use crate::{panels, plan};
 /// A table with fewer rows, such as one of positions, is little to store and much to lose, so it keeps eight bits.
 const FEWEST_INT4_ROWS: usize = 4096;
 
-/// Sums start from the shift, so a larger one would take the low bits of every term. It is added afterwards instead.
-const LARGEST_SHIFT: f64 = 256.0;
-
 struct ProductSelector {
     readers: Vec<Option<NodeId>>,
     weights: WeightUses,
@@ -79,7 +76,7 @@ impl ProductSelector {
             weight.dtype() == DType::F32 && self.weights.freedom(weight) == Freedom::PackAndScale
         });
         let is_exact = self.options.arithmetic == Arithmetic::Exact;
-        Channels { count, are_last, can_reshape: true, can_scale, is_exact, largest_shift: LARGEST_SHIFT }
+        Channels { count, are_last, can_reshape: true, can_scale, is_exact }
     }
 
     /// The panels of `columns`, which is a view of a weight as [`panels::packed`] takes it.

@@ -51,6 +51,11 @@ impl Emitter<'_> {
                 let bounds = layer.clamp().map_or(*own, |other| intersection(*own, other));
                 self.subgraph.unary(XNodeUnion::XNNClamp, input_id, elements, Some(bounds))
             }
+            Operation::SquareRoot => self.square_root(layer, input_id)?,
+            Operation::ReciprocalSquareRoot => {
+                let operands = [self.filled(layer, &[], 1.0)?, self.square_root(layer, input_id)?];
+                self.binary(layer, XNodeUnion::XNNDiv, operands)
+            }
             Operation::Cube => {
                 let square = self.subgraph.unary(XNodeUnion::XNNSquare, input_id, elements, None);
                 self.binary(layer, XNodeUnion::XNNMultiply, [square, input_id])
@@ -157,9 +162,21 @@ impl Emitter<'_> {
         }
     }
 
-    fn binary(&mut self, layer: &Layer<'_>, make: BinaryNode, [input1_id, input2_id]: [Value; 2]) -> Value {
+    pub(super) fn binary(&mut self, layer: &Layer<'_>, make: BinaryNode, [input1_id, input2_id]: [Value; 2]) -> Value {
         let make = |output_id| make(Binary { input1_id, input2_id, output_id });
         self.subgraph.node(&layer.shape(), layer.elements(), layer.clamp(), make)
+    }
+
+    /// XNNPACK's own is wrong near the largest float and NaN at infinity, and its reciprocal one is NaN at zero.
+    fn square_root(&mut self, layer: &Layer<'_>, input: Value) -> Result<Value> {
+        let floats = layer.elements();
+        let [quarter, two] = [self.filled(layer, &[], 0.25)?, self.filled(layer, &[], 2.0)?];
+        let finite = self.subgraph.unary(XNodeUnion::XNNClamp, input, floats, Some([-1.0, f32::MAX.into()]));
+        let scaled = self.binary(layer, XNodeUnion::XNNMultiply, [finite, quarter]);
+        let half_root = self.subgraph.unary(XNodeUnion::XNNSquareRoot, scaled, floats, None);
+        let root = self.binary(layer, XNodeUnion::XNNMultiply, [half_root, two]);
+        let infinite_part = self.binary(layer, XNodeUnion::XNNSubtract, [input, finite]);
+        Ok(self.binary(layer, XNodeUnion::XNNAdd, [root, infinite_part]))
     }
 
     /// Over the two middle dims of four, with the result in the layer's shape.

@@ -31,10 +31,13 @@ impl Emitter<'_> {
         let turns = layer.integers.is_none() && !stored.layout().is_contiguous() && other_way.layout().is_contiguous();
         let flags = if turns != is_transposed { TRANSPOSE_WEIGHTS } else { 0 };
         let [filter_id, bias_id] = self.filter_and_bias(layer, if turns { &other_way } else { &stored }, 0, bias)?;
-        let make = |output_id| {
-            XNodeUnion::XNNFullyConnected(XNNFullyConnected { input1_id, filter_id, bias_id, output_id, flags })
-        };
-        Ok(self.subgraph.node(&layer.shape(), layer.elements(), layer.clamp(), make))
+        // The kernel for floats times integers scales its bias too, so that is added afterwards.
+        let adds_later = matches!(layer.integers.map(|own| &own.activations), Some(Activations::Float));
+        let (bias_id, later) = if adds_later { (NO_VALUE, bias_id) } else { (bias_id, NO_VALUE) };
+        let describe = |output_id| XNNFullyConnected { input1_id, filter_id, bias_id, output_id, flags };
+        let make = |output| XNodeUnion::XNNFullyConnected(describe(output));
+        let product = self.subgraph.node(&layer.shape(), layer.elements(), layer.clamp(), make);
+        Ok(if later == NO_VALUE { product } else { self.binary(layer, XNodeUnion::XNNAdd, [product, later]) })
     }
 
     fn quantized_by_rows(&mut self, floats: NodeId) -> Result<Value> {
