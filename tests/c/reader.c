@@ -13,11 +13,14 @@ static const DeputeHost *host;
 static _Thread_local char line[2000];
 
 static void say_scheme(const DeputeGraph *graph, const DeputeScheme *scheme) {
-    if (!scheme) return (void)SAY("float");
+    if (!scheme) {
+        SAY("float");
+        return;
+    }
     SAY("dtype %u %d..%d granularity %d", scheme->dtype, (int)scheme->min, (int)scheme->max, scheme->granularity);
     SAY(" axis %zu group %zu", scheme->axis, scheme->group_size);
-    if (!scheme->scales) return (void)SAY(" scales from %s", host->node(graph, scheme->scales_node)->name);
-    SAY(" %zu scales from %.4g", scheme->scales->bytes / sizeof(double), *(double *)scheme->scales->data);
+    if (scheme->scales) SAY(" %zu scales from %.4g", scheme->scales->bytes / 8, *(double *)scheme->scales->data);
+    if (!scheme->scales) SAY(" scales from %s", host->node(graph, scheme->scales_node)->name);
     if (scheme->zero_points) SAY(" zero point %g", *(double *)scheme->zero_points->data);
 }
 
@@ -37,7 +40,8 @@ static const char *partition(const DeputeGraph *graph, const DeputeOptions *opti
     for (size_t position = 0; (op = host->quantized_op(graph, position)); position++) {
         const DeputeNode *node = host->node(graph, op->op);
         line[0] = 0;
-        SAY("%s, %s %u in `%s`, %zu nodes", node->op, node->source_fn, node->source_fn_instance, node->module, op->node_count);
+        SAY("%s, %s %u in `%s`", node->op, node->source_fn, node->source_fn_instance, node->module);
+        SAY(", %zu nodes", op->node_count);
         const DeputeArgument *stride = host->argument(graph, op->op, "stride");
         if (stride) SAY(", stride %d of %zu", (int)stride->items[0].integer, stride->item_count);
         if (op->activation != DEPUTE_NO_NODE) SAY(", then %s", host->node(graph, op->activation)->op);

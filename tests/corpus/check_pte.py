@@ -62,6 +62,10 @@ def check_file(case: Path, file: Path) -> None:
     process.join()
     if process.exitcode:
         raise check.Failure("crashed", f"the runtime ended with {process.exitcode}")
+    compare(case, file)
+
+
+def compare(case: Path, file: Path) -> None:
     for expected in sorted(case.glob("expected-*.safetensors")):
         actual = file.with_name(expected.name.removeprefix("expected-"))
         check.compare(check.read_tensors(expected), check.read_tensors(actual), check.least_decibels(case))

@@ -37,6 +37,7 @@ mod placement;
 mod plugin_faults;
 mod plugin_libraries;
 mod plugins;
+mod pte_files;
 mod quantized_answers;
 mod quantized_form;
 mod quantized_groups;

@@ -63,7 +63,7 @@ fn its_reasons_and_errors_reach_the_user_and_selectors_narrow_it() {
     assert_eq!(reports[0].regions.len(), 2);
     assert_eq!(reports[0].left[0].reason.to_string(), "declined: there is no such instruction");
     let (_, reports) = route(&program, &PLAIN, &["plain:except_op=aten.linear"], Mode::DRY_RUN).unwrap();
-    assert!(reports[0].regions.is_empty());
+    assert_eq!(reports[0].regions.iter().flat_map(|region| &region.nodes).collect::<Vec<_>>(), ["add"]);
     let error = route(&program, &PLAIN, &["plain:option=a=b"], Mode::DRY_RUN).unwrap_err().to_string();
     assert!(error.contains("plain") && error.contains("it has no options"), "{error}");
 }
@@ -130,19 +130,18 @@ fn a_whole_compiler_works_through_the_table() {
 #[test]
 fn a_failed_call_through_the_table_leaves_the_state_as_it_was() {
     let backends = cpu_behind_the_table();
-    let case = case("key-value-cache");
-    let (program, _) = route(&case.program(), &backends, &["cpu"], Mode::default()).unwrap();
+    let case = case("cache-then-lookup");
+    let (program, _) = route(&case.program(), &backends, &["cpu:except_op=aten.embedding"], Mode::default()).unwrap();
     assert!(program.graph().delegates().iter().any(|delegate| !delegate.compiled.overwrites.is_empty()));
     let mut session = backends.runtime().load(&program).unwrap().session().unwrap();
     let state = |session: &mut depute::runtime::Session| {
         Vec::from_iter(session.state().unwrap().iter().map(|(_, value)| value.bytes.to_vec()))
     };
     let before = state(&mut session);
-    // It is asked once more before a call of over a millisecond changes the state, and planning takes that long.
-    session.set_interrupt(Some(Box::new(|| true)));
-    let inputs = case.inputs(&program).remove(0);
-    let was_stopped = run(&mut session, &inputs).is_err();
-    assert_eq!(state(&mut session) == before, was_stopped);
+    let mut inputs = case.inputs(&program).remove(0);
+    inputs[2] = depute::Tensor::from_values(depute::ir::DType::I64, &[1], &[5]).unwrap();
+    assert!(run(&mut session, &inputs).unwrap_err().to_string().contains("index 5 is out of range"));
+    assert_eq!(state(&mut session), before);
 }
 
 #[test]

@@ -18,6 +18,7 @@ pub struct Excess {
 
 /// `from` and `to` have `depth` rows of a panel for each of `segments`, which are the offsets in a left row that those
 /// meet. Each of `excess` has room for one more step than there are rows.
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only x86 saturates"))]
 pub struct PanelSplit<'a> {
     pub from: *const u8,
     pub to: *mut u8,

@@ -431,6 +431,16 @@ impl InstructionSet {
     }
 }
 
+/// On Arm the compiler would load the operands of several unrolled steps at once, and spill sums to make room.
+#[inline(always)]
+pub fn keep_loads_in_order() {
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: it is no instruction at all.
+    unsafe {
+        std::arch::asm!("", options(nostack, preserves_flags));
+    }
+}
+
 /// A level of the cache.
 #[derive(Clone, Copy)]
 pub enum CacheLevel {

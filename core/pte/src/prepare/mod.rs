@@ -19,7 +19,9 @@ pub fn graph(graph: &Graph) -> Result<Graph> {
     let looked_up = each_call(graph, &look_up_before_dequantizing)?;
     let stays_whole = |args: &Args<'_>| kernels::of(args.op()).is_some() && kernels::objection(args).is_none();
     let decomposed = passes::decompose(&looked_up, stays_whole)?;
-    let primitive = passes::decompose(&each_call(&decomposed, &respell)?, stays_whole)?;
+    // A call may need two changes, as a gather of one element by an i32 does.
+    let respelled = each_call(&each_call(&decomposed, &respell)?, &respell)?;
+    let primitive = passes::decompose(&respelled, stays_whole)?;
     check_kernels(&primitive)?;
     Ok(passes::remove_dead_nodes(each_call(&primitive, &fit_operands)?))
 }

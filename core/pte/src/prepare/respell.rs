@@ -29,6 +29,10 @@ pub fn respell(rewriter: &mut Rewriter, node: NodeView<'_>) -> Result<Option<Vec
             let bytes = builder.call("aten._to_copy", args![args[0].clone(), DType::U8])?;
             builder.call_op(op, [&[bytes.into()], &args[1..]].concat())?
         }
+        "aten.gather" | "aten.scatter" | "aten.scatter_add" if has_narrow_index(node) => {
+            let index = as_tensor(builder, &args[2], DType::I64)?;
+            builder.call_op(op, [&args[..2], &[index.into()], &args[3..]].concat())?
+        }
         _ if needs_a_dim(op) && node.inputs().any(|input| input.tensor().is_some_and(|own| own.rank() == 0)) => {
             return with_one_dim(builder, node, op, &args).map(Some);
         }
@@ -82,6 +86,10 @@ fn power(builder: &mut Builder, op: &Op, args: Vec<Arg>, result: &TensorType) ->
     let is_undefined = builder.call("aten.logical_and", args![is_zero, is_negative])?;
     let computed = builder.call_op(op, args)?;
     Ok(builder.call("aten.masked_fill.Scalar", args![computed, is_undefined, 0])?)
+}
+
+fn has_narrow_index(node: NodeView<'_>) -> bool {
+    node.args().is_some_and(|args| args.tensor("index").is_ok_and(|index| index.dtype != DType::I64))
 }
 
 /// PyTorch lets these name a dim of a tensor that has none.

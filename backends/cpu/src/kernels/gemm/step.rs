@@ -1,7 +1,7 @@
 //! One step of any tile, whatever its micro-kernel.
 
 use crate::fused::PANEL;
-use crate::simd::{MicroKernel, Vector};
+use crate::simd::{MicroKernel, Vector, keep_loads_in_order};
 
 /// The most vectors across a tile: four panels of the narrowest vectors.
 pub const MOST_VECTORS: usize = 16;
@@ -21,6 +21,9 @@ pub unsafe fn step<K: MicroKernel, const ROWS: usize, const WIDTH: usize>(
     phase: usize,
 ) {
     let lanes = K::Floats::LANES;
+    if ROWS > 1 {
+        keep_loads_in_order();
+    }
     // SAFETY: the caller answers for the pointers.
     unsafe {
         let mut weights = [K::right(right, phase); MOST_VECTORS];
