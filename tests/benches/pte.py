@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Compares our .pte files with those of ExecuTorch's own export: `pte.py BINARY CASE...` prints a line of JSON for each.
+"""Compares our .pte files with ExecuTorch's own: `pte.py BINARY CASE...` prints a line of JSON for each, ours first.
 
-Writing is timed from the .pt2 file to the .pte file. Both files then run in ExecuTorch's runtime, in turns, on one thread.
+Writing is timed from the .pt2 file to the .pte file. Both then run in ExecuTorch's runtime, in turns, on one thread.
 ExecuTorch's file and time are kept in the case's folder, and used again with `--reuse`.
 """
 

@@ -3,7 +3,7 @@
 
     check_pte.py BINARY FOLDER... [--to TARGET]...
 
-Folders and verdicts are those of check.py. A file that is written and that the runtime cannot load or run has `crashed`.
+Folders and verdicts are those of check.py. A file that the runtime cannot load or run has `crashed`.
 """
 
 import argparse
@@ -96,7 +96,11 @@ def main(scratch: str) -> int:
         verdicts[verdict] += 1
         if verdict != "ok":
             print(f"{verdict:8}{case.parent.name}/{case.name}: {reason}", flush=True)
-    print(f"{verdicts['ok']}/{verdicts.total()} ok", *(f"{verdicts[v]} {v}" for v in ("refused", "wrong", "crashed")), sep=", ")
+    print(
+        f"{verdicts['ok']}/{verdicts.total()} ok",
+        *(f"{verdicts[v]} {v}" for v in ("refused", "wrong", "crashed")),
+        sep=", ",
+    )
     return 0 if verdicts["ok"] >= options.at_least and not verdicts["wrong"] and not verdicts["crashed"] else 1
 
 

@@ -208,7 +208,7 @@ def export_all(folder: Path, patterns: list[str]) -> None:
 
 
 def causes_of_refusal(binary: Path, case: Path, reason: str) -> set[str]:
-    lowering = [binary, "lower", case / "model.pt2", "-o", "/dev/null"]
+    lowering = [str(binary), "lower", str(case / "model.pt2"), "-o", "/dev/null"]
     message = subprocess.run(lowering, capture_output=True, text=True).stderr or reason
     return set(re.findall(r"^  (\S+), at", message, re.MULTILINE)) or {message.strip().rpartition(": ")[2][:150]}
 

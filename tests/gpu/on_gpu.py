@@ -88,7 +88,7 @@ def follows_the_callers_stream() -> None:
 
 def works_under_torch_compile() -> None:
     fallbacks: list[logging.LogRecord] = []
-    logging.getLogger("depute").addFilter(lambda record: bool(fallbacks.append(record)))
+    logging.getLogger("depute").addFilter(fallbacks.append)  # type: ignore[arg-type]
     model, (tokens,) = MODELS["small-encoder"]()
     compiled = torch.compile(model.eval().cuda(), backend=depute.dynamo.backend)
     torch.backends.cuda.matmul.allow_tf32 = False

@@ -41,7 +41,9 @@ def prefix(tmp_path_factory):
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     library = tmp_path_factory.mktemp("plugin") / "libplain.so"
-    call("cc", "-shared", "-fPIC", "-I", ROOT / "toolchain/c/include", ROOT / "backends/example/c/plain.c", "-o", library)
+    call(
+        "cc", "-shared", "-fPIC", "-I", ROOT / "toolchain/c/include", ROOT / "backends/example/c/plain.c", "-o", library
+    )
     return library
 
 

@@ -10,6 +10,7 @@ import executorch.exir
 import pytest
 import torch
 import torch.nn.functional as F
+from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.runtime import Runtime
 from torch import nn
 from torch.export import Dim, export
@@ -33,7 +34,9 @@ def schema_of(*files):
     for kind, name, body in re.findall(r"(table|union) (\w+)\s*{(.*?)}", text, re.S):
         if kind == "table":
             fields = re.findall(r"(\w+)\s*:\s*(\[?\w+\]?)[^;]*;", body)
-            found[name] = [(field, re.sub(r"\w+", lambda own: aliases.get(own[0], own[0]), held)) for field, held in fields]
+            found[name] = [
+                (field, re.sub(r"\w+", lambda own: aliases.get(own[0], own[0]), held)) for field, held in fields
+            ]
         else:
             found[name] = [(member, held or member) for member, held in re.findall(r"(\w+)(?:\s*:\s*(\w+))?", body)]
     return found
@@ -159,6 +162,12 @@ def test_methods_state_and_written_inputs(tmp_path):
     count = program.load_method("count")
     assert [count.execute([x])[0].tolist() for _ in range(2)] == [[12, 12], [14, 14]]
     assert [own.tolist() for own in program.load_method("write").execute([x])] == [[3, 3], [4, 4]]
+
+
+def test_executorchs_own_reader_opens_the_file(tmp_path):
+    loaded(export(nn.Sequential(nn.Linear(2, 2), Counter()), (torch.ones(2),)), tmp_path / "model.pte")
+    (plan,) = deserialize_pte_binary((tmp_path / "model.pte").read_bytes()).program.execution_plan
+    assert [delegate.id for delegate in plan.delegates] == ["XnnpackBackend"]
 
 
 def test_a_delegate_for_our_own_runtime_is_refused_and_nothing_is_written(tmp_path):

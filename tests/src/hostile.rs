@@ -202,10 +202,15 @@ fn exercise(program: &Program) -> Attempt {
     };
     let write =
         |program: &Program| if is_small { Ok(depute::pt2::write(program, &mut std::io::sink())?) } else { Ok(()) };
+    let write_pte = |program: &Program| {
+        let lowered = route(program, "xnnpack", Mode::default())?;
+        Ok(depute::pte::Pte::new([("forward", &lowered)])?.write(&mut std::io::sink())?)
+    };
     let outcomes = [
         if is_small { run(program) } else { Ok(()) },
         lower("cpu"),
         lower("cuda"),
+        if is_small { write_pte(program) } else { Ok(()) },
         route(program, "auto:profile=t4", Mode::DRY_RUN).map(drop),
         passes::to_core_aten(program).map_err(Into::into).and_then(|core| write(&core)),
         depute::split_module(program, |node| node.id().index() / 3).map_err(Into::into).and_then(|split| write(&split)),

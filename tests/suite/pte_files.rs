@@ -70,6 +70,13 @@ fn a_weight_is_stored_once_for_kernels_delegates_and_methods() {
     assert_eq!(count(&bytes, weight.bytes().unwrap()), 1);
 }
 
+#[test]
+fn a_constant_that_repeats_itself_is_not_stored_whole() {
+    let text = "%x = input : f32[512, 512]  %a = aten.full.default([512, 512], 2.0)  %b = aten.add.Tensor(%x, %a)
+        %c = aten.atan2.default(%b, %a)  return (%c)";
+    assert!(written(&[("forward", &lower(&text.parse().unwrap(), &["xnnpack"]))]).unwrap().len() < 10_000);
+}
+
 struct Vendor;
 
 impl Backend for Vendor {

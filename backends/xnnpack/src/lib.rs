@@ -4,6 +4,7 @@
 //! `integers` does so for a quantized op. Both `supports` and `compile` ask them, so what is claimed compiles.
 
 mod attention;
+mod constants;
 mod emit;
 mod integers;
 mod operation;
@@ -11,7 +12,7 @@ mod schema;
 mod unsigned;
 mod windows;
 
-use depute_fusion::{fold_batch_norms, fold_constants};
+use depute_fusion::fold_batch_norms;
 use depute_ir::passes::remove_identities;
 use depute_ir::quantization::{QuantizedOp, canonicalize};
 use depute_ir::{Compiled, Delegate, Graph, NodeView, Options, Program};
@@ -54,12 +55,12 @@ impl Backend for Xnnpack {
         }
         let plain = attention::with_plain_softmax(&remove_identities(graph)?)?;
         let signed = unsigned::to_signed(&plain)?;
-        Ok(Some(fold_batch_norms(&fold_constants(&signed)?)?))
+        Ok(Some(fold_batch_norms(&constants::fold(&signed)?)?))
     }
 
     fn compile(&self, region: &Program, _: &Options) -> Result<Compiled, PluginError> {
         // Ops that were taken apart after the passes may have parts that read only weights.
-        let folded = fold_constants(region.graph())?;
+        let folded = constants::fold(region.graph())?;
         let canonical = canonicalize(&folded)?.unwrap_or(folded);
         Ok(emit::payload(&canonical)?.to_compiled())
     }

@@ -118,6 +118,9 @@ const RESHAPES: [&str; 7] = [
 const CONVOLUTIONS: [&str; 5] =
     ["aten.convolution", "aten.conv1d", "aten.conv2d", "aten.conv_transpose1d", "aten.conv_transpose2d"];
 
+/// Expanding and summing a row each store a weight for every element along a dim.
+const LONGEST_FILL: i64 = 1 << 20;
+
 const NO_SUCH_NODE: Refusal = "XNNPACK has no such node";
 const NOT_FIXED: Refusal = "its arguments must be fixed";
 const RESHAPES_ONE: Refusal = "it cannot reshape to more than one size that varies";
@@ -328,6 +331,7 @@ fn reduction(args: &Args<'_>, result: &TensorType) -> Result<Operation, Refusal>
         return Ok(Operation::Mean { axes, factor });
     }
     let count = count.filter(|_| axes == (rank - 1..rank) && result.rank() == rank && result.dtype == DType::F32);
+    let count = count.filter(|count| *count <= LONGEST_FILL as f64);
     Ok(Operation::RowSum { factor: factor / count.ok_or(RESHAPES_ONE)? })
 }
 
@@ -373,7 +377,8 @@ fn movement(node: NodeView<'_>, args: &Args<'_>, result: &TensorType) -> Result<
         "aten.expand" => {
             let added = rank - input.rank();
             let is_known = |(at, size): (usize, &Dim)| {
-                size.as_const().is_some() || at >= added && input.shape[at - added] == *size
+                size.as_const().is_some_and(|size| size <= LONGEST_FILL)
+                    || at >= added && input.shape[at - added] == *size
             };
             require(result.shape.iter().enumerate().all(is_known), "it expands to fixed sizes")?;
             Ok(Operation::Expand)

@@ -37,8 +37,8 @@ impl Pte {
         let program = schema::Program {
             version: 0,
             execution_plan,
-            constant_buffer: (),
-            backend_delegate_data: (),
+            constant_buffer: [],
+            backend_delegate_data: [],
             segments: layout.segments,
             constant_segment: layout.constants,
             mutable_data_segments: vec![layout.first_values],

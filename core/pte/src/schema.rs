@@ -12,8 +12,8 @@ crate::tables! {
     table Program {
         version: u32,
         execution_plan: Vec<ExecutionPlan>,
-        constant_buffer: (),
-        backend_delegate_data: (),
+        constant_buffer: [(); 0],
+        backend_delegate_data: [(); 0],
         segments: Vec<DataSegment>,
         constant_segment: SubsegmentOffsets,
         mutable_data_segments: Vec<SubsegmentOffsets>,

@@ -129,6 +129,17 @@ impl Field for () {
     }
 }
 
+/// A vector that must be there, and that holds nothing.
+impl Field for [(); 0] {
+    fn declared() -> String {
+        "unused".into()
+    }
+
+    fn add(&self, writer: &mut Writer) {
+        Vec::<u32>::new().add(writer);
+    }
+}
+
 impl Field for String {
     fn declared() -> String {
         "string".into()

@@ -115,14 +115,7 @@ impl Emitter<'_> {
             }
             Operation::Reshape => self.subgraph.reshape(input_id, &shape),
             Operation::Permute(dims) => self.permute(input_id, layer.order, dims, layer.order),
-            // A product with ones broadcasts, and changes no value.
-            Operation::Expand => {
-                let own = vec![Dim::from(1); shape.len() - stored.len()].into_iter().chain(stored);
-                let grown =
-                    shape.iter().zip(own).map(|(size, own)| if *size == own { 1 } else { fixed(size) as usize });
-                let ones = self.filled(layer, &Vec::from_iter(grown), 1.0)?;
-                self.binary(layer, XNodeUnion::XNNMultiply, [input_id, ones])
-            }
+            Operation::Expand => self.expand(layer, input_id)?,
             Operation::Slice { axis, start } => node(&|output_id| {
                 let offset = |own: usize| if own == *axis { *start as u32 } else { 0 };
                 let offsets = axes(layer.order, shape.len()).into_iter().map(offset).collect();
@@ -165,6 +158,25 @@ impl Emitter<'_> {
     pub(super) fn binary(&mut self, layer: &Layer<'_>, make: BinaryNode, [input1_id, input2_id]: [Value; 2]) -> Value {
         let make = |output_id| make(Binary { input1_id, input2_id, output_id });
         self.subgraph.node(&layer.shape(), layer.elements(), layer.clamp(), make)
+    }
+
+    /// A product with ones broadcasts, and changes no value. There is one for each dim that grows, to store few ones.
+    fn expand(&mut self, layer: &Layer<'_>, mut value: Value) -> Result<Value> {
+        let wanted = layer.shape();
+        let mut shape = self.subgraph.shape(value);
+        let added = wanted.len() - shape.len();
+        shape.splice(..0, vec![Dim::from(1); added]);
+        for (axis, size) in wanted.iter().enumerate() {
+            if shape[axis] != *size || axis == 0 && added > 0 {
+                let mut along = vec![1; wanted.len()];
+                along[axis] = size.typical() as usize;
+                shape[axis] = size.clone();
+                let input2_id = self.filled(layer, &along, 1.0)?;
+                let make = |output_id| XNodeUnion::XNNMultiply(Binary { input1_id: value, input2_id, output_id });
+                value = self.subgraph.node(&shape, layer.elements(), None, make);
+            }
+        }
+        Ok(value)
     }
 
     /// XNNPACK's own is wrong near the largest float and NaN at infinity, and its reciprocal one is NaN at zero.
