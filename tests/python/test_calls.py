@@ -52,6 +52,19 @@ def test_verify_allows_the_loss_that_an_option_promises():
     lossy.verify(x)
 
 
+def test_masked_scatter_takes_a_source_that_turns_out_empty():
+    class Scatter(nn.Module):
+        def forward(self, x, y):
+            return x.masked_scatter(x > 0, y[y > 0])
+
+    ones = torch.ones(3)
+    lowered = depute.to_backend(exported(Scatter(), ones, ones * 2))
+    for x, y in [(-ones, -ones), (torch.tensor([1.0, -1, 1]), torch.tensor([-4.0, 5, 6]))]:
+        close(lowered(x, y), Scatter()(x, y))
+    with pytest.raises(depute.RunError, match="too short"):
+        lowered(ones, -ones)
+
+
 Pair = namedtuple("Pair", ["low", "high"])
 torch.utils._pytree._register_namedtuple(Pair, serialized_type_name="test_calls.Pair")
 

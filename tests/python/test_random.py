@@ -53,3 +53,16 @@ def test_a_seed_repeats_the_stream():
     first, second = session(x), session(x)
     session.set_seed(5)
     assert torch.equal(session(x), first) and not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("layer", [torch.nn.Dropout, torch.nn.Dropout2d, torch.nn.RReLU])
+def test_an_in_place_random_layer_is_fixed_at_inference(layer):
+    model, x = torch.nn.Sequential(torch.nn.Tanh(), layer(inplace=True)).eval(), torch.randn(2, 8, 4, 4)
+    lowered = depute.to_backend(exported(model, x), require_full=True)
+    torch.testing.assert_close(lowered(x), model(x))
+
+
+def test_an_opaque_dropout_outside_training_drops_nothing():
+    call = 'opaque "aten.dropout.default"("self" = %x, "p" = 0.5, "train" = False) : f32[64]'
+    x = torch.randn(64)
+    assert torch.equal(depute.parse(f"%x = input : f32[64]  %y = {call}  return (%y)")(x)[0], x)

@@ -264,7 +264,8 @@ fn multinomial(call: &Call<'_>) -> Result<Sampler> {
 
 fn dropout(call: &Call<'_>) -> Result<Sampler> {
     let family = call.args.op().family();
-    let p = call.args.float("p")?;
+    let is_training = !call.args.has("train") || call.args.flag("train")?;
+    let p = if is_training { call.args.float("p")? } else { 0.0 };
     if !(0.0..=1.0).contains(&p) {
         return Err(no_distribution(&[p]));
     }

@@ -134,13 +134,14 @@ fn writes(table: &mut Table) {
         let mask = c.tensor("mask");
         let source = c.tensor("source").flat();
         let mask = mask.expand(&c.broadcast(&c.input().shape(), &mask.shape()));
-        if source.numel() == 0 {
-            c.call_many(
-                "_assert_async.msg",
-                args![mask.apply("any", args![]).logical_not(), "the source is too short"],
-            );
-            return c.input().expand(&mask.shape());
-        }
+        let source = if Dim::from(1).surely_at_most(source.numel()) {
+            source
+        } else {
+            // An element is read even where the mask is false, so a source that may be empty gets one more.
+            let is_enough = mask.apply("sum", args![]).le(source.numel());
+            c.call_many("_assert_async.msg", args![is_enough, "the source is too short"]);
+            source.apply("constant_pad_nd", args![[0, 1]])
+        };
         let taken = (mask.flat().apply("cumsum", args![0]) - 1).at_least(0);
         mask.pick(source.index_select(0, taken).view(&mask.shape()), c.input())
     });

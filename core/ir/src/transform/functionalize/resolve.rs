@@ -43,6 +43,11 @@ pub(super) fn resolve(call: &mut Invocation<'_>) -> Result<Resolved> {
     }
     let family = functional.as_deref().unwrap_or(family);
     let same_overload = format!("{family}.{overload}");
+    // `dropout_` calls its operand `self`, and `dropout` calls it `input`.
+    let takes_input = Op::find(&same_overload).is_some_and(|op| op.schema().position("input") == Some(0));
+    if let Some((name, _)) = named.first_mut().filter(|(name, _)| takes_input && *name == "self") {
+        *name = "input";
+    }
     let mut candidates = Op::find(&same_overload).into_iter().chain(Op::all().iter().filter(|op| op.is(family)));
     let op = match candidates.find(|op| !written.is_empty() && op.schema().accepts(&named)) {
         Some(op) => op.clone(),
