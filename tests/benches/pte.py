@@ -45,6 +45,13 @@ def export_with_executorch(case: Path) -> None:
         edge.to_executorch(config).write_to_file(file)
 
 
+def seconds_to_write(binary: str, case: Path, file: Path) -> float:
+    # Replacing a file makes some file systems flush the new one.
+    file.unlink(missing_ok=True)
+    command = [binary, "lower", str(case / "model.pt2"), "-o", str(file)]
+    return seconds(lambda: subprocess.run(command, check=True, capture_output=True))
+
+
 def delegates_in(file: Path) -> int:
     return len(deserialize_pte_binary(file.read_bytes()).program.execution_plan[0].delegates)
 
@@ -62,9 +69,9 @@ def best_seconds(files: list[Path], passed: list[Any]) -> list[float]:
 def compare(binary: str, case: Path, reuse: bool) -> dict[str, Any]:
     ours, theirs, their_time = files = [case / name for name in ("ours.pte", "theirs.pte", "theirs.seconds")]
     if not (reuse and their_time.exists()):
+        theirs.unlink(missing_ok=True)
         their_time.write_text(str(seconds(lambda: export_with_executorch(case))))
-    command = [binary, "lower", str(case / "model.pt2"), "-o", str(ours)]
-    our_time = min(seconds(lambda: subprocess.run(command, check=True, capture_output=True)) for _ in range(3))
+    our_time = min(seconds_to_write(binary, case, ours) for _ in range(3))
     last_call = len(list(case.glob("input-*.safetensors"))) - 1
     return {
         "model": case.name,

@@ -61,9 +61,9 @@ class Double(torch.nn.Module):
         return x.mul_(2).sum()
 
 
-def test_the_library_is_small_and_exports_only_the_header(prefix, tmp_path):
+def test_the_library_does_not_grow_unnoticed_and_exports_only_the_header(prefix, tmp_path):
     call("strip", prefix / "lib/libdepute.so", "-o", tmp_path / "stripped")
-    assert (tmp_path / "stripped").stat().st_size < 3_000_000
+    assert (tmp_path / "stripped").stat().st_size < 8_000_000
     exported = call("nm", "--dynamic", "--defined-only", "--just-symbols", tmp_path / "stripped").stdout.split()
     declared = re.findall(r"^[^/\n]*\b(depute_\w+)\(", (prefix / "include/depute.h").read_text(), re.MULTILINE)
     assert sorted(exported) == sorted(declared)

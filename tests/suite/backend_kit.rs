@@ -61,8 +61,10 @@ fn constants_are_folded_through_composite_ops_and_the_rest_stays_whole() {
 
 #[test]
 fn of_two_layers_that_feed_a_sum_the_later_takes_it() {
-    let program: Program = "%x = input : f32[3, 1]  %w = parameter \"w\" [2.0] : f32[1, 1]  %b = parameter \"b\" [5.0] : f32[1]
-        %early = aten.linear.default(%x, %w)  %late = aten.linear.default(%x, %w, %b)  %tripled = aten.mul.Tensor(%late, 3)
+    let program: Program = "%x = input : f32[3, 1]  %w = parameter \"w\" [2.0] : f32[1, 1]
+        %b = parameter \"b\" [5.0] : f32[1]
+        %early = aten.linear.default(%x, %w)  %late = aten.linear.default(%x, %w, %b)
+        %tripled = aten.mul.Tensor(%late, 3)
         %sum = aten.add.Tensor(%early, %tripled)  %y = aten.relu6.default(%sum)  return (%y)"
         .parse()
         .unwrap();
@@ -96,11 +98,14 @@ proptest! {
         let mut last = builder.input("x", TensorType::new(DType::F32, [1, 3, 4, 4]));
         for (op, left, right) in calls {
             let [left, right] = [left, right].map(|at| NodeId::new(at % builder.node_count()));
-            last = builder.call(["mul.Tensor", "sub.Tensor", "add.Tensor", "add.Tensor"][op], args![left, right]).unwrap();
+            let name = ["mul.Tensor", "sub.Tensor", "add.Tensor", "add.Tensor"][op];
+            last = builder.call(name, args![left, right]).unwrap();
         }
         let graph = builder.finish(vec![last]);
         let obeys = |is_last: &dyn Fn(NodeId) -> bool| {
-            let is_kept = |node: NodeView<'_>| required(node).is_none_or(|order| (order == ChannelOrder::Last) == is_last(node.id()));
+            let is_kept = |node: NodeView<'_>| {
+                required(node).is_none_or(|order| (order == ChannelOrder::Last) == is_last(node.id()))
+            };
             !is_last(NodeId::new(0)) && graph.nodes().all(is_kept)
         };
         let choices = (0..1usize << graph.node_count()).map(|bits| move |id: NodeId| bits >> id.index() & 1 == 1);

@@ -10,7 +10,8 @@ fn toy(sizes: &str, length: &str) -> Program {
     let text = format!(
         r#"{sizes}  %tokens = input : i64[1, {length}]  %positions = input : i64[{length}]
         %one = aten.view.default(%tokens, [1, -1, 1])  %new = aten.index_put.default(%cache, [None, %positions], %one)
-        %numbers = aten.arange.default(8)  %last = aten.amax.default(%positions)  %seen = aten.le.Tensor(%numbers, %last)
+        %numbers = aten.arange.default(8)  %last = aten.amax.default(%positions)
+        %seen = aten.le.Tensor(%numbers, %last)
         %flat = aten.view.default(%new, [8])  %kept = aten.mul.Tensor(%flat, %seen)  %sum = aten.sum.default(%kept)
         %next = aten.remainder.Scalar(%sum, 10)  %all = aten.arange.default(10)  %is_next = aten.eq.Tensor(%all, %next)
         %logits = aten.mul.Tensor(%is_next, 2.0)  write %cache <- %new  return (%logits)"#

@@ -185,7 +185,9 @@ static float element(const Loaded *loaded, const Step *step, const float **value
     size_t columns = loaded->steps[step->operands[1]].count / step->depth;
     size_t row = at / columns, column = at % columns;
     double sum = step->operands[2] == DEPUTE_NO_NODE ? 0 : values[step->operands[2]][column];
-    for (size_t k = 0; k < step->depth; k++) sum += (double)left[row * step->depth + k] * right[column * step->depth + k];
+    for (size_t k = 0; k < step->depth; k++) {
+        sum += (double)left[row * step->depth + k] * right[column * step->depth + k];
+    }
     return (float)sum;
 }
 

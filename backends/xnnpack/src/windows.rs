@@ -1,7 +1,7 @@
 //! The windows of convolutions and pools. One over a single dim is one of height 1.
 
 use depute_ir::ops::Args;
-use depute_ir::{Dim, NodeId, NodeView};
+use depute_ir::{DType, Dim, NodeId, NodeView};
 
 use crate::operation::{Refusal, require};
 
@@ -60,6 +60,8 @@ impl Convolution {
         let adjustment = is_transposed.then(|| pair(args, "output_padding", dims, 0)).transpose()?;
         let fits = adjustment.is_none_or(|added| added[0] < stride[0] && added[1] < stride[1]);
         require(fits, "the output padding must be less than the stride")?;
+        let is_f32 = node.tensor().is_some_and(|result| result.dtype == DType::F32);
+        require(is_f32 || !is_transposed, "its transposed convolution has only f32")?;
         let groups = args.int("groups").map_err(|_| NOT_FIXED)? as usize;
         Ok(Convolution { input, weight, bias: operand("bias"), window, groups, adjustment })
     }

@@ -4,8 +4,8 @@ use crate::{Declined, Reason};
 
 /// A partitioner's choices for one graph. A refusal outweighs any claim, and takes the node's groups with it.
 ///
-/// A [quantized op](depute_ir::quantization::QuantizedOp) is a group, which is claimed by claiming its float op. So is a
-/// backend's own [layer](crate::Backend::patterns), by its convolution or matrix product if it has one.
+/// A [quantized op](depute_ir::quantization::QuantizedOp) is a group, which is claimed by claiming its float op. So is
+/// a backend's own [layer](crate::Backend::patterns), by its convolution or matrix product if it has one.
 #[derive(Clone, Debug, Default)]
 pub struct Tags {
     pub(crate) singles: Vec<NodeId>,

@@ -9,8 +9,8 @@ pub enum Error {
     MissingKernels(Vec<String>),
     /// A size can grow without limit, and the runtime plans all its memory beforehand.
     #[error(
-        "{place} has the size {size}, which has no upper bound, and ExecuTorch plans its memory beforehand. Export with \
-         `Dim(\"name\", max=N)`, or for a size that depends on data add `torch._check(size <= N)` to the model"
+        "{place} has the size {size}, which has no upper bound, and ExecuTorch plans its memory beforehand. \
+         Export with `Dim(\"name\", max=N)`, or for a size that depends on data add `torch._check(size <= N)`"
     )]
     Unbounded {
         /// The input or the node.

@@ -39,10 +39,11 @@ const KERNELS: [(Operands, &str); 4] = [
     ),
     (
         Operands::OfResult,
-        "abs acos acosh asin asinh atan atan2 atanh bitwise_not ceil clamp clamp.Tensor=clamp.Tensor_out cos cosh elu erf
-        exp expm1 floor gelu hardtanh leaky_relu log log10 log1p log2 maximum minimum neg reciprocal relu round rsqrt
-        sigmoid sign sin sinh sqrt tan tanh trunc where.self=where.self_out
-        add.Tensor=add.out add.Scalar=add.out sub.Tensor=sub.out sub.Scalar=sub.out mul.Tensor=mul.out mul.Scalar=mul.out
+        "abs acos acosh asin asinh atan atan2 atanh bitwise_not ceil clamp clamp.Tensor=clamp.Tensor_out cos cosh elu
+        erf exp expm1 floor gelu hardtanh leaky_relu log log10 log1p log2 maximum minimum neg reciprocal relu round
+        rsqrt sigmoid sign sin sinh sqrt tan tanh trunc where.self=where.self_out
+        add.Tensor=add.out add.Scalar=add.out sub.Tensor=sub.out sub.Scalar=sub.out
+        mul.Tensor=mul.out mul.Scalar=mul.out
         div.Tensor=div.out div.Scalar=div.out div.Tensor_mode=div.out_mode div.Scalar_mode=div.out_mode
         fmod.Tensor=fmod.Tensor_out fmod.Scalar=fmod.Tensor_out remainder.Tensor=remainder.Tensor_out
         remainder.Scalar=remainder.Tensor_out remainder.Scalar_Tensor=remainder.Tensor_out

@@ -82,7 +82,11 @@ crate::tables! {
         10 TensorList(TensorList),
         11 OptionalTensorList(OptionalTensorList),
     }
-    union InstructionArguments { 1 KernelCall(KernelCall), 2 DelegateCall(DelegateCall), 4 JumpFalseCall(JumpFalseCall) }
+    union InstructionArguments {
+        1 KernelCall(KernelCall),
+        2 DelegateCall(DelegateCall),
+        4 JumpFalseCall(JumpFalseCall),
+    }
 }
 
 /// `ScalarType`, for the dtypes that the runtime's kernels take.

@@ -59,7 +59,8 @@ impl Simulator {
         Simulator { uncompilable_op: Some(op.to_owned()), ..self }
     }
 
-    /// Lets so many more copies to, from or within its memory succeed, and makes the next one fail. `None` calls that off.
+    /// Lets so many more copies to, from or within its memory succeed, and makes the next one fail. `None` calls that
+    /// off.
     pub fn fail_copy_after(&self, count: Option<usize>) {
         *self.board.copies_left.lock().unwrap_or_else(PoisonError::into_inner) = count;
     }

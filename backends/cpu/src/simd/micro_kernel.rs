@@ -4,7 +4,8 @@ use std::marker::PhantomData;
 
 use super::{ByteDot, DotRoutine, InstructionSet, Routine, Vector};
 
-/// In one *step* a micro-kernel multiplies four bytes of a left row by a vector of columns, and adds that to their sums.
+/// In one *step* a micro-kernel multiplies four bytes of a left row by a vector of columns, and adds that to their
+/// sums.
 ///
 /// A row of a panel may hold the weights of several steps, which are its *phases*.
 pub trait MicroKernel {
@@ -19,7 +20,8 @@ pub trait MicroKernel {
     const TILE_ROWS: usize = 6;
     /// Whether it is exact only on weights whose [`Excess`](super::Excess) has been taken out.
     const SATURATES: bool = false;
-    /// If it sums in narrow integers, how many rows of a panel they have room for. They are then [widened](Self::widen).
+    /// If it sums in narrow integers, how many rows of a panel they have room for. They are then
+    /// [widened](Self::widen).
     const NARROW_ROWS: Option<usize> = None;
     /// As [`ByteDot::IS_CENTERED`].
     const IS_CENTERED: bool = false;

@@ -121,7 +121,8 @@ impl Vector for Avx2 {
                 *half = _mm256_adds_epi16(_mm256_packs_epi32(first, second), *half);
             }
             let bytes = _mm256_max_epu8(_mm256_packus_epi16(halves[0], halves[1]), _mm256_set1_epi8(range[0] as i8));
-            _mm256_storeu_si256(to.cast(), _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)))
+            let in_order = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+            _mm256_storeu_si256(to.cast(), in_order)
         }
         fn round(self) -> Self { Avx2(_mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0)) }
         fn round_to_bf16(self) -> Self {

@@ -232,7 +232,8 @@ impl MicroKernel for Avx2Nibbles {
             let signed = _mm_setr_epi8(0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1);
             let bytes = _mm256_loadu_si256(from.cast());
             let in_lower_half = if phase == 1 { _mm256_srli_epi16::<4>(bytes) } else { bytes };
-            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(signed), _mm256_and_si256(in_lower_half, _mm256_set1_epi8(15)))
+            let nibbles = _mm256_and_si256(in_lower_half, _mm256_set1_epi8(15));
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(signed), nibbles)
         }
         fn multiply_add(left: __m256i, right: __m256i, sums: __m256i) -> __m256i {
             _mm256_add_epi16(sums, _mm256_maddubs_epi16(left, right))

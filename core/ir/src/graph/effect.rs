@@ -17,7 +17,8 @@ const COLLECTIVE_NAMESPACES: [&str; 5] =
     ["_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "_dtensor"];
 
 /// An op of these families is random unless the table gives it a meaning, as it does for dropout in eval mode.
-const RANDOM_FAMILIES: &str = "_sample_dirichlet _standard_gamma alpha_dropout bernoulli binomial cauchy dropout exponential feature_alpha_dropout \
+const RANDOM_FAMILIES: &str = "_sample_dirichlet _standard_gamma alpha_dropout bernoulli binomial cauchy \
+    dropout exponential feature_alpha_dropout \
     feature_dropout geometric log_normal multinomial native_dropout normal normal_functional poisson rand rand_like \
     randint randint_like randn randn_like random randperm rrelu uniform";
 

@@ -47,7 +47,8 @@ elements! {
     i32 => i64, |own| own.into(), |value| value.to_i64() as i32;
     i64 => i64, |own| own, |value| value.to_i64();
     f16 => f64, |own| own.into(), |value| f16::from_f32(value.to_f64() as f32);
-    bf16 => f64, |own| f32::from_bits(u32::from(own.to_bits()) << 16).into(), |value| bf16::from_f32(value.to_f64() as f32);
+    bf16 => f64, |own| f32::from_bits(u32::from(own.to_bits()) << 16).into(),
+        |value| bf16::from_f32(value.to_f64() as f32);
     f32 => f64, |own| own.into(), |value| value.to_f64() as f32;
     f64 => f64, |own| own, |value| value.to_f64();
 }

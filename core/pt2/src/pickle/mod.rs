@@ -1,7 +1,7 @@
 //! torchao's quantized weights, which PyTorch stores as pickles. They are read as data, and nothing is executed.
 //!
-//! Such a weight is a tensor subclass that wraps a few plain tensors. Its entry in the archive is a `torch.save` file: a
-//! zip of `data.pkl`, which describes those tensors, and of their bytes.
+//! Such a weight is a tensor subclass that wraps a few plain tensors. Its entry in the archive is a `torch.save` file:
+//! a zip of `data.pkl`, which describes those tensors, and of their bytes.
 
 mod globals;
 mod parser;

@@ -141,7 +141,8 @@ impl Session {
         self.frames.write(&matched, &mut self.resources.connections)
     }
 
-    /// Like [`set_state`](Self::set_state), but every piece must be there, as it is in what [`state`](Self::state) gave.
+    /// Like [`set_state`](Self::set_state), but every piece must be there, as it is in what [`state`](Self::state)
+    /// gave.
     pub fn restore_state(&mut self, values: &[(&str, TensorRef<'_>)]) -> Result<()> {
         let given: hashbrown::HashSet<&str> = values.iter().map(|(name, _)| *name).collect();
         if let Some(missing) = self.module.state.pieces.iter().find(|piece| !given.contains(piece.name.as_str())) {
@@ -238,9 +239,9 @@ impl Session {
         Ok(())
     }
 
-    /// Like [`run_method`](Self::run_method), but gives the outputs and then the written inputs in memory that is the caller's own.
-    /// A large output is handed over without a copy, so the next call allocates, unless `spare` has a buffer of that
-    /// length.
+    /// Like [`run_method`](Self::run_method), but gives the outputs and then the written inputs in memory that is the
+    /// caller's own. A large output is handed over without a copy, so the next call allocates, unless `spare` has a
+    /// buffer of that length.
     #[doc(hidden)]
     pub fn run_method_to_owned(
         &mut self,

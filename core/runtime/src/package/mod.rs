@@ -17,8 +17,8 @@ use crate::{Error, Result};
 /// use depute_runtime::{Package, Runtime};
 ///
 /// let total = r#"%total = buffer "total" [0.0] : f32[1]"#;
-/// let add = format!("{total}  %x = input : f32[1]  %sum = aten.add.Tensor(%total, %x)  write %total <- %sum  return ()");
-/// let read = format!("{total}  return (%total)");
+/// let add = format!("{total}  %x = input : f32[1]  %sum = aten.add.Tensor(%total, %x)  write %total <- %sum  return
+/// ()"); let read = format!("{total}  return (%total)");
 /// let package = Package::new([("add", add.parse::<Program>()?), ("read", read.parse()?)])?;
 ///
 /// let mut session = Runtime::new().load_package(&package)?.session()?;

@@ -10,8 +10,8 @@ use crate::simd::math::ROUNDER;
 /// The weights of a column that share a scale in int4.
 const GROUP: usize = 32;
 
-/// int8 has a scale for each column. A filter, or a matrix whose depth makes no whole groups, gets int8 in place of int4.
-/// `None` if a value is not finite.
+/// int8 has a scale for each column. A filter, or a matrix whose depth makes no whole groups, gets int8 in place of
+/// int4. `None` if a value is not finite.
 pub fn to_integers(floats: &Columns, scale: Option<&[f32]>, format: WeightFormat) -> Result<Option<IntegerColumns>> {
     let depth = floats.depth();
     let is_int4 = format == WeightFormat::Int4 && floats.tensor.shape().len() == 3 && depth.is_multiple_of(GROUP);

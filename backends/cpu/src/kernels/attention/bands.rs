@@ -90,7 +90,8 @@ impl BandedAttention {
         let mut packed = 0;
         for head in first_head..first_head + self.sharing {
             for queries in bands.clone() {
-                // SAFETY: the scratch holds all the keys, all the values and a band's scores, and the band is this task's.
+                // SAFETY: the scratch holds all the keys, all the values and a band's scores, and the band is this
+                // task's.
                 unsafe {
                     let visible = self.attention.visible(task.memory, head, queries.clone());
                     while packed < visible {

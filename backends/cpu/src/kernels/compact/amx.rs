@@ -1,7 +1,7 @@
 //! A strip's product on AMX, whose registers take rows that are evenly spaced.
 //!
-//! The windows of an image are so only along each line. A register therefore also takes what lies between the end of one
-//! line and the start of the next, and those sums are thrown away. Each of its places, used or not, is a *slot*.
+//! The windows of an image are so only along each line. A register therefore also takes what lies between the end of
+//! one line and the start of the next, and those sums are thrown away. Each of its places, used or not, is a *slot*.
 
 use super::last_pass::{BYTE_RESIDUAL, BytePass, NO_RESIDUAL, RowSink};
 use super::tile::{ColumnScaling, PANEL_ROW, STRIP, STRIP_PANELS, Strip};
@@ -202,8 +202,8 @@ impl<S> AmxProduct<'_, '_, S> {
     #[inline(always)]
     unsafe fn pour_into<D: ByteDot>(&self, sink: impl RowSink<D::Floats>) {
         let Slots { registers, spacing: Spacing { stride, words }, rows, .. } = self.slots;
-        // SAFETY: every slot lies between two rows of the task, the steps divide each segment, and the scratch holds the
-        // sums of two pairs.
+        // SAFETY: every slot lies between two rows of the task, the steps divide each segment, and the scratch holds
+        // the sums of two pairs.
         unsafe {
             let Strip { left, segments, depth, right, panel_bytes, panels, mut ahead, ahead_step, .. } = *self.strip;
             let rows_per_step = (2 * REGISTER_ROWS * words).div_ceil(panels.div_ceil(2) * segments.len() * depth);

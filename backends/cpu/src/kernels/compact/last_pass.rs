@@ -145,7 +145,9 @@ impl LastPass {
                 let mut at = 0;
                 while at + 4 * V::LANES <= columns {
                     let mut four = [V::splat(0.0); 4];
-                    unrolled!(next in [0 1 2 3] { four[next] = terms.sum(from, residual, at + next * V::LANES, V::LANES) });
+                    unrolled!(next in [0 1 2 3] {
+                        four[next] = terms.sum(from, residual, at + next * V::LANES, V::LANES)
+                    });
                     V::store_quantized(four, quantize.zero_point as u8, range, to.add(at));
                     at += 4 * V::LANES;
                 }

@@ -17,7 +17,8 @@ use crate::kernels::movement::copy::copy_run;
 use crate::kernels::{Buffers, CpuKernel, ExtremesLog, Left, Machine, PlannedTensor, Product, Task};
 use crate::simd::{CacheLevel, Factors, InstructionSet, Routine, Vector, prefetch};
 
-/// The rows of a whole strip that are multiplied before they are requantized. Their floats stay in the first-level cache.
+/// The rows of a whole strip that are multiplied before they are requantized. Their floats stay in the first-level
+/// cache.
 const BLOCK_ROWS: usize = 8 * TILE_ROWS;
 
 /// All contiguous, with whole panels. `fused::CompactWeight` says what they hold.
@@ -347,7 +348,8 @@ impl Product for CompactProduct {
     }
 }
 
-/// Fills `scaling` for a strip, which has these columns of the output. With groups, it fills in only the scales of the weight.
+/// Fills `scaling` for a strip, which has these columns of the output. With groups, it fills in only the scales of the
+/// weight.
 struct ScaleColumns<'a> {
     kernel: &'a CompactProduct,
     memory: Buffers<'a>,

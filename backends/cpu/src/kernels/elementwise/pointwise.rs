@@ -13,8 +13,8 @@ const PLAIN_BLOCK: usize = 8 * BLOCK;
 pub struct Pointwise {
     code: LoopCode,
     walk: Walk,
-    /// The function, if the loop only adds or multiplies two tensors of f32 with dense rows. Interpreting that would cost
-    /// more than doing it.
+    /// The function, if the loop only adds or multiplies two tensors of f32 with dense rows. Interpreting that would
+    /// cost more than doing it.
     plain: Option<Binary>,
 }
 

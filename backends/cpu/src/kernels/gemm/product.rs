@@ -21,7 +21,8 @@ pub struct Left {
 }
 
 impl Left {
-    /// Whether the rows are those of a contiguous matrix, if the offsets count in units of which an element has `width`.
+    /// Whether the rows are those of a contiguous matrix, if the offsets count in units of which an element has
+    /// `width`.
     pub fn is_matrix(&self, width: usize) -> bool {
         let is_in_place = |(row, offset): (usize, &usize)| *offset == row * self.length * width;
         let is_whole = self.rows.len() * self.length == self.value.layout.numel();

@@ -97,9 +97,12 @@ fn on_integers<T: Element<Wide = i64>>(step: &Step) -> Option<Pass> {
                 Step::Unary(Unary::Abs, _) => pass!(|x: T| T::narrow(Unary::Abs.apply_to_integer(x.widen()))),
                 Step::Unary(..) => pass!(|x: T| x),
                 $(Step::Binary(Binary::$function, ..) => |run: &Run<'_>| {
-                    let apply: Pass = pass!(|a, b: T| T::narrow(Binary::$function.apply_to_integers(a.widen(), b.widen())));
+                    let apply: Pass =
+                        pass!(|a, b: T| T::narrow(Binary::$function.apply_to_integers(a.widen(), b.widen())));
                     // SAFETY: the step has two sources of `T`.
-                    unsafe { (!Binary::$function.divides() || run.all(1, |divisor: T| divisor != T::zeroed())) && apply(run) }
+                    unsafe {
+                        (!Binary::$function.divides() || run.all(1, |divisor: T| divisor != T::zeroed())) && apply(run)
+                    }
                 },)*
                 Step::Select(..) => select::<T>(),
                 _ => return None,
@@ -107,7 +110,8 @@ fn on_integers<T: Element<Wide = i64>>(step: &Step) -> Option<Pass> {
         };
     }
     Some(with_loops_for!(
-        Add Sub Mul Div FloorDiv Fmod Remainder Pow Min Max Equal NotEqual Less LessEqual And Or Xor ShiftLeft ShiftRight
+        Add Sub Mul Div FloorDiv Fmod Remainder Pow Min Max Equal NotEqual Less LessEqual And Or Xor
+        ShiftLeft ShiftRight
     ))
 }
 

@@ -21,7 +21,8 @@ const ALIKE: &str = "_unsafe_view addbmm addcdiv addcmul addmm addmv addr alias_
     zeros_like";
 
 /// Ops that see only the magnitudes of their operands.
-const OF_MAGNITUDES: &str = "all any count_nonzero frobenius_norm linalg_vector_norm logical_and logical_not logical_or logical_xor nonzero norm";
+const OF_MAGNITUDES: &str = "all any count_nonzero frobenius_norm linalg_vector_norm logical_and logical_not \
+    logical_or logical_xor nonzero norm";
 
 fn is_listed(list: &str, name: &str) -> bool {
     list.split_whitespace().any(|listed| listed == name)

@@ -1,5 +1,5 @@
-//! Ops with a shape rule and a reference kernel. The kernels are plainly right for every dtype. Those that vectors would
-//! not speed up are fast as well, and the CPU backend has none of its own for them.
+//! Ops with a shape rule and a reference kernel. The kernels are plainly right for every dtype. Those that vectors
+//! would not speed up are fast as well, and the CPU backend has none of its own for them.
 
 /// Instantiates a kernel for `f64` or for `i64`, whichever holds the dtype.
 macro_rules! by_class {
