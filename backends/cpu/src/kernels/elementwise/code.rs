@@ -237,7 +237,9 @@ impl Routine for Evaluate<'_> {
                         let condition = *sources.add(*condition);
                         let a = *sources.add(*a);
                         let b = *sources.add(*b);
-                        each_cheap_vector!(target[..count], [test, a, b] => test.if_equal(V::splat(0.0), b, a));
+                        each_cheap_vector!(target[..count], [condition, a, b] => {
+                            condition.if_equal(V::splat(0.0), b, a)
+                        });
                     }
                 }
                 *sources.add(index) = source;
