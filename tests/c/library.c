@@ -91,7 +91,7 @@ static void refuses_wrong_tensors(DeputeSession *session) {
     FAILS(depute_session_run(session, NULL, NULL, 0, NULL, 0), INPUT, "");
     FAILS(depute_session_run(session, NULL, NULL, 1, NULL, 0), ARGUMENT, "`inputs` is null");
     FAILS(depute_session_run(session, NULL, &right, 1, buffers, 2), ARGUMENT, "has 1 outputs");
-    FAILS(depute_session_run(session, "other", &right, 1, NULL, 0), ARGUMENT, "forward, double");
+    FAILS(depute_session_run(session, "other", &right, 1, NULL, 0), INPUT, "forward, double");
     FAILS(depute_session_run(NULL, NULL, &right, 1, NULL, 0), ARGUMENT, "`session` is null");
     FAILS(depute_session_set_threads(session, 100000), ARGUMENT, "too many");
     CHECK(total_of(session) == 0);

@@ -12,12 +12,10 @@ import depute
 import numpy as np
 import pytest
 import torch
-from safetensors.numpy import load_file
 
 ROOT = Path(__file__).parents[2]
-DIGITS = ROOT / "tests/cases/digits"
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
-VALGRIND = ["valgrind", "--error-exitcode=9", "--leak-check=full", "--errors-for-leak-kinds=definite,indirect"]
+VALGRIND = ["valgrind", "--error-exitcode=9", "--leak-check=full"]
 SQUARES = """%x = input : f32[3]  %a = aten.mul.Tensor(%x, %x)  %b = aten.add.Tensor(%a, %x)
     %c = aten.relu.default(%b)  return (%c)"""
 
@@ -87,14 +85,15 @@ def test_the_example_gives_pytorchs_answer_and_a_steady_call_allocates_nothing(p
     shutil.copytree(ROOT / "toolchain/c/example", tmp_path, dirs_exist_ok=True)
     call("cmake", ".", f"-DCMAKE_PREFIX_PATH={prefix}", f"-DCMAKE_C_FLAGS={' '.join(STRICT)}", cwd=tmp_path)
     call("cmake", "--build", ".", cwd=tmp_path)
-    depute.to_backend(DIGITS / "model.pt2").save(tmp_path / "digits.dpt")
-    (images,) = load_file(DIGITS / "input-0.safetensors").values()
-    images.tofile(tmp_path / "in")
-    expected = load_file(DIGITS / "expected-0.safetensors")["0"]
+    layers = torch.nn.Conv2d(3, 16, 3), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(16 * 36, 5)
+    model, images = torch.nn.Sequential(*layers).eval(), torch.randn(2, 3, 8, 8)
+    depute.to_backend(torch.export.export(model, (images,))).save(tmp_path / "model.dpt")
+    images.numpy().tofile(tmp_path / "in")
+    expected = model(images).detach().numpy()
 
     allocations = set()
     for program, calls in [("./run_model", "2"), ("./run_model", "9"), ("./run_model_static", "1")]:
-        report = call(*VALGRIND, program, "digits.dpt", "in", "out", calls, cwd=tmp_path).stderr
+        report = call(*VALGRIND, program, "model.dpt", "in", "out", calls, cwd=tmp_path).stderr
         np.testing.assert_allclose(np.fromfile(tmp_path / "out", expected.dtype), expected.ravel(), atol=1e-5)
         allocations |= set(re.findall(r"total heap usage: ([\d,]+)", report) if program == "./run_model" else ())
     assert len(allocations) == 1
@@ -119,4 +118,4 @@ def test_python_and_its_command_load_a_library(plain, tmp_path):
     command = [sys.executable, "-m", "depute"]
     before = call(*command, "--plugin", plain, "verify", tmp_path / "model.pt2", "--to", "plain")
     after = call(*command, "verify", tmp_path / "model.pt2", "--plugin", plain.name, "--to", "plain", cwd=plain.parent)
-    assert before.stdout == after.stdout and before.stdout.count("plain") >= 2
+    assert before.stdout == after.stdout and before.stdout.startswith("2 delegates compared")

@@ -23,7 +23,8 @@ import check_pte  # noqa: E402
 
 ALIASES = {"uint64": "ulong", "uint32": "uint", "int64": "long"}
 # docs/executorch.md has the causes, under "Arithmetic".
-INEXACT = ("long-dot-product", "logarithms-and-angles", "tiny-8da4w-core", "tiny-dynamic-batch", "tiny-x86-dynamic")
+INEXACT = ("long-dot-product", "long-rows", "logarithms-and-angles")
+INEXACT += ("tiny-8da4w-core", "tiny-dynamic-batch", "tiny-dynamic-core", "tiny-x86-dynamic")
 
 
 def schema_of(*files):
@@ -72,7 +73,7 @@ def test_our_tables_are_the_installed_schemas(snapshot, root, files):
     assert seen >= ours.keys()
 
 
-@pytest.mark.parametrize("archive, least", [("shapes", 129), ("edges", 1), ("corners", 1), ("quantized", 1)])
+@pytest.mark.parametrize("archive, least", [("shapes", 129), ("edges", 66), ("corners", 119), ("quantized", 84)])
 def test_stored_cases_give_pytorchs_answers_or_are_refused(archive, least, tmp_path):
     shutil.unpack_archive(ROOT / f"tests/cases/{archive}.tar.xz", tmp_path)
     right = 0

@@ -30,9 +30,9 @@
 typedef enum DeputeStatus {
   // It worked.
   DEPUTE_STATUS_OK = 0,
-  // A null pointer, a position that is out of range or a name that is not known.
+  // A null pointer, or a position or a count that is out of range.
   DEPUTE_STATUS_ARGUMENT = 1,
-  // The tensors do not fit the model.
+  // The tensors or the names do not fit the model.
   DEPUTE_STATUS_INPUT = 2,
   // A file could not be read.
   DEPUTE_STATUS_IO = 3,

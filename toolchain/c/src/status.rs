@@ -13,9 +13,9 @@ use depute_runtime::Error;
 pub enum DeputeStatus {
     /// It worked.
     Ok = 0,
-    /// A null pointer, a position that is out of range or a name that is not known.
+    /// A null pointer, or a position or a count that is out of range.
     Argument = 1,
-    /// The tensors do not fit the model.
+    /// The tensors or the names do not fit the model.
     Input = 2,
     /// A file could not be read.
     Io = 3,
@@ -52,7 +52,6 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Failure {
         let status = match error {
             Error::Input(_) => DeputeStatus::Input,
-            Error::Methods(_) => DeputeStatus::Argument,
             Error::Io(_) => DeputeStatus::Io,
             Error::Damaged(_) => DeputeStatus::Damaged,
             Error::TooNew { .. } | Error::NeedsUpgrade(_) => DeputeStatus::Unsupported,

@@ -1,13 +1,13 @@
 //! Packs the weights that an artifact holds unpacked, because something else reads them too.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 
 use depute_ir::once::Lazy;
 use depute_ir::{Result, Tensor};
-use hashbrown::HashMap;
 
 /// What the loaded delegates have packed, by its identity. Those that read one weight alike share one copy.
-static PACKED: Lazy<Mutex<HashMap<String, Weak<Tensor>>>> = Lazy::new(Mutex::default);
+static PACKED: Lazy<Mutex<BTreeMap<String, Weak<Tensor>>>> = Lazy::new(Mutex::default);
 
 /// `columns` is as [`packed`](crate::panels::packed) takes it.
 pub fn pack_once(columns: Tensor) -> Result<Arc<Tensor>> {

@@ -1,4 +1,4 @@
-use hashbrown::HashSet;
+use std::collections::BTreeSet;
 
 use crate::once::Lazy;
 
@@ -28,6 +28,6 @@ const NAMES: &str = "
 ";
 
 pub(super) fn contains(op: &str) -> bool {
-    static SET: Lazy<HashSet<&str>> = Lazy::new(|| NAMES.split_whitespace().collect());
+    static SET: Lazy<BTreeSet<&str>> = Lazy::new(|| NAMES.split_whitespace().collect());
     op.strip_prefix("aten.").is_some_and(|name| SET.contains(name.strip_suffix(".default").unwrap_or(name)))
 }

@@ -1,6 +1,5 @@
+use std::collections::BTreeMap;
 use std::sync::Arc;
-
-use hashbrown::HashMap;
 
 use super::axes::{self, AxisRule};
 use super::expansion::Expansion;
@@ -24,7 +23,8 @@ pub(super) static TABLE: Lazy<Table> = Lazy::new(|| {
 #[derive(Default)]
 pub(super) struct Table {
     ops: Vec<Op>,
-    by_short_name: HashMap<String, usize>,
+    /// It lasts for good, and valgrind takes a hash table that does for a leak.
+    by_short_name: BTreeMap<String, usize>,
 }
 
 /// The op that has just been added, for what only some ops state.

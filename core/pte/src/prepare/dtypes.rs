@@ -17,8 +17,9 @@ pub fn fit_operands(rewriter: &mut Rewriter, node: NodeView<'_>) -> Result<Optio
         if parameter.name() == "dtype" {
             *arg = Arg::None;
         } else if kernels::is_operand(op, parameter.name(), parameter.kind()) {
-            // PyTorch rounds a number to a 16-bit operand's dtype before it compares them.
-            let rounded = if kernel.operands == Operands::Common { dtype } else { widened };
+            // PyTorch rounds a number to a 16-bit operand's dtype, unless it multiplies or divides.
+            let scales = parameter.name() == "other" && (node.is("aten.mul") || node.is("aten.div"));
+            let rounded = if scales { widened } else { dtype };
             *arg = arg.try_map_leaves(&mut |leaf| -> Result<Arg> {
                 let Some(tensor) = as_tensor(builder, leaf, rounded)? else { return Ok(Arg::None) };
                 Ok(builder.cast(tensor, widened)?.into())
