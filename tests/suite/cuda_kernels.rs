@@ -188,10 +188,19 @@ fn loops() -> Vec<Sample> {
     ["f32", "f16"].into_iter().flat_map(of_dtype).collect()
 }
 
+/// A layer of a ResNet at its real size, which needs more registers than a small one. It is only compiled.
+fn strided_shortcut() -> Sample {
+    sample(
+        "%x = input : f32[1, 1024, 14, 14]  %w = input : f32[2048, 1024, 1, 1]  %r = input : f32[1, 2048, 7, 7]
+         %c = aten.conv2d.default(%x, %w, None, [2, 2])  %y = aten.add.Tensor(%c, %r)  return (%y)",
+        0,
+    )
+}
+
 /// The kernels of all of these.
 pub fn sources() -> Vec<String> {
     let groups = [attentions(), products(), vec![step(0)], quantized_linears(), orders(), long_writes(), loops()];
-    let samples: Vec<Sample> = groups.into_iter().flatten().collect();
+    let samples: Vec<Sample> = groups.into_iter().flatten().chain([strided_shortcut()]).collect();
     let lowered = samples.iter().flat_map(|sample| ["cuda", TF32].map(|target| lower(&sample.program, &[target])));
     batches(lowered)
 }

@@ -12,7 +12,8 @@ __device__ inline void multiply_tile(I rows, I depth, I columns, Left left, Righ
     const int x = threadIdx.x % 16, y = threadIdx.x / 16;
     S sums[SPAN][SPAN] = {};
     for (I first = 0; first < depth; first += DEPTH) {
-#pragma unroll
+        // Unrolled whole, every pass keeps its addresses in registers, and a convolution's then spill.
+#pragma unroll 4
         for (int pass = 0; pass < TILE * DEPTH / 256; ++pass) {
             const int at = pass * 256 + threadIdx.x;
             const int row = LEFT_ALONG ? at / DEPTH : at % TILE, of_row = LEFT_ALONG ? at % DEPTH : at / TILE;
