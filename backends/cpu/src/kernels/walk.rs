@@ -8,6 +8,9 @@ use super::{Buffers, PlannedTensor};
 /// The most elements in a block. A block of each register fits the first-level cache.
 pub const BLOCK: usize = 512;
 
+/// The elements in a block that needs no register.
+pub const PLAIN_BLOCK: usize = 8 * BLOCK;
+
 /// A loop's operands and its result.
 pub const MOST_GRIDS: usize = MOST_OPERANDS + 1;
 
@@ -28,6 +31,12 @@ impl Grid {
     pub fn from(self, row: usize, column: usize) -> Grid {
         let offset = row * self.row_stride + column * self.column_stride;
         Grid { first: self.first.wrapping_add(offset * self.dtype.size()), ..self }
+    }
+
+    /// Whether a block of so many rows is one element throughout.
+    #[inline]
+    pub fn is_uniform(self, rows: usize) -> bool {
+        self.column_stride == 0 && (rows == 1 || self.row_stride == 0)
     }
 
     /// Whether a block of this size is one run of elements.
@@ -91,6 +100,11 @@ impl Walk {
     /// Whether the columns of every value lie back to back.
     pub fn has_dense_rows(&self) -> bool {
         self.columns.strides.iter().all(|stride| *stride == 1)
+    }
+
+    /// Whether the columns of any value have gaps between them.
+    pub fn has_strided_rows(&self) -> bool {
+        self.columns.strides.iter().any(|stride| *stride > 1)
     }
 
     /// With blocks of at most this many elements, for work that needs no register.

@@ -10,6 +10,10 @@ pub enum Activation {
         low: f32,
         high: f32,
     },
+    /// `x` where it is positive, and otherwise `slope * x`.
+    Leaky {
+        slope: f32,
+    },
     /// `x * clamp(slope * x + offset)`.
     HardSwish {
         slope: f32,
@@ -71,6 +75,7 @@ impl Routine for Activate {
         }
         match self.activation {
             Activation::Clamp { low, high } => map!(x => math::clamp(x, low, high)),
+            Activation::Leaky { slope } => map!(x => V::splat(0.0).if_less(x, x, x * V::splat(slope))),
             Activation::HardSwish { slope, offset, low, high } => {
                 map!(x => x * math::clamp(x.mul_add(V::splat(slope), V::splat(offset)), low, high))
             }

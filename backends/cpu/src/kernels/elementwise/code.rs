@@ -30,10 +30,19 @@ pub(in crate::kernels) enum Operation {
     Unary(Unary, usize),
     Binary(Binary, usize, usize),
     Select(usize, usize, usize),
+    /// A comparison of the first two, which selects between the last two.
+    SelectIf(Comparison, [usize; 4]),
     Narrow(DType, usize),
     Activate(Activation, usize),
     Quantize(Quantize, usize),
     Dequantize(Dequantize, usize),
+}
+
+#[derive(Clone, Copy)]
+pub(in crate::kernels) enum Comparison {
+    Equal,
+    Less,
+    LessEqual,
 }
 
 impl Operation {
@@ -44,7 +53,23 @@ impl Operation {
             Operation::Quantize(_, x) | Operation::Dequantize(_, x) => visit(x),
             Operation::Binary(_, a, b) => [a, b].into_iter().for_each(visit),
             Operation::Select(condition, a, b) => [condition, a, b].into_iter().for_each(visit),
+            Operation::SelectIf(_, sources) => sources.iter_mut().for_each(visit),
         }
+    }
+}
+
+/// Has each select do its own comparison, which saves a pass over the block.
+fn merge_comparisons(operations: &mut [Operation]) {
+    for index in 0..operations.len() {
+        let Operation::Select(condition, then, otherwise) = operations[index] else { continue };
+        let Operation::Binary(function, a, b) = operations[condition] else { continue };
+        operations[index] = match function {
+            Binary::Equal => Operation::SelectIf(Comparison::Equal, [a, b, then, otherwise]),
+            Binary::NotEqual => Operation::SelectIf(Comparison::Equal, [a, b, otherwise, then]),
+            Binary::Less => Operation::SelectIf(Comparison::Less, [a, b, then, otherwise]),
+            Binary::LessEqual => Operation::SelectIf(Comparison::LessEqual, [a, b, then, otherwise]),
+            _ => continue,
+        };
     }
 }
 
@@ -92,6 +117,7 @@ impl LoopCode {
         quantize::recognize(&mut operations);
         idioms::recognize(&mut operations, arithmetic);
         quantize::merge(&mut operations);
+        merge_comparisons(&mut operations);
         Ok(LoopCode { operations: without_unused(operations) })
     }
 
@@ -193,7 +219,7 @@ impl Routine for Evaluate<'_> {
                 let mut source = Register { first: target, mask: usize::MAX };
                 match operation {
                     Operation::Number(lanes) => source = Register { first: lanes.as_ptr(), mask: 0 },
-                    Operation::Load(operand) => source.first = self.load::<V>(operands[*operand], target),
+                    Operation::Load(operand) => source = self.load::<V>(operands[*operand], target),
                     Operation::Unary(function, x) => unary::<V>(*function, *sources.add(*x), target, count),
                     Operation::Binary(function, a, b) => {
                         binary::<V>(*function, *sources.add(*a), *sources.add(*b), target, count)
@@ -228,9 +254,13 @@ impl Routine for Evaluate<'_> {
                         each_vector!(target[..count], [x] => dequantize.apply(x));
                     }
                     Operation::Activate(activation, x) => {
-                        // It was found in terms of a value that is no number, and so has a whole block.
                         let activation = *activation;
-                        let from = (*sources.add(*x)).first;
+                        let x = *sources.add(*x);
+                        let mut from = x.first;
+                        if x.mask == 0 {
+                            each_vector!(target[..count], [x] => x);
+                            from = target;
+                        }
                         V::call(&Activate { activation, from, to: target, stride: count, rows: 1, columns: count })
                     }
                     Operation::Select(condition, a, b) => {
@@ -240,6 +270,10 @@ impl Routine for Evaluate<'_> {
                         each_cheap_vector!(target[..count], [condition, a, b] => {
                             condition.if_equal(V::splat(0.0), b, a)
                         });
+                    }
+                    Operation::SelectIf(comparison, positions) => {
+                        let [a, b, then, otherwise] = positions.map(|position| *sources.add(position));
+                        select_if::<V>(*comparison, [a, b, then, otherwise], target, count)
                     }
                 }
                 *sources.add(index) = source;
@@ -259,15 +293,22 @@ impl Evaluate<'_> {
         }
     }
 
-    /// The operand as a run of floats: itself if it is one, and otherwise a copy in `register`.
+    /// The operand as a run of floats: itself if it is one, and otherwise a copy in `register`. If it has one value in
+    /// the whole block, a single vector of that is enough.
     #[inline(always)]
-    unsafe fn load<V: Vector>(&self, from: Grid, register: *mut f32) -> *const f32 {
+    unsafe fn load<V: Vector>(&self, from: Grid, register: *mut f32) -> Register {
         let rows = self.rows;
         let columns = self.columns;
         // SAFETY: the grid and the register both hold the block.
         unsafe {
             match from.dtype {
-                DType::F32 if from.is_run(rows, columns) => return from.first.cast(),
+                DType::F32 if from.is_run(rows, columns) => {
+                    return Register { first: from.first.cast(), mask: usize::MAX };
+                }
+                DType::F32 if from.is_uniform(rows) && self.code.operations.len() > 1 => {
+                    V::splat(*from.first.cast()).store(register);
+                    return Register { first: register, mask: 0 };
+                }
                 DType::F32 => V::call(&Move { from, to: self.register(register, usize::MAX), rows, columns }),
                 _ => {
                     let (rows, columns) =
@@ -279,7 +320,7 @@ impl Evaluate<'_> {
                 }
             }
         }
-        register
+        Register { first: register, mask: usize::MAX }
     }
 
     #[inline(always)]
@@ -364,6 +405,25 @@ unsafe fn binary<V: Vector>(function: Binary, a: Register, b: Register, target: 
             Binary::Less => each_cheap_vector!(target[..count], [a, b] => a.if_less(b, yes, no)),
             Binary::LessEqual => each_cheap_vector!(target[..count], [a, b] => a.if_less_equal(b, yes, no)),
             _ => V::call(&RareBinary { function, a, b, target, count }),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn select_if<V: Vector>(comparison: Comparison, sources: [Register; 4], target: *mut f32, count: usize) {
+    let [a, b, then, otherwise] = sources;
+    // SAFETY: the sources and the target hold `count` values.
+    unsafe {
+        match comparison {
+            Comparison::Equal => {
+                each_vector!(target[..count], [a, b, then, otherwise] => a.if_equal(b, then, otherwise))
+            }
+            Comparison::Less => {
+                each_vector!(target[..count], [a, b, then, otherwise] => a.if_less(b, then, otherwise))
+            }
+            Comparison::LessEqual => {
+                each_vector!(target[..count], [a, b, then, otherwise] => a.if_less_equal(b, then, otherwise))
+            }
         }
     }
 }

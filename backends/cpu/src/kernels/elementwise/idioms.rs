@@ -4,6 +4,7 @@ use depute_ir::formula::{Binary, Unary};
 
 use super::activation::Activation;
 use super::code::Operation;
+use super::quantize::with_number;
 use crate::options::Arithmetic;
 
 /// The coefficients of `1`, `x`, `x^2` and `x^3`.
@@ -58,6 +59,18 @@ pub fn recognize(operations: &mut [Operation], arithmetic: Arithmetic) {
             forms.push(form);
         }
     }
+    for (index, operation) in operations.iter_mut().enumerate() {
+        *operation = leaky(&original, index).unwrap_or(*operation);
+    }
+}
+
+/// `0 < x ? x : x * slope`, which rounds the same in one pass.
+fn leaky(operations: &[Operation], at: usize) -> Option<Operation> {
+    let Operation::Select(condition, x, otherwise) = operations[at] else { return None };
+    let Operation::Binary(Binary::Less, bound, compared) = operations[condition] else { return None };
+    let (scaled, slope) = with_number(operations, otherwise, Binary::Mul)?;
+    let is_leaky = matches!(operations[bound], Operation::Number([0.0, ..])) && compared == x && scaled == x;
+    is_leaky.then_some(Operation::Activate(Activation::Leaky { slope }, x))
 }
 
 fn form(operation: &Operation, earlier: &[Option<Idiom>]) -> Option<Idiom> {

@@ -2,12 +2,9 @@ use depute_ir::formula::Binary;
 use depute_ir::{DType, Result};
 
 use super::code::{Evaluate, Operation};
-use crate::kernels::walk::{BLOCK, Grid, Walk};
+use crate::kernels::walk::{Grid, PLAIN_BLOCK, Walk};
 use crate::kernels::{CpuKernel, LoopCode, Machine, PlannedTensor};
 use crate::simd::{Routine, Vector};
-
-/// The elements in a block that needs no register.
-const PLAIN_BLOCK: usize = 8 * BLOCK;
 
 /// A fused loop on its own.
 pub struct Pointwise {

@@ -96,7 +96,7 @@ impl Dequantize {
 }
 
 /// The other operand and the number of operation `at`, if it applies `function` to them.
-fn with_number(operations: &[Operation], at: usize, function: Binary) -> Option<(usize, f32)> {
+pub(super) fn with_number(operations: &[Operation], at: usize, function: Binary) -> Option<(usize, f32)> {
     let Operation::Binary(own, x, number) = operations[at] else { return None };
     let Operation::Number([number, ..]) = operations[number] else { return None };
     (own == function).then_some((x, number))

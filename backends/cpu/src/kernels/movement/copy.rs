@@ -1,6 +1,6 @@
 use depute_ir::Result;
 
-use crate::kernels::walk::{BLOCK, Grid, Walk};
+use crate::kernels::walk::{Grid, PLAIN_BLOCK, Walk};
 use crate::kernels::{CpuKernel, Machine, PlannedTensor};
 use crate::simd::{Routine, Vector};
 
@@ -10,13 +10,14 @@ pub struct Copy(Walk);
 impl Copy {
     /// The two have the same dtype and shape.
     pub fn new(from: PlannedTensor, to: PlannedTensor) -> Copy {
-        Copy(Walk::new(vec![from, to]))
+        let walk = Walk::new(vec![from, to]);
+        Copy(if walk.has_strided_rows() { walk } else { walk.with_blocks_of(PLAIN_BLOCK) })
     }
 }
 
 impl CpuKernel for Copy {
     unsafe fn run(&mut self, machine: &Machine<'_>) -> Result<()> {
-        machine.for_ranges(self.0.block_count(), BLOCK, |task, blocks| {
+        machine.for_ranges(self.0.block_count(), self.0.block_size(), |task, blocks| {
             self.0.visit(task.memory, blocks, |grids, rows, columns| {
                 // SAFETY: the walk gives blocks that lie in the two values.
                 unsafe { task.instructions.run(&Move { from: grids[0], to: grids[1], rows, columns }) }
@@ -156,6 +157,25 @@ impl Move {
                 (0..rows).for_each(|row| unsafe {
                     *to.add(row * self.to.row_stride) = *from.add(row * self.from.row_stride)
                 });
+            }
+            return;
+        }
+        if self.from.row_stride == 1 && self.from.column_stride > 1 && self.to.column_stride == 1 && rows >= 8 {
+            // A few columns at a time, since the lines of many would push each other out of the cache.
+            let whole = columns - columns % 4;
+            // SAFETY: every position is within `rows` by `columns`, and `T` is as wide as the dtype.
+            let read = |row: usize, column: usize| unsafe { *from.add(row + column * self.from.column_stride) };
+            let place = |row: usize, column: usize| to.wrapping_add(row * self.to.row_stride + column);
+            for first in (0..whole).step_by(4) {
+                for row in 0..rows {
+                    let four: [T; 4] = std::array::from_fn(|column| read(row, first + column));
+                    // SAFETY: likewise.
+                    unsafe { *place(row, first).cast() = four };
+                }
+            }
+            for column in whole..columns {
+                // SAFETY: likewise.
+                (0..rows).for_each(|row| unsafe { *place(row, column) = read(row, column) });
             }
             return;
         }

@@ -59,7 +59,11 @@ impl TypedLoop {
             ) => Some(step.clone()),
             _ => None,
         };
-        let steps = expression.instructions[..=expression.result].iter().map(step).collect::<Option<_>>()?;
+        let last = match expression.instructions[expression.result] {
+            Instruction::Narrow(DType::Bool, x) => x,
+            _ => expression.result,
+        };
+        let steps = expression.instructions[..=last].iter().map(step).collect::<Option<_>>()?;
         TypedLoop::new(steps, DType::U8, values)
     }
 
