@@ -236,6 +236,47 @@ def unique_values(_: Any, x: Tensor, weights: Tensor) -> Any:
     return flat, x.unique(dim=0, **both), x.unique_consecutive(dim=0, **both), counts
 
 
+@case(labels(9), labels(2), dynamic=({0: AUTO},) * 2)
+def unique_among_few(_: Any, x: Tensor, weights: Tensor) -> Any:
+    both = {"return_inverse": True, "return_counts": True}
+    few = [x[x > 9], x[0, :1], x[0, 0], x * 0, x > 0, weights.half().round()]
+    return [[one.unique(**both), one.unique_consecutive(**both)] for one in few], x[None, 0].unique(dim=1, **both)
+
+
+def with_ties(*shape: int) -> Tensor:
+    """Whole numbers that repeat, both zeros, infinities and NaN."""
+    values = torch.cat([torch.arange(-40.0, 40), torch.tensor([-0.0, torch.inf, -torch.inf, torch.nan])])
+    return values[torch.randint(len(values), shape)]
+
+
+@case(lambda: (with_ties(7, 30), with_ties(90)), lambda: (with_ties(7, 30), with_ties(5)), dynamic=(None, {0: AUTO}))
+def membership(_: Any, x: Tensor, candidates: Tensor) -> Any:
+    whole, whole_candidates = (one.nan_to_num(0, 50, -50).long() for one in (x, candidates))
+    alike = [torch.isin(x, candidates), torch.isin(x, x[:2], invert=True), torch.isin(x, x[0, :9])]
+    mixed = [torch.isin(whole, whole_candidates), torch.isin(whole, candidates), torch.isin(x[0, 0], candidates)]
+    return alike, mixed, torch.isin(x, candidates[candidates == 0.5]), torch.isin(x.bfloat16(), x[:2].bfloat16())
+
+
+@case(lambda: (with_ties(5, 333), torch.randn(5, 333)))
+def best_of_long_rows(_: Any, tied: Tensor, distinct: Tensor) -> Any:
+    ways = [(count, largest) for count in (1, 3, 40) for largest in (True, False)]
+    rising = distinct.sort().values
+    places = [torch.searchsorted(rising.round(), tied.nan_to_num(), right=right) for right in (False, True)]
+    best = [
+        [tied.topk(count, 1, largest).values, distinct.topk(count, 1, largest), rising.topk(count, 1, largest)]
+        for count, largest in ways
+    ]
+    return best, places
+
+
+@case(lambda: (with_ties(3, 700), with_ties(3, 700), with_ties(3, 1)))
+def selections(_: Any, x: Tensor, y: Tensor, per_row: Tensor) -> Any:
+    comparisons = [torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge]
+    chosen = [torch.where(compare(x, y), x + 1, per_row) for compare in comparisons]
+    leaky = [F.leaky_relu(x, -0.3), F.leaky_relu(per_row.expand(3, 700)) + y, torch.where(x > 0, y, x * 0.3)]
+    return chosen, leaky, per_row.sigmoid() * x
+
+
 @case(floats((4, 5)))
 def triangle_indices(_: Any, x: Tensor) -> Any:
     indices = [make(4, 5, offset) for make in (torch.tril_indices, torch.triu_indices) for offset in (-9, -1, 0, 2, 9)]

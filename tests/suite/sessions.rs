@@ -70,6 +70,30 @@ fn a_failed_call_leaves_state_as_it_was_even_when_a_cache_was_updated_in_place()
     }
 }
 
+#[test]
+fn a_failed_call_is_undone_however_many_places_it_wrote() {
+    for count in [3, 2000] {
+        let positions: Vec<i64> = (0..count).map(|step| step * 2).collect();
+        let positions = Tensor::from_values(DType::I64, &[positions.len()], &positions).unwrap();
+        let mut builder = depute::ir::Builder::new();
+        let cache = builder.constant("cache", ones(&[4096]));
+        let places = builder.input("places", positions.tensor_type());
+        let lookup = builder.input("lookup", depute::ir::TensorType::new(DType::I64, [1]));
+        let news = builder.call("aten._to_copy", depute::ir::args![places, DType::F32]).unwrap();
+        let updated = builder.call("aten.index_copy", depute::ir::args![cache, 0, places, news]).unwrap();
+        let found = builder.call("aten.index_select", depute::ir::args![updated, 0, lookup]).unwrap();
+        builder.write_back(cache, updated);
+        let program = lower(&Program::new(builder.finish(vec![found])).unwrap(), &["cpu"]);
+        assert_eq!(program.graph().delegates()[0].compiled.overwrites.len(), 1);
+
+        let mut session = session(&program);
+        let past_the_end = Tensor::from_values(DType::I64, &[1], &[4096]).unwrap();
+        let error = run(&mut session, &[positions, past_the_end]).unwrap_err().to_string();
+        assert!(error.contains("index 4096 is out of range"), "{error}");
+        assert_eq!(session.state().unwrap()[0].1.to_vec::<f64>(), [1.0; 4096], "{count} places");
+    }
+}
+
 /// A cache of 64 MB shows any copy of it in the memory that a call needs.
 #[test]
 fn a_decode_step_copies_no_cache() {

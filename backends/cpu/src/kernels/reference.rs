@@ -8,6 +8,9 @@ use depute_runtime::recycle;
 
 use super::{Buffers, CpuKernel, Machine, PlannedTensor};
 
+/// Copying so many bytes takes as long as saving one place. With too many places, the whole tensor is saved instead.
+const BYTES_LIKE_A_PLACE: usize = 128;
+
 /// The elements that an update in place is about to overwrite.
 pub struct Journal {
     written: Written,
@@ -19,6 +22,25 @@ pub struct Journal {
 impl Journal {
     pub fn new(written: Written) -> Journal {
         Journal { written, places: Vec::new(), saved: Vec::new() }
+    }
+
+    fn save(&mut self, inputs: &[TensorRef<'_>], old: &TensorMut<'_>) -> Result<()> {
+        let Journal { written, places, saved } = self;
+        let width = old.dtype.size();
+        let most_places = old.bytes.len() / BYTES_LIKE_A_PLACE;
+        saved.clear();
+        places.clear();
+        written(inputs, &mut |run| {
+            if places.len() <= most_places {
+                places.push(run.start * width..run.end * width);
+            }
+        })?;
+        if places.len() > most_places {
+            places.clear();
+            places.push(0..old.bytes.len());
+        }
+        places.iter().for_each(|place| saved.extend_from_slice(&old.bytes[place.clone()]));
+        Ok(())
     }
 }
 
@@ -79,15 +101,8 @@ impl CpuKernel for Reference {
         }
         // SAFETY: each result has memory of its own.
         outputs.extend(self.results.iter().map(|value| unsafe { writable(machine.memory, value) }));
-        if let (Update::OfInput(Journal { written, places, saved }), [old]) = (&mut self.update, &outputs[..]) {
-            let old: &TensorMut<'_> = old;
-            let width: usize = self.results[0].dtype.size();
-            saved.clear();
-            places.clear();
-            written(&inputs, &mut |run| {
-                saved.extend_from_slice(&old.bytes[run.start * width..run.end * width]);
-                places.push(run.start * width..run.end * width);
-            })?;
+        if let (Update::OfInput(journal), [old]) = (&mut self.update, &outputs[..]) {
+            journal.save(&inputs, old)?;
         }
         let outcome = (self.kernel)(&inputs, &mut outputs);
         self.spare = (recycle(inputs), recycle(outputs));

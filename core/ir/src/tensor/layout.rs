@@ -174,7 +174,13 @@ impl Strided {
     pub(crate) fn gather(&self, width: usize, source: &[u8], target: &mut [u8]) {
         let (starts, run) = self.runs(width);
         for (start, chunk) in starts.zip(target.chunks_exact_mut(run)) {
-            chunk.copy_from_slice(&source[start * width..][..run]);
+            let from = &source[start * width..];
+            // A copy of a known length is one instruction, and any other is a call.
+            match run {
+                4 => chunk[..4].copy_from_slice(&from[..4]),
+                8 => chunk[..8].copy_from_slice(&from[..8]),
+                _ => chunk.copy_from_slice(&from[..run]),
+            }
         }
     }
 

@@ -54,8 +54,9 @@ pub struct Gather {
     stretches: Vec<Range<usize>>,
 }
 
-/// Cuts the indices into stretches that rise or fall by ones, as those of a flip or of padding do.
-fn find_stretches(picks: &[usize], stretches: &mut Vec<Range<usize>>) {
+/// Cuts the indices into stretches that rise or fall by ones, as those of a flip or of padding do. False if they
+/// are too short to be worth it.
+fn find_stretches(picks: &[usize], stretches: &mut Vec<Range<usize>>) -> bool {
     stretches.clear();
     let mut start = 0;
     while start < picks.len() {
@@ -64,8 +65,12 @@ fn find_stretches(picks: &[usize], stretches: &mut Vec<Range<usize>>) {
         };
         let end = start + length(1).max(length(-1)) + 1;
         stretches.push(start..end);
+        if stretches.len() * 8 > picks.len() {
+            return false;
+        }
         start = end;
     }
+    true
 }
 
 #[inline(always)]
@@ -96,8 +101,7 @@ impl CpuKernel for Gather {
         let dtype = self.source.dtype;
         let strides = self.source.strides();
         if (inner, dtype.size()) == (1, 4) {
-            find_stretches(picks, &mut self.stretches);
-            let has_stretches = strides[1] == 1 && self.stretches.len() * 8 <= picks.len();
+            let has_stretches = strides[1] == 1 && find_stretches(picks, &mut self.stretches);
             machine.for_ranges(self.source.shape()[0], picks.len(), |task, rows| {
                 let source = task.memory.first::<u32>(&self.source);
                 let output = task.memory.first::<u32>(&self.output);

@@ -159,6 +159,19 @@ fn ignoring_nan<'c>(c: CompositeCall<'c>, op: &str) -> Term<'c> {
     a.isnan().pick(b, b.isnan().pick(a, a.apply(op, args![b])))
 }
 
+/// Comparing each element with each candidate takes their product in time and memory, so more than a few are sorted.
+fn is_among(c: CompositeCall<'_>) -> Term<'_> {
+    const MOST_COMPARED: i64 = 32;
+    let [elements, candidates] = c.promoted(["elements", "test_elements"]);
+    let candidates = candidates.flat();
+    if candidates.numel().surely_at_most(MOST_COMPARED) {
+        return candidates.along(0, elements.rank() + 1).eq(elements).apply("any.dim", args![0]);
+    }
+    let [sorted, _] = c.call_n("sort", args![candidates]);
+    let [first, end] = [false, true].map(|right| sorted.apply("searchsorted.Tensor", args![elements, false, right]));
+    first.lt(end).and(elements.eq(elements))
+}
+
 fn nan_to_num(c: CompositeCall<'_>) -> Term<'_> {
     let x = c.input();
     let largest = match x.dtype() {
@@ -277,7 +290,7 @@ fn predicates(table: &mut Table) {
     table.composite(
         "aten.isin.Tensor_Tensor(Tensor elements, Tensor test_elements, *, bool assume_unique=False, bool invert=False) -> Tensor",
         |c| {
-            let found = c.input().unsqueeze(-1).eq(c.tensor("test_elements").flat()).apply("any.dim", args![-1]);
+            let found = is_among(c);
             if c.flag("invert") { found.logical_not() } else { found }
         },
     );

@@ -40,25 +40,30 @@ fn unique(c: CompositeCall<'_>, sorts: bool) -> [Term<'_>; 3] {
     let rows = source.view(&[count.clone(), Dim::product(&source.sizes(1, usize::MAX))]);
     let order = sorts.then(|| lexical_order(rows));
     let ordered = order.map_or(rows, |order| rows.apply("index.Tensor", args![[order]]));
-    let numbers = c.arange(&count);
-    let earlier = c.cat(vec![ordered.slice(0, 0, 1), ordered.slice(0, 0, -1)], 0).view(&ordered.shape());
-    let differs = match ordered.ne(earlier) {
+    let differs = match ordered.slice(0, 1, i64::MAX).ne(ordered.slice(0, 0, -1)) {
         elements if rows.size(1) == 1 => elements.flat(),
         elements => elements.apply("any.dim", args![1]),
     };
-    let starts_run = differs.or(numbers.eq(0));
+    let first = c.full(&[count.at_most(1)], true, DType::Bool);
+    let starts_run = c.cat(vec![first, differs], 0).view(std::slice::from_ref(&count));
     let starts = starts_run.apply("nonzero", args![]).flat();
-    let runs = starts_run.apply("cumsum", args![0]) - 1;
-
     let values = ordered.apply("index.Tensor", args![[starts]]).view(&source.shape_with(0, &[starts.size(0)]));
-    let inverse = order.map_or(runs, |order| runs.apply("scatter.src", args![0, order, runs]));
-    let ones = c.full(&[count], 1, DType::I64);
-    let counts = c.full(&starts.shape(), 0, DType::I64).apply("scatter_add", args![0, runs, ones]);
+
+    let inverse = || {
+        let runs = starts_run.apply("cumsum", args![0]) - 1;
+        order.map_or(runs, |order| runs.apply("scatter.src", args![0, order, runs]))
+    };
+    let counts = || {
+        let end = c.full(&[1.into()], &count, DType::I64);
+        c.cat(vec![starts, end], 0).slice(0, 1, i64::MAX).view(&starts.shape()) - starts
+    };
     if c.has("dim") {
-        return [values.move_axis(0, c.int("dim")), inverse, counts];
+        return [values.move_axis(0, c.int("dim")), inverse(), counts()];
     }
-    let wanted = |flag: &str, result| if c.flag(flag) { result } else { c.full(&[0.into()], 0, DType::I64) };
-    [values, wanted("return_inverse", inverse.view(&c.input().shape())), wanted("return_counts", counts)]
+    let nothing = || c.full(&[0.into()], 0, DType::I64);
+    let inverse = if c.flag("return_inverse") { inverse().view(&c.input().shape()) } else { nothing() };
+    let counts = if c.flag("return_counts") { counts() } else { nothing() };
+    [values, inverse, counts]
 }
 
 /// Sorting is stable, so it goes by each column in turn, the last first.

@@ -186,7 +186,7 @@ impl<'r> Expr<'r> {
     }
 
     pub fn is_true(self) -> Expr<'r> {
-        self.binary(Binary::NotEqual, 0.0)
+        if self.rule.dtype() == DType::Bool { self } else { self.binary(Binary::NotEqual, 0.0) }
     }
 }
 

@@ -3,7 +3,7 @@
 use super::{Binary, Formula, Step, Unary};
 use crate::error::ensure;
 use crate::ops::{Args, Kernel};
-use crate::{DType, Result, Scalar, Sizes, Strided, TensorRef};
+use crate::{DType, NodeId, Result, Scalar, Sizes, Strided, TensorRef};
 
 /// Elements per pass, over which the cost of interpreting a step is spread.
 const BLOCK: usize = 128;
@@ -150,8 +150,17 @@ impl Lane for i64 {
 }
 
 pub(crate) fn kernel(args: &Args<'_>, formula: Formula, shape: &[usize]) -> Result<Kernel> {
-    let layouts = formula.operands.iter().map(|id| Ok(Strided::contiguous(&args.shape_of(*id)?).broadcast_to(shape)));
-    let layouts = layouts.collect::<Result<Vec<_>>>()?;
+    let count = shape.iter().product();
+    let layout = |id: &NodeId| {
+        let own = Strided::contiguous(&args.shape_of(*id)?);
+        // One long row is read faster than many short ones.
+        Ok(match own.numel() {
+            own_count if own_count == count => Strided::contiguous(&[count]),
+            1 => Strided::contiguous(&[]).broadcast_to(&[count]),
+            _ => own.broadcast_to(shape),
+        })
+    };
+    let layouts = formula.operands.iter().map(layout).collect::<Result<Vec<_>>>()?;
     // An i64 would turn the upper half of u64 negative.
     let widens_u64 = formula.compute == DType::U64 && formula.result.is_float();
     if formula.compute.is_float() || widens_u64 {

@@ -94,6 +94,13 @@ fn gather<T: Element>(args: &Args<'_>) -> Result<Kernel> {
         let indices = as_i64(inputs[1], &mut spare).chunks_exact(columns);
         let targets = outputs[0].as_mut_slice::<T>().chunks_exact_mut(columns);
         for ((start, indices), targets) in rows.positions().zip(indices).zip(targets) {
+            if (stride, step) == (0, 1) {
+                let lane = &source[start..][..length];
+                for (index, target) in indices.iter().zip(targets) {
+                    *target = lane[checked_index(*index, lane.len(), false)?];
+                }
+                continue;
+            }
             for (column, (index, target)) in indices.iter().zip(targets).enumerate() {
                 *target = source[start + column * stride + checked_index(*index, length, false)? * step];
             }
@@ -134,7 +141,7 @@ impl Combine {
     /// Whether `new` takes the place of `old` as the extreme so far. The first NaN wins.
     #[inline(always)]
     pub fn prefers<S: Scalar>(self, old: S, new: S) -> bool {
-        !old.is_nan() && (new.is_nan() || if self == Combine::Max { new > old } else { new < old })
+        !old.is_nan() & (new.is_nan() | if self == Combine::Max { new > old } else { new < old })
     }
 
     #[inline(always)]
@@ -156,15 +163,29 @@ struct Routes {
 }
 
 impl Routes {
-    /// Visits each element of `source` that the indices cover, with the position that it goes to.
-    #[inline(always)]
-    fn for_each<T: Element>(&self, indices: &[i64], source: &[T], mut visit: impl FnMut(usize, T)) -> Result<()> {
+    /// Visits each element of `source` that the indices cover, with the element of `targets` that it goes to.
+    #[inline(never)]
+    fn for_each<T: Copy, U>(
+        &self,
+        indices: &[i64],
+        source: &[T],
+        targets: &mut [U],
+        visit: impl Fn(&mut U, T),
+    ) -> Result<()> {
         let Lanes { length, step, .. } = self.lanes;
         let (ref rows, columns, stride) = self.targets;
         let starts = rows.positions().zip(self.source_rows.positions());
         for (indices, (start, from)) in indices.chunks_exact(columns.max(1)).zip(starts) {
-            for (column, (index, value)) in indices.iter().zip(&source[from..]).enumerate() {
-                visit(start + column * stride + checked_index(*index, length, false)? * step, *value);
+            let pairs = indices.iter().zip(&source[from..]);
+            if (stride, step) == (0, 1) {
+                let lane = &mut targets[start..][..length];
+                for (index, value) in pairs {
+                    visit(&mut lane[checked_index(*index, length, false)?], *value);
+                }
+                continue;
+            }
+            for (column, (index, value)) in pairs.enumerate() {
+                visit(&mut targets[start + column * stride + checked_index(*index, length, false)? * step], *value);
             }
         }
         Ok(())
@@ -184,23 +205,25 @@ fn scatter<T: Element>(args: &Args<'_>, combine: Combine) -> Result<Kernel> {
         let indices = as_i64(inputs[1], &mut spare);
         let source = inputs[2].as_slice::<T>();
         // Without the old element, a sum starts from zero, a product from one, and an extreme from any of the new ones.
-        if combine == Combine::Last || own_count == 0 {
+        let is_total = matches!(combine, Combine::Sum | Combine::Mean | Combine::Product);
+        if own_count == 0 && is_total {
             let identity = T::narrow(i64::from(combine == Combine::Product));
-            let is_total = matches!(combine, Combine::Sum | Combine::Mean | Combine::Product);
-            routes.for_each(indices, source, |to, new| output[to] = if is_total { identity } else { new })?;
+            routes.for_each(indices, source, output, |old, _| *old = identity)?;
+        } else if own_count == 0 || combine == Combine::Last {
+            routes.for_each(indices, source, output, |old, new| *old = new)?;
         }
         match combine {
             Combine::Last => Ok(()),
             Combine::Sum | Combine::Mean => {
-                routes.for_each(indices, source, |to, new| output[to] = T::narrow(output[to].widen().plus(new.widen())))
+                routes.for_each(indices, source, output, |old, new| *old = T::narrow(old.widen().plus(new.widen())))
             }
-            _ => routes.for_each(indices, source, |to, new| {
-                output[to] = T::narrow(combine.apply(output[to].widen(), new.widen()))
+            _ => routes.for_each(indices, source, output, |old, new| {
+                *old = T::narrow(combine.apply(old.widen(), new.widen()))
             }),
         }?;
         if combine == Combine::Mean {
             counts.fill(own_count);
-            routes.for_each(indices, source, |to, _| counts[to] += 1)?;
+            routes.for_each(indices, source, &mut counts, |count, _| *count += 1)?;
             for (sum, count) in output.iter_mut().zip(&counts).filter(|(_, count)| **count > 1) {
                 let mean = sum.widen().to_f64() / f64::from(*count);
                 *sum = T::narrow(if is_float { mean } else { mean.floor() });

@@ -171,6 +171,11 @@ impl Selection {
         Ok(())
     }
 
+    /// Copies what is selected, if the runs are single elements.
+    fn read_elements<T: Copy>(&self, source: &[T], target: &mut [T]) {
+        self.for_each_run(|from, to, _| target[to] = source[from]);
+    }
+
     /// Visits the start of each run in order, with the number of elements that came before it and its length.
     #[inline(always)]
     fn for_each_run(&self, mut visit: impl FnMut(usize, usize, usize)) {
@@ -212,7 +217,11 @@ fn index(args: &Args<'_>) -> Result<Kernel> {
     let mut selection = Selection::new(args)?;
     kernel(move |inputs, outputs| {
         selection.resolve(inputs)?;
-        selection.for_each_run(|from, to, run| outputs[0].copy_run(to, inputs[0], from, run));
+        match (selection.runs.1, inputs[0].dtype.size()) {
+            (1, 4) => selection.read_elements::<u32>(inputs[0].as_slice(), outputs[0].as_mut_slice()),
+            (1, 8) => selection.read_elements::<u64>(inputs[0].as_slice(), outputs[0].as_mut_slice()),
+            _ => selection.for_each_run(|from, to, run| outputs[0].copy_run(to, inputs[0], from, run)),
+        }
         Ok(())
     })
 }

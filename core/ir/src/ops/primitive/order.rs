@@ -4,7 +4,7 @@ use super::{Args, Kernel, Lanes, Table, kernel};
 use crate::error::{ensure, unsupported};
 use crate::graph::val::shapes_may_equal;
 use crate::ops::axes;
-use crate::{DType, Result, TensorRef, TensorType, Val};
+use crate::{DType, Result, Scalar, TensorRef, TensorType, Val};
 
 pub(super) fn register(table: &mut Table) {
     table
@@ -42,13 +42,15 @@ impl Keys {
                 let bits = value.to_bits() as i64;
                 if value.is_nan() { i64::MAX } else { bits ^ (bits >> 63 & i64::MAX) }
             }
-            DType::F32 | DType::F16 | DType::BF16 => {
-                let value = tensor.get::<f64>(position) as f32 + 0.0;
-                let bits = value.to_bits() as i32;
-                i64::from(if value.is_nan() { i32::MAX } else { bits ^ (bits >> 31 & i32::MAX) })
-            }
+            DType::F32 | DType::F16 | DType::BF16 => Keys::of_f32(tensor.get::<f64>(position) as f32).into(),
             _ => tensor.get(position),
         }
+    }
+
+    #[inline(always)]
+    fn of_f32(value: f32) -> i32 {
+        let bits = (value + 0.0).to_bits() as i32;
+        if value.is_nan() { i32::MAX } else { bits ^ (bits >> 31 & i32::MAX) }
     }
 }
 
@@ -56,6 +58,7 @@ impl Keys {
 trait Entry: Copy + Ord + Send + 'static {
     const GREATEST: Self;
     fn new(key: i64, index: usize) -> Self;
+    fn key(self) -> i64;
     fn index(self) -> usize;
 }
 
@@ -66,6 +69,10 @@ macro_rules! entry {
 
             fn new(key: i64, index: usize) -> $type {
                 <$type>::from(key) << <$half>::BITS | index as $type
+            }
+
+            fn key(self) -> i64 {
+                (self >> <$half>::BITS) as i64
             }
 
             fn index(self) -> usize {
@@ -95,26 +102,40 @@ fn sort(args: &Args<'_>, descending: &str) -> Result<Kernel> {
     if fits_halves { sort_as::<i64>(args, descending) } else { sort_as::<i128>(args, descending) }
 }
 
+/// So many elements are looked at together, in vectors, to see whether any can be among the best.
+const GLANCE: usize = 16;
+
 fn sort_as<E: Entry>(args: &Args<'_>, descending: &str) -> Result<Kernel> {
     let lanes = Lanes::of(args)?;
     let keys = Keys(args.tensor("self")?.dtype);
     let flip = -i64::from(args.flag(descending)?);
     let kept = if args.has("k") && args.tensor("self")?.rank() > 0 { args.int("k")? as usize } else { lanes.length };
     // Whenever this many have gathered, all but the best go, and then few of the rest need be looked at twice.
-    let room = 4 * kept + 8;
+    let room = 2 * kept + 2;
+    let has_dense_f32 = keys.0 == DType::F32 && lanes.step == 1;
     let mut entries: Vec<E> = Vec::with_capacity(lanes.length.min(room));
     kernel(move |inputs, outputs| {
         let source = inputs[0];
         for (lane, start) in lanes.starts.positions().enumerate() {
             let mut bar = E::GREATEST;
             entries.clear();
-            for (index, at) in lanes.lane(start).enumerate() {
-                let entry = E::new(keys.at(source, at) ^ flip, index);
-                if entry < bar {
-                    entries.push(entry);
-                    if entries.len() == room {
-                        bar = *entries.select_nth_unstable(kept - 1).1;
-                        entries.truncate(kept);
+            for first in (0..lanes.length).step_by(GLANCE) {
+                let indices = first..lanes.length.min(first + GLANCE);
+                if has_dense_f32 && bar != E::GREATEST {
+                    let values = &source.as_slice::<f32>()[start..][indices.clone()];
+                    let passes = |value: &f32| Keys::of_f32(*value) ^ (flip as i32) < bar.key() as i32;
+                    if !values.iter().fold(false, |any, value| any | passes(value)) {
+                        continue;
+                    }
+                }
+                for index in indices {
+                    let entry = E::new(keys.at(source, start + index * lanes.step) ^ flip, index);
+                    if entry < bar {
+                        entries.push(entry);
+                        if entries.len() == room {
+                            bar = *entries.select_nth_unstable(kept - 1).1;
+                            entries.truncate(kept);
+                        }
                     }
                 }
             }
@@ -145,25 +166,35 @@ fn search_shape(args: &Args<'_>) -> Result<Val> {
 }
 
 fn search(args: &Args<'_>) -> Result<Kernel> {
-    let takes_right = args.flag("right")? || args.string("side") == Some("right");
     let is_float = args.tensor("self")?.dtype.is_float() || args.tensor("sorted_sequence")?.dtype.is_float();
-    let keys = Keys(if is_float { DType::F64 } else { DType::I64 });
+    if is_float { search_as::<f64>(args) } else { search_as::<i64>(args) }
+}
+
+fn search_as<S: Scalar>(args: &Args<'_>) -> Result<Kernel> {
+    let takes_right = args.flag("right")? || args.string("side") == Some("right");
+    let is_before = |a: S, b: S| (a < b) | (b.is_nan() & !a.is_nan());
     kernel(move |inputs, outputs| {
         let sorted = inputs[0];
         let values = inputs[1];
         let length = sorted.shape[sorted.shape.len() - 1];
         let per_row = if sorted.shape.len() == 1 { values.numel() } else { values.shape[values.shape.len() - 1] };
-        for at in 0..values.numel() {
-            let key = keys.at(values, at);
-            let first = at / per_row * length;
-            let (mut low, mut count) = (0, length);
-            while count > 0 {
-                let other = keys.at(sorted, first + low + count / 2);
-                let is_past = (other < key) | (takes_right & (other == key));
-                low += std::hint::select_unpredictable(is_past, count - count / 2, 0);
-                count /= 2;
+        for (row, row_start) in (0..values.numel()).step_by(per_row.max(1)).enumerate() {
+            // Several searches go in step, so that none waits for its own last comparison.
+            for first in (0..per_row).step_by(GLANCE) {
+                let positions = row_start + first..row_start + per_row.min(first + GLANCE);
+                let mut lows = [0; GLANCE];
+                let mut count = length;
+                while count > 0 {
+                    for (low, at) in lows.iter_mut().zip(positions.clone()) {
+                        let value = values.get::<S>(at);
+                        let other = sorted.get::<S>(row * length + *low + count / 2);
+                        let is_past = if takes_right { !is_before(value, other) } else { is_before(other, value) };
+                        *low += std::hint::select_unpredictable(is_past, count - count / 2, 0);
+                    }
+                    count /= 2;
+                }
+                positions.zip(lows).for_each(|(at, low)| outputs[0].set(at, low as i64));
             }
-            outputs[0].set(at, low as i64);
         }
         Ok(())
     })
