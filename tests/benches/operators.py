@@ -136,11 +136,13 @@ def main() -> None:
     inputs, weights = operands(), Weights()
     speedups = {}
     with torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
+        exports = options.exports or Path(scratch)
+        exports.mkdir(parents=True, exist_ok=True)
         for source in filter(re.compile(options.regex).search, listed_calls()):
             model = Call(source, inputs, weights)
             own_inputs = tuple(inputs[name] for name in model.names)
             try:
-                ours, theirs = seconds_of(source, model, own_inputs, options.exports or Path(scratch))
+                ours, theirs = seconds_of(source, model, own_inputs, exports)
             except (AssertionError, depute.DeputeError) as error:
                 speedups[source] = 0.0
                 print(f"FAILED {source}: {' '.join(str(error).split())[:200]}")
