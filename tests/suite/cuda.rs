@@ -7,7 +7,7 @@ use depute::cuda::{CudaBackend, CudaLoader};
 use depute::ir::{Builder, DType, Delegate, Draft, Storage, Strided};
 use depute::runtime::{Loader, Session, artifact};
 use depute::{Backends, Program, Tensor, verify};
-use depute_tests::{Case, case, cases, lower, quantized, quantized_case, reloaded, run};
+use depute_tests::{Case, case, cases, families, lower, quantized, quantized_case, reloaded, run};
 use once_cell::sync::Lazy;
 
 use crate::standin::{StandIn, standin};
@@ -163,6 +163,18 @@ fn the_corners_of_arithmetic_give_pytorchs_answers() {
     let Some(standin) = standin() else { return };
     preload(standin, &OF_CORNERS);
     corners().for_each(|case| case.check_on(standin.backends().runtime(), 1, &lower(&case.program(), &["cuda"])));
+}
+
+#[test]
+fn isin_and_searchsorted_stay_on_the_gpu_whatever_their_size() {
+    let Some(standin) = standin() else { return };
+    for name in ["membership", "best-of-long-rows"] {
+        let case = families().iter().find(|case| case.name == name).unwrap();
+        let program = lower(&case.program(), &["cuda"]);
+        let has_search_left = program.graph().nodes().any(|node| node.is("aten.isin") || node.is("aten.searchsorted"));
+        assert!(!has_search_left, "{program}");
+        case.check_on(standin.backends().runtime(), 1, &program);
+    }
 }
 
 #[test]

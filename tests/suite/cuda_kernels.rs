@@ -155,6 +155,8 @@ fn orders() -> Vec<Sample> {
         format!("size n [1, 700]  %x = input : f32[n, 3]  %pair = aten.sort.default(%x, 0)  {both}"),
         format!("%x = input : i32[5000]  %pair = aten.topk.default(%x, 150)  {both}"),
         format!("%x = input : bf16[2100]  %pair = aten.topk.default(%x, 7, 0, False)  {both}"),
+        "%x = input : bf16[3, 40]  %among = input : bf16[300]  %y = aten.isin.Tensor_Tensor(%x, %among)  return (%y)"
+            .into(),
         "%x = input : f32[2, 1000]  %y = aten.cumsum.default(%x, 1)  return (%y)".into(),
     ]
     .map(|text| sample(&text, 90))

@@ -15,6 +15,7 @@ mod pools;
 mod products;
 mod rows;
 mod scalar;
+mod searching;
 mod sorting;
 mod value;
 mod weights;
@@ -97,6 +98,7 @@ fn lowering(args: &Args<'_>) -> Option<Lowering> {
         "aten.sum" | "aten.prod" | "aten.amax" | "aten.amin" | "aten.argmax" | "aten.argmin" => rows::reduce,
         "aten.cumsum" | "aten.cumprod" => rows::accumulate,
         "aten.sort" | "aten.topk" => sorting::sort,
+        "aten.searchsorted" => searching::search,
         "aten.max_pool2d_with_indices"
         | "aten.max_pool3d_with_indices"
         | "aten.adaptive_max_pool2d"
