@@ -272,8 +272,7 @@ impl Routine for Evaluate<'_> {
                         });
                     }
                     Operation::SelectIf(comparison, positions) => {
-                        let [a, b, then, otherwise] = positions.map(|position| *sources.add(position));
-                        select_if::<V>(*comparison, [a, b, then, otherwise], target, count)
+                        select_if::<V>(*comparison, positions.map(|position| *sources.add(position)), target, count)
                     }
                 }
                 *sources.add(index) = source;
@@ -305,6 +304,7 @@ impl Evaluate<'_> {
                 DType::F32 if from.is_run(rows, columns) => {
                     return Register { first: from.first.cast(), mask: usize::MAX };
                 }
+                // A loop that only loads may have the output itself for its register, and must fill it.
                 DType::F32 if from.is_uniform(rows) && self.code.operations.len() > 1 => {
                     V::splat(*from.first.cast()).store(register);
                     return Register { first: register, mask: 0 };

@@ -171,7 +171,8 @@ impl Selection {
         Ok(())
     }
 
-    /// Copies what is selected, if the runs are single elements.
+    /// Copies what is selected, if the runs are single elements. `copy_run` would look at the dtype for each, which
+    /// takes as long as the copy.
     fn read_elements<T: Copy>(&self, source: &[T], target: &mut [T]) {
         self.for_each_run(|from, to, _| target[to] = source[from]);
     }

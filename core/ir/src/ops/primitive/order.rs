@@ -105,6 +105,14 @@ fn sort(args: &Args<'_>, descending: &str) -> Result<Kernel> {
 /// So many elements are looked at together, in vectors, to see whether any can be among the best.
 const GLANCE: usize = 16;
 
+/// Whether any of the values has a key below `bar`, once `flip` has turned it. It does not stop at the first, so that
+/// it runs in vectors.
+#[inline(always)]
+fn has_key_below(values: &[f32], flip: i32, bar: i32) -> bool {
+    let keys = values.iter().map(|value| Keys::of_f32(*value) ^ flip);
+    keys.fold(false, |any, key| any | (key < bar))
+}
+
 fn sort_as<E: Entry>(args: &Args<'_>, descending: &str) -> Result<Kernel> {
     let lanes = Lanes::of(args)?;
     let keys = Keys(args.tensor("self")?.dtype);
@@ -123,8 +131,7 @@ fn sort_as<E: Entry>(args: &Args<'_>, descending: &str) -> Result<Kernel> {
                 let indices = first..lanes.length.min(first + GLANCE);
                 if has_dense_f32 && bar != E::GREATEST {
                     let values = &source.as_slice::<f32>()[start..][indices.clone()];
-                    let passes = |value: &f32| Keys::of_f32(*value) ^ (flip as i32) < bar.key() as i32;
-                    if !values.iter().fold(false, |any, value| any | passes(value)) {
+                    if !has_key_below(values, flip as i32, bar.key() as i32) {
                         continue;
                     }
                 }
@@ -170,6 +177,9 @@ fn search(args: &Args<'_>) -> Result<Kernel> {
     if is_float { search_as::<f64>(args) } else { search_as::<i64>(args) }
 }
 
+/// So many searches go in step, so that none waits for its own last comparison.
+const SEARCHES: usize = 16;
+
 fn search_as<S: Scalar>(args: &Args<'_>) -> Result<Kernel> {
     let takes_right = args.flag("right")? || args.string("side") == Some("right");
     let is_before = |a: S, b: S| (a < b) | (b.is_nan() & !a.is_nan());
@@ -179,10 +189,9 @@ fn search_as<S: Scalar>(args: &Args<'_>) -> Result<Kernel> {
         let length = sorted.shape[sorted.shape.len() - 1];
         let per_row = if sorted.shape.len() == 1 { values.numel() } else { values.shape[values.shape.len() - 1] };
         for (row, row_start) in (0..values.numel()).step_by(per_row.max(1)).enumerate() {
-            // Several searches go in step, so that none waits for its own last comparison.
-            for first in (0..per_row).step_by(GLANCE) {
-                let positions = row_start + first..row_start + per_row.min(first + GLANCE);
-                let mut lows = [0; GLANCE];
+            for first in (0..per_row).step_by(SEARCHES) {
+                let positions = row_start + first..row_start + per_row.min(first + SEARCHES);
+                let mut lows = [0; SEARCHES];
                 let mut count = length;
                 while count > 0 {
                     for (low, at) in lows.iter_mut().zip(positions.clone()) {
